@@ -1,0 +1,37 @@
+cmake_minimum_required(VERSION 3.25)
+project(kvferry VERSION 0.1.0 LANGUAGES CXX)
+
+if(SKBUILD OR NOT PROJECT_IS_TOP_LEVEL)
+  set(developing OFF)
+else()
+  set(developing ON)
+endif()
+
+set(KVFERRY_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO if nvcc is found")
+option(KVFERRY_PYTHON "Build the Python extension" ${SKBUILD})
+option(KVFERRY_TESTS "Build the tests, examples and benchmarks" ${developing})
+option(KVFERRY_WERROR "Treat compiler warnings as errors" OFF)
+
+list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
+include(Toolchain)
+include(Dependencies)
+
+# Each folder may use those above it.
+foreach(folder core kernels transport coordinator engine ops torch cli)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/src/${folder}/CMakeLists.txt)
+    add_subdirectory(src/${folder})
+  endif()
+endforeach()
+
+if(KVFERRY_PYTHON AND EXISTS ${PROJECT_SOURCE_DIR}/python/CMakeLists.txt)
+  add_subdirectory(python)
+endif()
+
+if(KVFERRY_TESTS)
+  enable_testing()
+  foreach(folder examples benchmarks tests)
+    if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+      add_subdirectory(${folder})
+    endif()
+  endforeach()
+endif()

@@ -1,0 +1,75 @@
+# Third-party libraries. The small ones are used as headers alone, so that nothing but hidden
+# symbols of theirs ends up in a host process. UCX is needed here for its headers: it is chosen and
+# loaded at run time.
+
+set(KVFERRY_DEPS_DIR ${PROJECT_SOURCE_DIR}/.deps
+    CACHE PATH "Where scripts/fetch-libraries puts what it downloads")
+option(KVFERRY_FETCH "Download missing libraries into KVFERRY_DEPS_DIR (Debian and Ubuntu)" ON)
+
+find_package(Threads REQUIRED)
+
+set(header_libraries asio flatbuffers fmt spdlog cli11 json)
+set(asio_header asio.hpp)
+set(flatbuffers_header flatbuffers/flatbuffers.h)
+set(fmt_header fmt/format.h)
+set(spdlog_header spdlog/spdlog.h)
+set(cli11_header CLI/CLI.hpp)
+set(json_header nlohmann/json.hpp)
+
+function(kvferry_is_recent_ucx result directory)
+  file(STRINGS ${directory}/ucp/api/ucp_version.h minor REGEX "define UCP_API_MINOR +[0-9]+")
+  string(REGEX MATCH "[0-9]+" minor "${minor}")
+  if(minor LESS 19)
+    set(${result} FALSE PARENT_SCOPE)
+  endif()
+endfunction()
+
+macro(kvferry_find_libraries)
+  set(missing "")
+  foreach(library ${header_libraries})
+    find_path(KVFERRY_${library}_INCLUDE ${${library}_header}
+              HINTS ${KVFERRY_DEPS_DIR}/libraries/usr/include)
+    if(NOT KVFERRY_${library}_INCLUDE)
+      list(APPEND missing ${${library}_header})
+    endif()
+  endforeach()
+  find_program(KVFERRY_FLATC flatc HINTS ${KVFERRY_DEPS_DIR}/libraries/usr/bin)
+  if(NOT KVFERRY_FLATC)
+    list(APPEND missing flatc)
+  endif()
+  find_path(KVFERRY_ucx_INCLUDE ucp/api/ucp_version.h VALIDATOR kvferry_is_recent_ucx
+            HINTS ${KVFERRY_DEPS_DIR}/ucx/libucx/include)
+  if(NOT KVFERRY_ucx_INCLUDE)
+    list(APPEND missing "the headers of UCX 1.19 or newer")
+  endif()
+endmacro()
+
+kvferry_find_libraries()
+if(missing AND KVFERRY_FETCH)
+  execute_process(COMMAND ${PROJECT_SOURCE_DIR}/scripts/fetch-libraries ${KVFERRY_DEPS_DIR})
+  foreach(library ${header_libraries})
+    unset(KVFERRY_${library}_INCLUDE CACHE)
+  endforeach()
+  kvferry_find_libraries()
+endif()
+if(missing)
+  list(JOIN missing ", " missing)
+  message(FATAL_ERROR
+    "kvferry needs ${missing}. On Debian or Ubuntu, run scripts/fetch-libraries. Elsewhere, install "
+    "standalone Asio, FlatBuffers with flatc, fmt, spdlog, CLI11, nlohmann/json and UCX, and name "
+    "their prefixes in CMAKE_PREFIX_PATH.")
+endif()
+
+foreach(library ${header_libraries} ucx)
+  add_library(third_party::${library} INTERFACE IMPORTED GLOBAL)
+  target_include_directories(third_party::${library} INTERFACE ${KVFERRY_${library}_INCLUDE})
+endforeach()
+target_compile_definitions(third_party::asio INTERFACE ASIO_STANDALONE ASIO_NO_DEPRECATED)
+target_link_libraries(third_party::asio INTERFACE Threads::Threads)
+target_compile_definitions(third_party::fmt INTERFACE FMT_HEADER_ONLY)
+target_compile_definitions(third_party::spdlog INTERFACE SPDLOG_FMT_EXTERNAL)
+target_link_libraries(third_party::spdlog INTERFACE third_party::fmt)
+target_link_libraries(third_party::ucx INTERFACE ${CMAKE_DL_LIBS})
+
+# The UCX that a program from this build falls back on, where the system has none that will do.
+cmake_path(SET KVFERRY_UCX_LIBRARY_DIR NORMALIZE ${KVFERRY_ucx_INCLUDE}/../lib)

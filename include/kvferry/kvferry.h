@@ -1,0 +1,6 @@
+#pragma once
+
+#include "kvferry/cache.h"
+#include "kvferry/coordinator.h"
+#include "kvferry/receiver.h"
+#include "kvferry/sender.h"

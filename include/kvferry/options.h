@@ -1,0 +1,35 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+
+namespace kvferry {
+
+using Seconds = std::chrono::duration<double>;
+
+/// How long a transfer may take, from the call that starts it, unless that call says otherwise.
+inline constexpr Seconds kDefaultTimeout{30};
+
+/// Settings of a Sender or a Receiver.
+struct Options {
+  /// `host:port` or `[v6]:port`. It need not be up yet: transfers wait for it until their deadline.
+  std::string coordinator = {};
+  /// Must be equal on both sides. Name the weights, not only the architecture.
+  std::string model = {};
+  /// The name that the ranks of one replica share. Required when there are several.
+  std::string instance = {};
+  /// "auto" or "ucx".
+  std::string transport = "auto";
+  /// The address at which peers reach this node; port 0 takes a free one. Data travels through the
+  /// same network interface.
+  std::string listen = "127.0.0.1:0";
+  /// A peer that stays silent for this long is lost.
+  Seconds lease{5};
+  /// The most staging memory to take of each kind, host and GPU; 0 chooses.
+  int64_t staging_bytes = 0;
+  /// The most multiprocessors that one gather or scatter occupies; 0 chooses.
+  int max_sms = 0;
+};
+
+}  // namespace kvferry

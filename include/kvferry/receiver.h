@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kvferry/cache.h"
+#include "kvferry/transfer.h"
+
+namespace kvferry {
+
+struct ReceiveOptions {
+  /// Leading tokens that this side already holds. A group that is not named skips none.
+  TokenCounts skip_tokens = int64_t{0};
+  Seconds timeout = kDefaultTimeout;
+  /// The slots are written after the work now queued on this stream. Host memory must be ready.
+  Stream stream = nullptr;
+};
+
+/// A transfer on the receiving side. Done means that every wanted byte is right, and visible to
+/// any stream. After another end the wanted slots hold nothing of use.
+class KVFERRY_API Incoming : public Transfer {
+ public:
+  /// Returns when a layer, by its global number, has arrived for all wanted tokens in every group.
+  /// Throws as `wait` does, and std::invalid_argument if this rank lacks the layer.
+  void wait_layer(int layer, std::optional<Seconds> timeout = std::nullopt) const;
+
+  /// The senders' payload, once the transfer is done. Of several, that of the last pipeline stage
+  /// and then of the lowest rank.
+  std::optional<std::string> payload() const;
+
+ private:
+  friend class Receiver;
+  using Transfer::Transfer;
+};
+
+/// The receiving side of one decode rank. Calls return at once, from any thread, and copy their
+/// arguments. Closes when it and all its transfers have been destroyed.
+class KVFERRY_API Receiver {
+ public:
+  Receiver(const KvCache& cache, const Options& options);
+  Receiver(const CacheGroups& caches, const Options& options);
+
+  /// Reserves slots for a request: one per token of the whole prompt, negative where the token is
+  /// not wanted.
+  Incoming receive(std::string_view request_id, Slots slots, const ReceiveOptions& options = {});
+  Incoming receive(std::string_view request_id, const SlotGroups& slots,
+                   const ReceiveOptions& options = {});
+
+  /// Transfers that have ended and that no `wait` or `poll` has reported.
+  std::vector<Incoming> poll();
+
+  /// Cancels a request on all ranks, even before this one has reserved slots for it.
+  void cancel(std::string_view request_id);
+
+  /// Moves the request's deadline on all ranks to at least `duration` from now, which keeps an
+  /// offer alive while this side waits for free slots.
+  void extend(std::string_view request_id, Seconds duration);
+
+  /// Lets pending transfers run for up to `drain`, cancels the rest and stops. When it returns, no
+  /// slot is claimed. Later calls that start a transfer throw std::invalid_argument.
+  void close(Seconds drain = Seconds::zero());
+
+ private:
+  std::shared_ptr<engine::Engine> engine_;
+};
+
+}  // namespace kvferry

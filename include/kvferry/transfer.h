@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+
+#include "kvferry/error.h"
+#include "kvferry/export.h"
+#include "kvferry/options.h"
+#include "kvferry/slots.h"
+
+namespace kvferry {
+
+namespace engine {
+class Engine;
+class Ticket;
+}  // namespace engine
+
+/// A transfer leaves kPending exactly once. From then on the engine does not touch its slots.
+enum class State : uint8_t { kPending, kDone, kFailed, kCancelled };
+
+/// "pending", "done", "failed" or "cancelled".
+KVFERRY_API std::string_view to_string(State state);
+
+/// One slot list per cache group.
+using SlotGroups = std::map<std::string, Slots>;
+
+/// A number of tokens: one figure for every group, or one per group name.
+using TokenCounts = std::variant<int64_t, std::map<std::string, int64_t>>;
+
+/// What a transfer moved on this rank.
+struct Report {
+  /// What carried the bytes, such as "ucx/tcp"; several are joined by "+". Empty if none moved.
+  std::string path = {};
+  /// Bytes of the cache.
+  int64_t payload_bytes = 0;
+  /// Bytes given to the transport, padding included.
+  int64_t wire_bytes = 0;
+  /// From the call that started the transfer to its end.
+  double seconds = 0;
+};
+
+/// One rank's part in the hand-over of one request. Copies refer to the same transfer, and keep
+/// their Sender or Receiver running. Dropping them cancels nothing. Safe to use from any thread.
+class KVFERRY_API Transfer {
+ public:
+  const std::string& request_id() const;
+  State state() const;
+  /// Set once the transfer has failed or been cancelled.
+  std::optional<TransferError> error() const;
+  /// Empty until the transfer has ended.
+  Report report() const;
+
+  /// Returns when the transfer is done. Throws TransferError on the other ends, and TimeoutError if
+  /// it is still pending after `timeout`.
+  void wait(std::optional<Seconds> timeout = std::nullopt) const;
+
+  /// Ends the transfer on all ranks, unless it has ended here. With `wait`, returns when the slots
+  /// are free, which takes no answer from any peer.
+  void cancel(bool wait = false) const;
+
+  friend bool operator==(const Transfer& a, const Transfer& b) { return a.ticket_ == b.ticket_; }
+
+ protected:
+  Transfer(std::shared_ptr<engine::Engine> engine, std::shared_ptr<engine::Ticket> ticket)
+      : engine_(std::move(engine)), ticket_(std::move(ticket)) {}
+
+  engine::Engine& engine() const { return *engine_; }
+  const std::shared_ptr<engine::Ticket>& ticket() const { return ticket_; }
+
+ private:
+  std::shared_ptr<engine::Engine> engine_;
+  std::shared_ptr<engine::Ticket> ticket_;
+};
+
+}  // namespace kvferry

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+
+#include "kvferry/error.h"
+
+namespace kvferry::core {
+
+/// Drawn at random at every start, so a restarted process is a stranger even on its old address.
+enum class NodeId : uint64_t {};
+/// Numbers one node's transfers.
+enum class ClaimId : uint64_t {};
+/// Numbers the chunks that one receiver has granted.
+enum class ChunkId : uint64_t {};
+
+enum class Role : uint8_t { kSender, kReceiver };
+
+constexpr Role opposite(Role role) {
+  return role == Role::kSender ? Role::kReceiver : Role::kSender;
+}
+
+/// One transfer on one rank, named so that no other can be mistaken for it.
+struct ClaimRef {
+  NodeId node{};
+  ClaimId claim{};
+
+  friend auto operator<=>(const ClaimRef&, const ClaimRef&) = default;
+};
+
+/// A reading of the node's own monotonic clock. Only durations travel between nodes.
+using Time = std::chrono::steady_clock::time_point;
+using Duration = std::chrono::nanoseconds;
+
+struct Failure {
+  ErrorCode code = ErrorCode::kCancelled;
+  std::string message;
+};
+
+}  // namespace kvferry::core

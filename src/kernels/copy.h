@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "kvferry/cache.h"
+#include "kvferry/device.h"
+
+namespace kvferry::kernels {
+
+/// Some heads of one plane and their place in another. Both bases point at the first head moved.
+struct PlanePair {
+  Plane source;
+  Plane destination;
+  int64_t source_page_size = 1;
+  int64_t destination_page_size = 1;
+  int64_t head_bytes = 0;
+  int heads = 1;
+};
+
+/// For each pair and each `i < tokens`, the row at `source_slots[i]` goes to
+/// `destination_slots[i]`. A null list is the identity. Everything here is host memory; the slots
+/// have been checked, and the two sides do not overlap.
+struct RowCopy {
+  std::span<const PlanePair> pairs;
+  const int32_t* source_slots = nullptr;
+  const int32_t* destination_slots = nullptr;
+  int64_t tokens = 0;
+};
+
+/// Runs the copy between host planes, on the calling thread. When it returns, the bytes are visible
+/// to whichever thread synchronises with this one.
+void copy_on_host(const RowCopy& copy);
+
+/// Launches copies whose planes are on the current GPU or in pinned memory, all pairs in one kernel.
+/// It owns the memory through which descriptors and slots reach the GPU, so a launch neither
+/// allocates nor synchronises, and the next launch must wait until the last one has finished.
+class CopyLauncher {
+ public:
+  CopyLauncher(int max_pairs, int64_t max_tokens);
+  ~CopyLauncher();
+  CopyLauncher(const CopyLauncher&) = delete;
+  CopyLauncher& operator=(const CopyLauncher&) = delete;
+
+  /// `copy` need not outlive the call. A `max_sms` of 0 is the whole GPU.
+  void launch(const RowCopy& copy, int max_sms, Stream stream);
+
+ private:
+  struct Tables;
+  std::unique_ptr<Tables> tables_;
+};
+
+}  // namespace kvferry::kernels

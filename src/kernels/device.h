@@ -1,0 +1,95 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+#include "kvferry/device.h"
+
+struct CUevent_st;
+
+// The CUDA runtime behind RAII types. This header needs no CUDA toolkit: in a build without one
+// there are no GPUs, host buffers work, and the rest throws CudaError.
+
+namespace kvferry::kernels {
+
+class CudaError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// 0 without a driver, a GPU or CUDA support in this build.
+int gpu_count();
+/// Such as "NVIDIA H100 80GB HBM3".
+std::string gpu_name(Device device);
+int multiprocessor_count(Device device);
+
+/// Makes a GPU current on this thread, and lets the thread call CUDA while another one captures a
+/// graph. Restores both when it goes. Does nothing for the host.
+class DeviceScope {
+ public:
+  explicit DeviceScope(Device device);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  int previous_device_ = -1;  // -1 where there is nothing to go back to
+  int previous_capture_mode_ = -1;
+};
+
+/// Uninitialised memory, aligned to at least 256 bytes.
+class Buffer {
+ public:
+  Buffer() = default;
+
+  /// On the host, in huge pages where the system grants them; on a GPU, from cudaMalloc.
+  static Buffer on(Device device, size_t bytes);
+  /// Host memory that every GPU can address by its host pointer.
+  static Buffer pinned(size_t bytes);
+
+  std::byte* data() const { return memory_.get(); }
+  size_t size() const { return size_; }
+
+ private:
+  Buffer(std::shared_ptr<std::byte> memory, size_t size)
+      : memory_(std::move(memory)), size_(size) {}
+
+  std::shared_ptr<std::byte> memory_;
+  size_t size_ = 0;
+};
+
+/// A stream on the current GPU that does not wait for the default stream.
+class OwnedStream {
+ public:
+  OwnedStream();
+  Stream get() const { return stream_.get(); }
+
+ private:
+  std::unique_ptr<CUstream_st, void (*)(CUstream_st*)> stream_;
+};
+
+/// A point in a stream of the current GPU.
+class Event {
+ public:
+  enum class Timing { kOff, kOn };
+
+  explicit Event(Timing timing = Timing::kOff);
+
+  void record(Stream stream);
+  /// Whether the work before the point has finished. Never blocks.
+  bool reached() const;
+  /// Waits for this event. Both need Timing::kOn.
+  double seconds_since(const Event& start) const;
+
+ private:
+  std::unique_ptr<CUevent_st, void (*)(CUevent_st*)> event_;
+};
+
+/// cudaMemcpyAsync between any two memories.
+void memcpy_async(void* destination, const void* source, size_t bytes, Stream stream);
+void synchronize(Stream stream);
+bool is_capturing(Stream stream);
+
+}  // namespace kvferry::kernels
