@@ -16,8 +16,8 @@ class Pool;
 }
 
 /// One part of one layer. Strides are in bytes. The bytes of one head of one token are contiguous,
-/// at `base + slot / page_size * page_stride + slot % page_size * token_stride + head * head_stride`,
-/// where `head` counts this rank's heads from 0.
+/// at `base + slot / page_size * page_stride + slot % page_size * token_stride + head *
+/// head_stride`, where `head` counts this rank's heads from 0.
 struct Plane {
   void* base = nullptr;
   int64_t page_stride = 0;

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace kvferry::core {
+
+/// The numbers from `begin` up to, but not including, `end`.
+struct Range {
+  int32_t begin = 0;
+  int32_t end = 0;
+
+  int32_t size() const { return end - begin; }
+  bool empty() const { return end <= begin; }
+  friend bool operator==(Range, Range) = default;
+};
+
+/// A set of tokens or pieces, kept as ascending ranges that neither touch nor are empty.
+class RangeSet {
+ public:
+  RangeSet() = default;
+  explicit RangeSet(Range range) { add(range); }
+
+  /// The positions, counted from `first`, at which `slots` is not negative.
+  static RangeSet of_present(std::span<const int32_t> slots, int32_t first = 0);
+
+  void add(Range range);
+
+  bool empty() const { return ranges_.empty(); }
+  /// How many numbers it holds.
+  int32_t count() const { return count_; }
+  /// From its least number to its greatest.
+  Range bounds() const;
+  bool contains(Range range) const;
+  bool intersects(Range range) const;
+
+  RangeSet within(Range window) const;
+  RangeSet without(const RangeSet& other) const;
+  /// Its `count` least numbers that are `from` or more.
+  RangeSet first(int32_t count, int32_t from = 0) const;
+
+  /// For messages: "0-15, 32", with inclusive ends, cut short after a few ranges.
+  std::string to_string() const;
+
+  auto begin() const { return ranges_.begin(); }
+  auto end() const { return ranges_.end(); }
+  friend bool operator==(const RangeSet&, const RangeSet&) = default;
+
+ private:
+  std::vector<Range>::const_iterator first_ending_after(int32_t number) const;
+
+  std::vector<Range> ranges_;
+  int32_t count_ = 0;
+};
+
+}  // namespace kvferry::core
