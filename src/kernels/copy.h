@@ -4,20 +4,26 @@
 #include <memory>
 #include <span>
 
-#include "kvferry/cache.h"
+#include "kernels/device.h"
+#include "kernels/routes.h"
+#include "kernels/stack.h"
 #include "kvferry/device.h"
 
 namespace kvferry::kernels {
 
-/// Some heads of one plane and their place in another. Both bases point at the first head moved.
-struct PlanePair {
-  Plane source;
-  Plane destination;
-  int64_t source_page_size = 1;
-  int64_t destination_page_size = 1;
-  int64_t head_bytes = 0;
-  int heads = 1;
+/// The one copy: for each stack, each of its layers and each `i < tokens`, the row at
+/// `routes(i).source` goes to `routes(i).destination`. No row is both read and written.
+struct Copy {
+  std::span<const Stack> stacks;
+  Routes routes = {};
+  int64_t tokens = 0;
 };
+
+/// Runs the copy on the calling thread, or queues it on the executor's GPU, which must be current.
+/// There it neither allocates nor synchronises, and is one launch for up to 6 stacks with 336
+/// listed addresses. Tokens that are out of range are left out, and a GPU notes them (see
+/// indices.h).
+void run(const Copy& copy, const Executor& executor);
 
 /// For each pair and each `i < tokens`, the row at `source_slots[i]` goes to
 /// `destination_slots[i]`. A null list is the identity. Everything here is host memory; the slots
@@ -33,9 +39,9 @@ struct RowCopy {
 /// to whichever thread synchronises with this one.
 void copy_on_host(const RowCopy& copy);
 
-/// Launches copies whose planes are on the current GPU or in pinned memory, all pairs in one kernel.
-/// It owns the memory through which descriptors and slots reach the GPU, so a launch neither
-/// allocates nor synchronises, and the next launch must wait until the last one has finished.
+/// Launches copies whose planes are on the current GPU or in pinned memory, all pairs in one
+/// kernel. It owns the memory through which the slots reach the GPU, so a launch neither allocates
+/// nor synchronises, and the next launch must wait until the last one has finished.
 class CopyLauncher {
  public:
   CopyLauncher(int max_pairs, int64_t max_tokens);

@@ -24,6 +24,19 @@ int gpu_count();
 /// Such as "NVIDIA H100 80GB HBM3".
 std::string gpu_name(Device device);
 int multiprocessor_count(Device device);
+/// The GPU that is current on this thread.
+Device current_gpu();
+
+/// Whether a kernel can use `address` as it is: GPU memory, or pinned or registered host memory.
+bool is_gpu_addressable(const void* address);
+
+/// Where work runs: on the calling thread, or in a stream of a GPU.
+struct Executor {
+  Device device = Device::host();
+  Stream stream = nullptr;
+  /// 0 is the whole GPU.
+  int max_sms = 0;
+};
 
 /// Makes a GPU current on this thread, and lets the thread call CUDA while another one captures a
 /// graph. Restores both when it goes. Does nothing for the host.
@@ -55,6 +68,7 @@ class Buffer {
  private:
   Buffer(std::shared_ptr<std::byte> memory, size_t size)
       : memory_(std::move(memory)), size_(size) {}
+  static Buffer on_gpu(Device device, size_t bytes);
 
   std::shared_ptr<std::byte> memory_;
   size_t size_ = 0;

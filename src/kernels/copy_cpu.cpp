@@ -1,0 +1,241 @@
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstring>
+#include <utility>
+
+#include "kernels/backends.h"
+
+// The routes are resolved once, into runs of bytes that are contiguous on both sides. Every layer
+// of a stack then replays the same runs.
+
+namespace kvferry::kernels::cpu {
+namespace {
+
+constexpr int64_t kLineBytes = 64;
+/// How far the prefetches lead the loads: enough to cover a miss in the TLB as well as the cache.
+constexpr int64_t kPrefetchBytes = 4096;
+
+/// Offsets from the starts of two planes.
+struct Run {
+  int64_t source;
+  int64_t destination;
+  int64_t bytes;
+};
+
+/// One pair of planes, and the runs to copy between them.
+struct Pass {
+  const std::byte* source;
+  std::byte* destination;
+  std::span<const Run> runs;
+  /// The source of the pass that follows, if any.
+  const std::byte* next_source;
+};
+
+/// Walks the source ahead of the copy, across runs and into the next plane. The processor's own
+/// prefetcher cannot guess the next page.
+class Prefetcher {
+ public:
+  explicit Prefetcher(const Pass& pass)
+      : runs_(pass.runs), plane_(pass.source), next_plane_(pass.next_source) {}
+
+  void fetch_line() {
+    if (line_ >= end_ && !enter_next_run()) return;
+    __builtin_prefetch(reinterpret_cast<const void*>(line_), 0, 2);
+    line_ += kLineBytes;
+  }
+
+ private:
+  bool enter_next_run() {
+    if (next_run_ == runs_.size()) {
+      if (next_plane_ == nullptr) return false;
+      plane_ = std::exchange(next_plane_, nullptr);
+      next_run_ = 0;
+    }
+    const Run& run = runs_[next_run_++];
+    const auto start = reinterpret_cast<uintptr_t>(plane_ + run.source);
+    line_ = start - start % kLineBytes;
+    end_ = start + static_cast<uintptr_t>(run.bytes);
+    return true;
+  }
+
+  std::span<const Run> runs_;
+  const std::byte* plane_;
+  const std::byte* next_plane_;
+  size_t next_run_ = 0;
+  uintptr_t line_ = 0;
+  uintptr_t end_ = 0;
+};
+
+/// `Line::copy` moves one cache line to an aligned destination.
+template <class Line>
+void copy_lines(const Pass& pass) {
+  Prefetcher ahead(pass);
+  for (int64_t lead = 0; lead < kPrefetchBytes; lead += kLineBytes) ahead.fetch_line();
+
+  for (const Run& run : pass.runs) {
+    const std::byte* from = pass.source + run.source;
+    std::byte* to = pass.destination + run.destination;
+    int64_t left = run.bytes;
+    const auto copy_part_of_line = [&](int64_t bytes) {
+      if (bytes == 0) return;
+      ahead.fetch_line();
+      std::memcpy(to, from, static_cast<size_t>(bytes));
+      from += bytes, to += bytes, left -= bytes;
+    };
+
+    copy_part_of_line(std::min<int64_t>(left, -reinterpret_cast<uintptr_t>(to) % kLineBytes));
+    for (; left >= kLineBytes; from += kLineBytes, to += kLineBytes, left -= kLineBytes) {
+      ahead.fetch_line();
+      Line::copy(to, from);
+    }
+    copy_part_of_line(left);
+  }
+}
+
+struct PortableLine {
+  static void copy(std::byte* to, const std::byte* from) { std::memcpy(to, from, kLineBytes); }
+};
+
+#if defined(__x86_64__)
+
+template <Stores kStores>
+struct Avx2Line {
+  [[gnu::target("avx2")]] static void copy(std::byte* to, const std::byte* from) {
+    for (int half = 0; half < 2; ++half) {
+      const __m256i bytes = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from) + half);
+      if constexpr (kStores == Stores::kStreaming) {
+        _mm256_stream_si256(reinterpret_cast<__m256i*>(to) + half, bytes);
+      } else {
+        _mm256_store_si256(reinterpret_cast<__m256i*>(to) + half, bytes);
+      }
+    }
+  }
+  [[gnu::target("avx2"), gnu::flatten]] static void copy_pass(const Pass& pass) {
+    copy_lines<Avx2Line>(pass);
+  }
+};
+
+template <Stores kStores>
+struct Avx512Line {
+  [[gnu::target("avx512f")]] static void copy(std::byte* to, const std::byte* from) {
+    const __m512i bytes = _mm512_loadu_si512(from);
+    if constexpr (kStores == Stores::kStreaming) {
+      _mm512_stream_si512(reinterpret_cast<__m512i*>(to), bytes);
+    } else {
+      _mm512_store_si512(to, bytes);
+    }
+  }
+  [[gnu::target("avx512f"), gnu::flatten]] static void copy_pass(const Pass& pass) {
+    copy_lines<Avx512Line>(pass);
+  }
+};
+
+#endif
+
+using CopyPass = void (*)(const Pass&);
+
+template <Stores kStores>
+CopyPass choose([[maybe_unused]] InstructionSet instructions) {
+#if defined(__x86_64__)
+  if (instructions == InstructionSet::kAvx512) return Avx512Line<kStores>::copy_pass;
+  if (instructions == InstructionSet::kAvx2) return Avx2Line<kStores>::copy_pass;
+#endif
+  return copy_lines<PortableLine>;
+}
+
+std::byte* start_of(const Planes& planes, int64_t layer) {
+  uint64_t address = planes.origin + static_cast<uint64_t>(layer * planes.layer_stride);
+  if (planes.table != nullptr) address += planes.table[layer];
+  if (!planes.list.empty()) address += planes.list[static_cast<size_t>(layer)];
+  return reinterpret_cast<std::byte*>(address);
+}
+
+/// Collects a stack's runs, and copies them in every layer whenever it is full.
+class RunBatch {
+ public:
+  RunBatch(const Stack& stack, CopyPass copy_pass) : stack_(stack), copy_pass_(copy_pass) {}
+
+  void add(const Run& run) {
+    if (size_ > 0) {
+      Run& last = runs_[size_ - 1];
+      if (last.source + last.bytes == run.source &&
+          last.destination + last.bytes == run.destination) {
+        last.bytes += run.bytes;
+        return;
+      }
+    }
+    if (size_ == runs_.size()) flush();
+    runs_[size_++] = run;
+  }
+
+  void flush() {
+    for (int64_t layer = 0; layer < stack_.layers && size_ > 0; ++layer) {
+      copy_pass_({start_of(stack_.source, layer),
+                  start_of(stack_.destination, layer),
+                  {runs_.data(), size_},
+                  layer + 1 < stack_.layers ? start_of(stack_.source, layer + 1) : nullptr});
+    }
+    size_ = 0;
+  }
+
+ private:
+  const Stack& stack_;
+  CopyPass copy_pass_;
+  std::array<Run, 1024> runs_;
+  size_t size_ = 0;
+};
+
+template <class RouteSource>
+void copy_stack(const Stack& stack, const RouteSource& routes, int64_t tokens, CopyPass copy_pass) {
+  const RowShape row(stack);
+  if (row.piece_bytes == 0) return;
+  const RowOffsets source_rows(stack.source);
+  const RowOffsets destination_rows(stack.destination);
+
+  RunBatch batch(stack, copy_pass);
+  for (int32_t token = 0; token < tokens; ++token) {
+    const Route route = routes(token);
+    if (!route.moves()) continue;
+    Run run{source_rows[route.source], destination_rows[route.destination], row.piece_bytes};
+    for (uint32_t piece = 0; piece < row.pieces; ++piece) {
+      batch.add(run);
+      run.source += run.bytes + row.source_gap;
+      run.destination += run.bytes + row.destination_gap;
+    }
+  }
+  batch.flush();
+}
+
+}  // namespace
+
+const std::vector<InstructionSet>& instruction_sets() {
+  static const std::vector<InstructionSet> kSets = [] {
+    std::vector<InstructionSet> sets{InstructionSet::kPortable};
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx2")) sets.push_back(InstructionSet::kAvx2);
+    if (__builtin_cpu_supports("avx512f")) sets.push_back(InstructionSet::kAvx512);
+#endif
+    return sets;
+  }();
+  return kSets;
+}
+
+void run(const Copy& copy, Stores stores, InstructionSet instructions) {
+  const CopyPass copy_pass = stores == Stores::kStreaming ? choose<Stores::kStreaming>(instructions)
+                                                          : choose<Stores::kCached>(instructions);
+  for (const Stack& stack : copy.stacks) {
+    std::visit([&](const auto& routes) { copy_stack(stack, routes, copy.tokens, copy_pass); },
+               copy.routes);
+  }
+#if defined(__x86_64__)
+  // Streaming stores are not ordered by a release.
+  if (stores == Stores::kStreaming) _mm_sfence();
+#endif
+}
+
+}  // namespace kvferry::kernels::cpu

@@ -1,0 +1,160 @@
+#include <algorithm>
+#include <type_traits>
+
+#include "kernels/backends.h"
+#include "kernels/copy_kernel.cuh"
+#include "kernels/cuda_check.h"
+
+namespace kvferry::kernels::cuda {
+namespace {
+
+// A launch costs more the larger its parameter, so the operators' one or two stacks get a small
+// one.
+template <class RouteSource>
+using SmallLaunch = Launch<RouteSource, 2, 1>;
+using LargeLaunch = Launch<ListedRoutes, 6, 336>;
+static_assert(sizeof(LargeLaunch) <= 4096, "the most that every toolkit allows a kernel");
+
+constexpr int kBlockThreads = 128;
+constexpr int64_t kMaxTiles = kMaxSlots;
+
+__device__ uint32_t out_of_range;
+
+uint32_t* out_of_range_flag() {
+  void* address = nullptr;
+  check(cudaGetSymbolAddress(&address, out_of_range), "loading the kernels");
+  return static_cast<uint32_t*>(address);
+}
+
+uint32_t tile_bytes_for(uint32_t row_bytes) {
+  if (uint64_t{row_bytes} * (kWarpSize - 1) >= kMaxTileBytes) return kMaxTileBytes;
+  return std::min(kWarpSize, kMaxTileBytes / row_bytes) * row_bytes;
+}
+
+/// Fills launches with stacks, and sends each off when it is full.
+template <class Launch>
+class LaunchBuilder {
+ public:
+  LaunchBuilder(const decltype(Launch::routes)& routes, int64_t tokens, const Executor& executor)
+      : executor_(executor) {
+    launch_.routes = routes;
+    launch_.out_of_range = out_of_range_flag();
+    launch_.tokens = static_cast<uint32_t>(tokens);
+  }
+
+  void add(const Stack& stack) {
+    const RowShape row(stack);
+    const uint32_t row_bytes = row.pieces * row.piece_bytes;
+    if (row_bytes == 0) return;
+    const uint32_t tile_bytes = tile_bytes_for(row_bytes);
+    const int64_t tiles_per_layer = divide_up(int64_t{launch_.tokens} * row_bytes, tile_bytes);
+    const int lists = !stack.source.list.empty() + !stack.destination.list.empty();
+    if (tiles_per_layer > kMaxTiles || lists > Launch::kMaxAddresses) {
+      throw std::invalid_argument("one layer of the copy is more than a launch can hold");
+    }
+
+    for (int64_t layer = 0; layer < stack.layers;) {
+      int64_t layers =
+          std::min(stack.layers - layer, (kMaxTiles - launch_.tiles) / tiles_per_layer);
+      if (lists > 0)
+        layers = std::min<int64_t>(layers, (Launch::kMaxAddresses - addresses_) / lists);
+      if (layers == 0 || stacks_ == Launch::kMaxStacks) {
+        send();
+        continue;
+      }
+      const uint32_t first_tile = launch_.tiles;
+      launch_.tiles += static_cast<uint32_t>(layers * tiles_per_layer);
+      launch_.stacks[stacks_++] = {
+          .source = add_planes(stack.source, row.source_gap, layer, layers),
+          .destination = add_planes(stack.destination, row.destination_gap, layer, layers),
+          .row_reciprocal = UINT64_MAX / row_bytes,
+          .row_bytes = Divisor(row_bytes),
+          .piece_bytes = Divisor(row.piece_bytes),
+          .tiles_per_layer = Divisor(tiles_per_layer),
+          .tile_bytes = tile_bytes,
+          .first_tile = first_tile,
+          .end_tile = launch_.tiles};
+      layer += layers;
+    }
+  }
+
+  void send() {
+    if (launch_.tiles == 0) return;
+    // With the whole GPU, a warp takes one tile and retires. Blocks start in order, so the accesses
+    // under way stay close together, which DRAM rewards. On a budget, a block fills its SM and
+    // loops.
+    const bool budgeted = executor_.max_sms > 0;
+    const int threads = budgeted ? kMaxBlockThreads : kBlockThreads;
+    int64_t blocks = divide_up(launch_.tiles, threads / kWarpSize);
+    if (budgeted) blocks = std::min<int64_t>(blocks, executor_.max_sms);
+
+    void* parameters[] = {&launch_};
+    check(cudaLaunchKernel(copy_tiles<Launch>, static_cast<unsigned>(blocks), threads, parameters,
+                           0, executor_.stream),
+          "launching a copy");
+    launch_.tiles = stacks_ = addresses_ = 0;
+  }
+
+ private:
+  TiledPlanes add_planes(const Planes& planes, int64_t piece_gap, int64_t first, int64_t layers) {
+    TiledPlanes tiled{.origin = planes.origin + first * planes.layer_stride,
+                      .layer_stride = planes.layer_stride,
+                      .table = planes.table != nullptr ? planes.table + first : nullptr,
+                      .rows = RowOffsets(planes),
+                      .piece_gap = piece_gap,
+                      .first_address = planes.list.empty() ? -1 : addresses_};
+    if (!planes.list.empty()) {
+      std::copy_n(planes.list.begin() + first, layers, launch_.addresses + addresses_);
+      addresses_ += static_cast<int>(layers);
+    }
+    return tiled;
+  }
+
+  const Executor& executor_;
+  Launch launch_{};
+  int stacks_ = 0;
+  int addresses_ = 0;
+};
+
+template <class Launch, class RouteSource>
+void launch(const Copy& copy, const RouteSource& routes, const Executor& executor) {
+  LaunchBuilder<Launch> builder(routes, copy.tokens, executor);
+  for (const Stack& stack : copy.stacks) builder.add(stack);
+  builder.send();
+}
+
+bool is_small(std::span<const Stack> stacks) {
+  return stacks.size() <= SmallLaunch<ListedRoutes>::kMaxStacks &&
+         std::all_of(stacks.begin(), stacks.end(), [](const Stack& stack) {
+           return stack.source.list.empty() && stack.destination.list.empty();
+         });
+}
+
+template <class Launch>
+void load() {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, copy_tiles<Launch>), "loading the kernels");
+}
+
+}  // namespace
+
+void load_copy() {
+  load<SmallLaunch<ListedRoutes>>();
+  load<LargeLaunch>();
+  out_of_range_flag();
+}
+
+void run(const Copy& copy, const Executor& executor) {
+  if (const auto* listed = std::get_if<ListedRoutes>(&copy.routes);
+      listed && !is_small(copy.stacks)) {
+    launch<LargeLaunch>(copy, *listed, executor);
+    return;
+  }
+  std::visit(
+      [&]<class RouteSource>(const RouteSource& routes) {
+        launch<SmallLaunch<RouteSource>>(copy, routes, executor);
+      },
+      copy.routes);
+}
+
+}  // namespace kvferry::kernels::cuda

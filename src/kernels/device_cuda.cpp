@@ -1,0 +1,159 @@
+#include <cuda_runtime_api.h>
+
+#include <cstdio>
+
+#include "kernels/cuda_check.h"
+#include "kernels/device.h"
+
+namespace kvferry::kernels {
+namespace {
+
+/// For destructors, which can only say so. At exit the runtime may have gone first.
+void report(cudaError_t status, const char* doing) noexcept {
+  if (status == cudaSuccess) return;
+  static_cast<void>(cudaGetLastError());
+  if (status == cudaErrorCudartUnloading) return;
+  std::fprintf(stderr, "kvferry: CUDA error while %s: %s\n", doing, cudaGetErrorString(status));
+}
+
+/// Frees memory from any thread, even while another one captures a graph.
+void release(cudaError_t (*free)(void*), void* memory) noexcept {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  report(cudaThreadExchangeStreamCaptureMode(&mode), "relaxing the capture mode");
+  report(free(memory), "freeing memory");
+  report(cudaThreadExchangeStreamCaptureMode(&mode), "restoring the capture mode");
+}
+
+cudaStream_t create_stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  return stream;
+}
+
+cudaEvent_t create_event(Event::Timing timing) {
+  cudaEvent_t event = nullptr;
+  const unsigned flags = timing == Event::Timing::kOn ? cudaEventDefault : cudaEventDisableTiming;
+  check(cudaEventCreateWithFlags(&event, flags), "creating an event");
+  return event;
+}
+
+}  // namespace
+
+int gpu_count() {
+  static const int kCount = [] {
+    int count = 0;
+    if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
+    static_cast<void>(cudaGetLastError());
+    return 0;
+  }();
+  return kCount;
+}
+
+std::string gpu_name(Device device) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, device.cuda_index), "asking for the GPU's name");
+  return properties.name;
+}
+
+int multiprocessor_count(Device device) {
+  int count = 0;
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device.cuda_index),
+        "counting the GPU's multiprocessors");
+  return count;
+}
+
+Device current_gpu() {
+  int index = 0;
+  check(cudaGetDevice(&index), "asking for the current GPU");
+  return Device::cuda(index);
+}
+
+bool is_gpu_addressable(const void* address) {
+  if (gpu_count() == 0) return false;
+  cudaPointerAttributes attributes{};
+  check(cudaPointerGetAttributes(&attributes, address), "asking where a buffer is");
+  return attributes.type != cudaMemoryTypeUnregistered && attributes.devicePointer == address;
+}
+
+DeviceScope::DeviceScope(Device device) {
+  if (!device.is_cuda()) return;
+  const int previous = current_gpu().cuda_index;
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  check(cudaThreadExchangeStreamCaptureMode(&mode), "relaxing the capture mode");
+  // Also on the current GPU: this gives a new thread its context, which UCX looks for.
+  const cudaError_t status = cudaSetDevice(device.cuda_index);
+  if (status != cudaSuccess) {
+    report(cudaThreadExchangeStreamCaptureMode(&mode), "restoring the capture mode");
+    check(status, ("selecting GPU " + std::to_string(device.cuda_index)).c_str());
+  }
+  previous_capture_mode_ = mode;
+  if (previous != device.cuda_index) previous_device_ = previous;
+}
+
+DeviceScope::~DeviceScope() {
+  if (previous_device_ >= 0) report(cudaSetDevice(previous_device_), "restoring the current GPU");
+  if (previous_capture_mode_ >= 0) {
+    auto mode = static_cast<cudaStreamCaptureMode>(previous_capture_mode_);
+    report(cudaThreadExchangeStreamCaptureMode(&mode), "restoring the capture mode");
+  }
+}
+
+Buffer Buffer::on_gpu(Device device, size_t bytes) {
+  const DeviceScope scope(device);
+  void* memory = nullptr;
+  check(cudaMalloc(&memory, bytes),
+        ("allocating " + std::to_string(bytes) + " bytes on the GPU").c_str());
+  return {{static_cast<std::byte*>(memory), [](std::byte* start) { release(cudaFree, start); }},
+          bytes};
+}
+
+Buffer Buffer::pinned(size_t bytes) {
+  if (bytes == 0) return {};
+  const DeviceScope scope(current_gpu());
+  void* memory = nullptr;
+  check(cudaHostAlloc(&memory, bytes, cudaHostAllocPortable | cudaHostAllocMapped),
+        ("allocating " + std::to_string(bytes) + " bytes of pinned memory").c_str());
+  return {{static_cast<std::byte*>(memory), [](std::byte* start) { release(cudaFreeHost, start); }},
+          bytes};
+}
+
+OwnedStream::OwnedStream()
+    : stream_(create_stream(), [](cudaStream_t stream) {
+        report(cudaStreamDestroy(stream), "destroying a stream");
+      }) {}
+
+Event::Event(Timing timing)
+    : event_(create_event(timing),
+             [](cudaEvent_t event) { report(cudaEventDestroy(event), "destroying an event"); }) {}
+
+void Event::record(Stream stream) {
+  check(cudaEventRecord(event_.get(), stream), "recording an event");
+}
+
+bool Event::reached() const {
+  const cudaError_t status = cudaEventQuery(event_.get());
+  if (status == cudaErrorNotReady) return false;
+  check(status, "waiting for the GPU");
+  return true;
+}
+
+double Event::seconds_since(const Event& start) const {
+  check(cudaEventSynchronize(event_.get()), "waiting for the GPU");
+  float milliseconds = 0;
+  check(cudaEventElapsedTime(&milliseconds, start.event_.get(), event_.get()), "reading a timer");
+  return milliseconds * 1e-3;
+}
+
+void memcpy_async(void* destination, const void* source, size_t bytes, Stream stream) {
+  check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, stream), "copying memory");
+}
+
+void synchronize(Stream stream) { check(cudaStreamSynchronize(stream), "waiting for the GPU"); }
+
+bool is_capturing(Stream stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(stream, &status), "asking whether a stream is being captured");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+}  // namespace kvferry::kernels

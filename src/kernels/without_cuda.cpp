@@ -1,0 +1,51 @@
+// What takes the place of the CUDA sources in a build without the toolkit.
+
+#include "kernels/backends.h"
+#include "kernels/device.h"
+
+namespace kvferry::kernels {
+namespace {
+
+[[noreturn]] void refuse() {
+  throw CudaError("this build of kvferry has no CUDA support; build it again with nvcc on PATH");
+}
+
+}  // namespace
+
+int gpu_count() { return 0; }
+std::string gpu_name(Device /*device*/) { refuse(); }
+int multiprocessor_count(Device /*device*/) { refuse(); }
+Device current_gpu() { refuse(); }
+bool is_gpu_addressable(const void* /*address*/) { return false; }
+
+DeviceScope::DeviceScope(Device device) {
+  if (device.is_cuda()) refuse();
+}
+DeviceScope::~DeviceScope() = default;
+
+Buffer Buffer::on_gpu(Device /*device*/, size_t /*bytes*/) { refuse(); }
+Buffer Buffer::pinned(size_t /*bytes*/) { refuse(); }
+
+OwnedStream::OwnedStream() : stream_(nullptr, nullptr) { refuse(); }
+
+// NOLINTBEGIN(readability-convert-member-functions-to-static)
+Event::Event(Timing /*timing*/) : event_(nullptr, nullptr) { refuse(); }
+void Event::record(Stream /*stream*/) { refuse(); }
+bool Event::reached() const { refuse(); }
+double Event::seconds_since(const Event& /*start*/) const { refuse(); }
+// NOLINTEND(readability-convert-member-functions-to-static)
+
+void memcpy_async(void* /*destination*/, const void* /*source*/, size_t /*bytes*/,
+                  Stream /*stream*/) {
+  refuse();
+}
+void synchronize(Stream /*stream*/) { refuse(); }
+bool is_capturing(Stream /*stream*/) { refuse(); }
+
+namespace cuda {
+
+void load_copy() { refuse(); }
+void run(const Copy& /*copy*/, const Executor& /*executor*/) { refuse(); }
+
+}  // namespace cuda
+}  // namespace kvferry::kernels
