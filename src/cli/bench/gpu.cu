@@ -1,0 +1,53 @@
+// All that the benchmarks ask of CUDA themselves. A build without it has without_cuda.cpp instead.
+
+#include <cuda_runtime.h>
+
+#include "cli/bench/machine.h"
+#include "cli/bench/pattern.h"
+#include "kernels/cuda_check.h"
+#include "kernels/device.h"
+
+namespace kvferry::bench {
+namespace {
+
+constexpr int kWarpSize = 32;
+constexpr int kWarpsPerBlock = 8;
+
+// A warp takes one token of the plane blockIdx.y.
+__global__ void sweep_kernel(Pattern pattern, unsigned long long* wrong) {
+  const int token = blockIdx.x * kWarpsPerBlock + threadIdx.y;
+  if (token >= pattern.tokens) return;
+  unsigned long long differing = 0;
+  for (int head = 0; head < pattern.pool.heads; ++head) {
+    const PatternHead at = head_of(pattern, blockIdx.y, token, head);
+    for (int i = threadIdx.x; i < pattern.pool.head_words; i += kWarpSize) {
+      if (wrong == nullptr) {
+        at.words[i] = at.expected(i);
+      } else if (at.words[i] != at.expected(i)) {
+        ++differing;
+      }
+    }
+  }
+  if (differing != 0) atomicAdd(wrong, differing);
+}
+
+}  // namespace
+
+void sweep_on_gpu(const Pattern& pattern, uint64_t* wrong, Stream stream) {
+  if (pattern.tokens == 0) return;
+  const dim3 grid((pattern.tokens + kWarpsPerBlock - 1) / kWarpsPerBlock,
+                  pattern.pool.layers * pattern.pool.parts);
+  sweep_kernel<<<grid, dim3(kWarpSize, kWarpsPerBlock), 0, stream>>>(
+      pattern, reinterpret_cast<unsigned long long*>(wrong));
+  kernels::check(cudaGetLastError(), "launching the pattern kernel");
+}
+
+int64_t free_gpu_bytes(Device device) {
+  const kernels::DeviceScope scope(device);
+  size_t free_bytes = 0;
+  size_t total_bytes = 0;
+  kernels::check(cudaMemGetInfo(&free_bytes, &total_bytes), "asking for free memory");
+  return static_cast<int64_t>(free_bytes);
+}
+
+}  // namespace kvferry::bench

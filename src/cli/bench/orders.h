@@ -1,0 +1,58 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "cli/bench/scenario.h"
+
+// What a benchmark tells its worker processes, and what they answer: one reply to each order.
+
+namespace kvferry::bench {
+
+/// Seconds on the monotonic clock, which all processes of a machine share.
+inline double now_s() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+/// One rank's place in a scenario.
+struct Assignment {
+  Scenario scenario;
+  std::string coordinator;
+  bool sends = false;
+  int rank = 0;
+};
+
+struct Order {
+  enum class Verb {
+    kJoin,    ///< Allocate a pool and start a sender or a receiver, as `assignment` says.
+    kLoad,    ///< Place `batch` in the pool, and on a sender fill it.
+    kRun,     ///< Move the batch. Senders begin at `start_s`, receivers at once.
+    kVerify,  ///< On a receiver, check the batch.
+    kLeave,   ///< Close, and free the pool.
+  };
+
+  Verb verb = Verb::kLeave;
+  Assignment assignment = {};
+  Batch batch = {};
+  double start_s = 0;
+};
+
+/// One request on one rank, as readings of now_s().
+struct Timing {
+  double called_s = 0;
+  /// When `send`, `receive` or the last `push` returned.
+  double returned_s = 0;
+  double done_s = 0;
+};
+
+struct Reply {
+  /// Empty if the order was carried out.
+  std::string error;
+  /// After kRun.
+  std::vector<Timing> timings;
+  std::string path;
+};
+
+}  // namespace kvferry::bench

@@ -1,0 +1,69 @@
+#include "cli/bench/results.h"
+
+#include <fmt/format.h>
+
+#include "cli/output.h"
+#include "core/text.h"
+
+namespace kvferry::bench {
+namespace {
+
+constexpr std::string_view kRow = "  {:<19} {:<14} {:>4} {:>7}  {:<12} {:>12}  {:<28} {:>5}  {}";
+
+/// About three significant digits.
+std::string figure(double value, std::string_view unit) {
+  const int decimals = value >= 100 ? 0 : value >= 10 ? 1 : value >= 1 ? 2 : 3;
+  return fmt::format("{:.{}f} {}", value, decimals, unit);
+}
+
+std::string verdict(const Measurement& measurement) {
+  if (!measurement.target) return "";
+  const Measurement::Target& target = *measurement.target;
+  return fmt::format("{} {} {}", target.kind == Measurement::Target::Kind::kAtLeast ? ">=" : "<=",
+                     measurement.baseline ? fmt::format("{:.2f}", target.bound)
+                                          : figure(target.bound, measurement.unit),
+                     measurement.meets(target) ? "met" : "MISSED");
+}
+
+}  // namespace
+
+std::optional<double> Measurement::ratio() const {
+  if (!baseline) return std::nullopt;
+  return value / baseline->value;
+}
+
+bool Measurement::meets(const Target& goal) const {
+  const double judged = ratio().value_or(value);
+  return goal.kind == Target::Kind::kAtLeast ? judged >= goal.bound : judged <= goal.bound;
+}
+
+Results::Results(Machine machine, std::FILE* table) : machine_(std::move(machine)), table_(table) {
+  print(fmt::format("kvferry {} on {}", KVFERRY_VERSION, machine_.describe()));
+}
+
+void Results::begin_section(std::string_view name, std::string_view title) {
+  section_ = name;
+  print(fmt::format("\n{}: {}", name, title));
+  print(fmt::format(kRow, "CASE", "SHAPE", "PAGE", "TOKENS", "PATH", "MEASURED", "BESIDE", "RATIO",
+                    "TARGET"));
+}
+
+void Results::add(Measurement measurement) {
+  measurement.section = section_;
+  const Measurement& m = measurements_.emplace_back(std::move(measurement));
+  const std::optional<double> ratio = m.ratio();
+  print(fmt::format(kRow, m.name, m.shape, m.page_size, m.tokens, m.path, figure(m.value, m.unit),
+                    m.baseline ? figure(m.baseline->value, m.unit) + " " + m.baseline->name : "",
+                    ratio ? fmt::format("{:.3f}", *ratio) : "", verdict(m)));
+}
+
+void Results::add_error(const std::string& message) {
+  errors_.push_back(fmt::format("{}: {}", section_, message));
+  print("  failed: " + core::printable(message));
+}
+
+void Results::print(const std::string& text) const {
+  cli::write(table_, text.substr(0, text.find_last_not_of(' ') + 1) + '\n');
+}
+
+}  // namespace kvferry::bench

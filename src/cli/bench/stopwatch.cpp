@@ -1,0 +1,69 @@
+#include "cli/bench/stopwatch.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <cstring>
+
+namespace kvferry::bench {
+namespace {
+
+/// One contiguous allocation that holds a request's pattern.
+CacheLayout random_block(const Shape& shape, int64_t tokens, Device device) {
+  Pool pool(shape, {.shuffled = false}, 0, tokens, device);
+  pool.fill(0, pool.place({&tokens, 1}, 0).front());
+  return pool.layout();
+}
+
+void* first_byte(const CacheLayout& layout) { return layout.parts.front().planes.at(0).base; }
+
+}  // namespace
+
+double percentile(std::vector<double> samples, double fraction) {
+  std::sort(samples.begin(), samples.end());
+  const double rank = std::ceil(fraction * static_cast<double>(samples.size()));
+  return samples.at(static_cast<size_t>(std::max(rank, 1.0)) - 1);
+}
+
+Stopwatch::Stopwatch(const Shape& shape, int64_t tokens, Device device)
+    : device_(device),
+      bytes_(shape.token_bytes() * tokens),
+      source_(random_block(shape, tokens, device)),
+      destination_(random_block(shape, tokens, device)) {
+  const kernels::DeviceScope scope(device);
+  if (device.is_cuda()) stream_.emplace();
+}
+
+double Stopwatch::seconds(const std::function<void(Stream)>& work) {
+  if (!stream_) {
+    const auto start = std::chrono::steady_clock::now();
+    work(nullptr);
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+  const kernels::DeviceScope scope(device_);
+  Stream stream = stream_->get();
+  kernels::Event start(kernels::Event::Timing::kOn);
+  kernels::Event stop(kernels::Event::Timing::kOn);
+  // Keeps the GPU busy while the host queues the work, and pushes the work's data out of L2.
+  plain_copy(stream);
+  start.record(stream);
+  work(stream);
+  stop.record(stream);
+  return stop.seconds_since(start);
+}
+
+double Stopwatch::ceiling_seconds() {
+  std::vector<double> samples(kRequestsPerPool);
+  for (double& sample : samples) sample = seconds([this](Stream stream) { plain_copy(stream); });
+  return median(samples);
+}
+
+void Stopwatch::plain_copy(Stream stream) {
+  if (device_.is_cuda()) {
+    kernels::memcpy_async(first_byte(destination_), first_byte(source_), bytes_, stream);
+  } else {
+    std::memcpy(first_byte(destination_), first_byte(source_), bytes_);
+  }
+}
+
+}  // namespace kvferry::bench
