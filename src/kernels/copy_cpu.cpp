@@ -204,8 +204,8 @@ void copy_stack(const Stack& stack, const RouteSource& routes, int64_t tokens, C
     Run run{source_rows[route.source], destination_rows[route.destination], row.piece_bytes};
     for (uint32_t piece = 0; piece < row.pieces; ++piece) {
       batch.add(run);
-      run.source += run.bytes + row.source_gap;
-      run.destination += run.bytes + row.destination_gap;
+      run.source += stack.source.head_stride;
+      run.destination += stack.destination.head_stride;
     }
   }
   batch.flush();

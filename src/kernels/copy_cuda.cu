@@ -26,11 +26,6 @@ uint32_t* out_of_range_flag() {
   return static_cast<uint32_t*>(address);
 }
 
-uint32_t tile_bytes_for(uint32_t row_bytes) {
-  if (uint64_t{row_bytes} * (kWarpSize - 1) >= kMaxTileBytes) return kMaxTileBytes;
-  return std::min(kWarpSize, kMaxTileBytes / row_bytes) * row_bytes;
-}
-
 /// Fills launches with stacks, and sends each off when it is full.
 template <class Launch>
 class LaunchBuilder {
@@ -44,12 +39,12 @@ class LaunchBuilder {
 
   void add(const Stack& stack) {
     const RowShape row(stack);
-    const uint32_t row_bytes = row.pieces * row.piece_bytes;
-    if (row_bytes == 0) return;
-    const uint32_t tile_bytes = tile_bytes_for(row_bytes);
-    const int64_t tiles_per_layer = divide_up(int64_t{launch_.tokens} * row_bytes, tile_bytes);
+    const int64_t segments_per_piece = divide_up(row.piece_bytes, kSegmentBytes);
+    const int64_t segments_per_row = row.pieces * segments_per_piece;
+    if (segments_per_row == 0) return;
+    const int64_t tiles_per_layer = divide_up(launch_.tokens * segments_per_row, kTileSegments);
     const int lists = !stack.source.list.empty() + !stack.destination.list.empty();
-    if (tiles_per_layer > kMaxTiles || lists > Launch::kMaxAddresses) {
+    if (tiles_per_layer > kMaxTiles / kTileSegments || lists > Launch::kMaxAddresses) {
       throw std::invalid_argument("one layer of the copy is more than a launch can hold");
     }
 
@@ -64,16 +59,14 @@ class LaunchBuilder {
       }
       const uint32_t first_tile = launch_.tiles;
       launch_.tiles += static_cast<uint32_t>(layers * tiles_per_layer);
-      launch_.stacks[stacks_++] = {
-          .source = add_planes(stack.source, row.source_gap, layer, layers),
-          .destination = add_planes(stack.destination, row.destination_gap, layer, layers),
-          .row_reciprocal = UINT64_MAX / row_bytes,
-          .row_bytes = Divisor(row_bytes),
-          .piece_bytes = Divisor(row.piece_bytes),
-          .tiles_per_layer = Divisor(tiles_per_layer),
-          .tile_bytes = tile_bytes,
-          .first_tile = first_tile,
-          .end_tile = launch_.tiles};
+      launch_.stacks[stacks_++] = {.source = add_planes(stack.source, layer, layers),
+                                   .destination = add_planes(stack.destination, layer, layers),
+                                   .tiles_per_layer = Divisor(tiles_per_layer),
+                                   .segments_per_row = Divisor(segments_per_row),
+                                   .segments_per_piece = Divisor(segments_per_piece),
+                                   .piece_bytes = row.piece_bytes,
+                                   .first_tile = first_tile,
+                                   .end_tile = launch_.tiles};
       layer += layers;
     }
   }
@@ -96,12 +89,12 @@ class LaunchBuilder {
   }
 
  private:
-  TiledPlanes add_planes(const Planes& planes, int64_t piece_gap, int64_t first, int64_t layers) {
+  TiledPlanes add_planes(const Planes& planes, int64_t first, int64_t layers) {
     TiledPlanes tiled{.origin = planes.origin + first * planes.layer_stride,
                       .layer_stride = planes.layer_stride,
                       .table = planes.table != nullptr ? planes.table + first : nullptr,
                       .rows = RowOffsets(planes),
-                      .piece_gap = piece_gap,
+                      .piece_stride = planes.head_stride,
                       .first_address = planes.list.empty() ? -1 : addresses_};
     if (!planes.list.empty()) {
       std::copy_n(planes.list.begin() + first, layers, launch_.addresses + addresses_);
@@ -131,7 +124,7 @@ bool is_small(std::span<const Stack> stacks) {
 }
 
 template <class Launch>
-void load() {
+void load_kernel() {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, copy_tiles<Launch>), "loading the kernels");
 }
@@ -139,8 +132,8 @@ void load() {
 }  // namespace
 
 void load_copy() {
-  load<SmallLaunch<ListedRoutes>>();
-  load<LargeLaunch>();
+  load_kernel<SmallLaunch<ListedRoutes>>();
+  load_kernel<LargeLaunch>();
   out_of_range_flag();
 }
 

@@ -5,18 +5,17 @@
 #include "kernels/routes.h"
 #include "kernels/stack.h"
 
-// The copy on the GPU. The rows of a plane, laid end to end in token order, are cut into tiles of
-// equal size, so that a warp has the same work whatever the width of a row. A warp copies a tile in
-// two steps: each lane finds the addresses of one of its rows, then all lanes move its bytes.
+// The copy on the GPU. Every contiguous piece of a row is cut into segments of a cache line, and a
+// warp takes a tile of 32 segments, so that it has the same work whatever the width of a row. First
+// each lane finds the addresses of one segment; then the lanes move the segments together.
 
 namespace kvferry::kernels::cuda {
 
 inline constexpr uint32_t kWarpSize = 32;
 inline constexpr uint32_t kAllLanes = 0xffffffff;
 inline constexpr int kMaxBlockThreads = 1024;
-/// Loads that a lane has under way before its first store.
-inline constexpr uint32_t kWordsInFlight = 8;
-inline constexpr uint32_t kMaxTileBytes = kWarpSize * kWordsInFlight * sizeof(uint4);
+inline constexpr uint32_t kSegmentBytes = 128;
+inline constexpr uint32_t kTileSegments = kWarpSize;
 
 /// One side of a TiledStack.
 struct TiledPlanes {
@@ -24,7 +23,7 @@ struct TiledPlanes {
   int64_t layer_stride;
   const uint64_t* table;
   RowOffsets rows;
-  int64_t piece_gap;
+  int64_t piece_stride;
   /// Where its list starts in Launch::addresses, or -1.
   int32_t first_address;
 };
@@ -32,13 +31,10 @@ struct TiledPlanes {
 struct TiledStack {
   TiledPlanes source;
   TiledPlanes destination;
-  /// (2^64 - 1) / row_bytes.
-  uint64_t row_reciprocal;
-  Divisor row_bytes;
-  Divisor piece_bytes;
   Divisor tiles_per_layer;
-  /// Whole rows or a multiple of 16 bytes, and so few that a tile touches at most a row per lane.
-  uint32_t tile_bytes;
+  Divisor segments_per_row;
+  Divisor segments_per_piece;
+  uint32_t piece_bytes;
   uint32_t first_tile;
   uint32_t end_tile;
 };
@@ -64,79 +60,122 @@ struct Launch {
   }
 };
 
-/// A warp's work: `bytes` bytes, from byte `first_column` of the row of lane 0 on.
-struct Tile {
-  uint32_t first_column;
-  uint32_t bytes;
-  /// The row of this lane. Both are 0 if it does not move.
-  uint64_t source_row;
-  uint64_t destination_row;
+/// It has no bytes if its token does not move.
+struct Segment {
+  uint64_t source = 0;
+  uint64_t destination = 0;
+  uint32_t bytes = 0;
 };
 
 template <class Launch>
-__device__ __forceinline__ Tile find_tile(const Launch& launch, const TiledStack& stack,
-                                          uint32_t number, uint32_t lane) {
-  const uint32_t layer = number / stack.tiles_per_layer;
-  const uint64_t first_byte = uint64_t{number % stack.tiles_per_layer} * stack.tile_bytes;
-  const uint32_t row_bytes = stack.row_bytes.value();
+__device__ __forceinline__ Segment find_segment(const Launch& launch, const TiledStack& stack,
+                                                uint32_t tile, uint32_t lane) {
+  const uint32_t layer = tile / stack.tiles_per_layer;
+  const uint32_t in_layer = tile % stack.tiles_per_layer * kTileSegments + lane;
+  const uint32_t token = in_layer / stack.segments_per_row;
+  if (token >= launch.tokens) return {};
 
-  // The estimate is at most one short.
-  auto first_token = static_cast<uint32_t>(__umul64hi(first_byte, stack.row_reciprocal));
-  uint32_t first_column = static_cast<uint32_t>(first_byte) - first_token * row_bytes;
-  if (first_column >= row_bytes) {
-    ++first_token;
-    first_column -= row_bytes;
-  }
+  const uint32_t in_row = in_layer % stack.segments_per_row;
+  const uint32_t piece = in_row / stack.segments_per_piece;
+  const uint32_t column = in_row % stack.segments_per_piece * kSegmentBytes;
+  const uint64_t source = launch.start_of(stack.source, layer);
+  const uint64_t destination = launch.start_of(stack.destination, layer);
 
-  const uint64_t bytes_left = uint64_t{launch.tokens} * row_bytes - first_byte;
-  Tile tile{first_column, static_cast<uint32_t>(min(bytes_left, uint64_t{stack.tile_bytes})), 0, 0};
-  if (uint64_t{lane} * row_bytes < first_column + tile.bytes) {
-    const uint64_t source = launch.start_of(stack.source, layer);
-    const uint64_t destination = launch.start_of(stack.destination, layer);
-    const Route route = launch.routes(static_cast<int32_t>(first_token + lane));
-    if (route.moves()) {
-      tile.source_row = source + stack.source.rows[route.source];
-      tile.destination_row = destination + stack.destination.rows[route.destination];
-    } else if (route.out_of_range()) {
-      *launch.out_of_range = 1;
-    }
+  const Route route = launch.routes(static_cast<int32_t>(token));
+  if (!route.moves()) {
+    if (route.out_of_range()) *launch.out_of_range = 1;
+    return {};
   }
-  return tile;
+  return {source + stack.source.rows[route.source] + piece * stack.source.piece_stride + column,
+          destination + stack.destination.rows[route.destination] +
+              piece * stack.destination.piece_stride + column,
+          min(stack.piece_bytes - column, kSegmentBytes)};
 }
 
-/// The address of the tile's byte `position` on one side, or null. The whole warp calls it.
-template <class Word, bool kPieces>
-__device__ __forceinline__ Word* locate(const TiledStack& stack, const Tile& tile, uint64_t own_row,
-                                        int64_t piece_gap, uint32_t position) {
-  const uint32_t byte = tile.first_column + position;
-  const uint32_t lane = byte / stack.row_bytes;
-  const uint32_t column = byte - lane * stack.row_bytes.value();
-  const uint64_t row = __shfl_sync(kAllLanes, own_row, static_cast<int>(lane));
-  uint64_t address = row + column;
-  if constexpr (kPieces) address += column / stack.piece_bytes * piece_gap;
-  return row != 0 && position < tile.bytes ? reinterpret_cast<Word*>(address) : nullptr;
+template <class Word>
+__device__ __forceinline__ Word load(uint64_t address) {
+  return __ldcg(reinterpret_cast<const Word*>(address));
 }
 
-template <class Word, bool kPieces, uint32_t kWords>
-__device__ __forceinline__ void move_tile(const TiledStack& stack, const Tile& tile,
-                                          uint32_t lane) {
-  constexpr uint32_t kStep = kWarpSize * sizeof(Word);
+template <class Word>
+__device__ __forceinline__ void store(uint64_t address, Word word) {
+  __stcg(reinterpret_cast<Word*>(address), word);
+}
+
+/// The usual tile, whose segments are all whole and aligned to 16 bytes. Every load is under way
+/// before the first store.
+__device__ __forceinline__ void move_whole_segments(const Segment& own, uint32_t lane) {
+  constexpr uint32_t kLanesPerSegment = kSegmentBytes / sizeof(uint4);
+  constexpr uint32_t kSegmentsPerStep = kWarpSize / kLanesPerSegment;
+  constexpr uint32_t kSteps = kTileSegments / kSegmentsPerStep;
+  const uint32_t first = lane / kLanesPerSegment;
+  const uint32_t column = lane % kLanesPerSegment * sizeof(uint4);
+
+  uint4 words[kSteps];
+#pragma unroll
+  for (uint32_t step = 0; step < kSteps; ++step) {
+    const int owner = static_cast<int>(first + step * kSegmentsPerStep);
+    words[step] = load<uint4>(__shfl_sync(kAllLanes, own.source, owner) + column);
+  }
+#pragma unroll
+  for (uint32_t step = 0; step < kSteps; ++step) {
+    const int owner = static_cast<int>(first + step * kSegmentsPerStep);
+    store(__shfl_sync(kAllLanes, own.destination, owner) + column, words[step]);
+  }
+}
+
+/// Any tile whose addresses and lengths are multiples of `Word`. Each segment has the room of the
+/// longest, rounded up to a power of two, so that narrow rows keep the lanes busy too.
+template <class Word>
+__device__ __forceinline__ void move_segments(const Segment& own, uint32_t longest, uint32_t lane) {
+  constexpr uint32_t kSteps = 4;
+  constexpr uint32_t kStepBytes = kWarpSize * sizeof(Word);
+  const int room_bits = 32 - __clz(static_cast<int>(longest - 1));
+  const uint32_t column_mask = (1U << room_bits) - 1;
+  const uint32_t end = kTileSegments << room_bits;
+
 #pragma unroll 1
-  for (uint32_t done = 0; done < tile.bytes; done += kWords * kStep) {
-    const uint32_t first = done + lane * sizeof(Word);
-    Word words[kWords];
+  for (uint32_t start = 0; start < end; start += kSteps * kStepBytes) {
+    Word words[kSteps] = {};
+    bool wanted[kSteps] = {};
 #pragma unroll
-    for (uint32_t i = 0; i < kWords; ++i) {
-      const Word* from = locate<const Word, kPieces>(stack, tile, tile.source_row,
-                                                     stack.source.piece_gap, first + i * kStep);
-      if (from != nullptr) words[i] = __ldcg(from);
+    for (uint32_t step = 0; step < kSteps; ++step) {
+      const uint32_t at = start + step * kStepBytes + lane * sizeof(Word);
+      const int owner = static_cast<int>(at >> room_bits);
+      const uint64_t source = __shfl_sync(kAllLanes, own.source, owner);
+      wanted[step] = (at & column_mask) < __shfl_sync(kAllLanes, own.bytes, owner) && at < end;
+      if (wanted[step]) words[step] = load<Word>(source + (at & column_mask));
     }
 #pragma unroll
-    for (uint32_t i = 0; i < kWords; ++i) {
-      Word* to = locate<Word, kPieces>(stack, tile, tile.destination_row,
-                                       stack.destination.piece_gap, first + i * kStep);
-      if (to != nullptr) __stcg(to, words[i]);
+    for (uint32_t step = 0; step < kSteps; ++step) {
+      const uint32_t at = start + step * kStepBytes + lane * sizeof(Word);
+      const int owner = static_cast<int>(at >> room_bits);
+      const uint64_t destination = __shfl_sync(kAllLanes, own.destination, owner);
+      if (wanted[step]) store(destination + (at & column_mask), words[step]);
     }
+  }
+}
+
+/// Picks the widest word here, because the host cannot see the addresses in a table.
+__device__ __forceinline__ void move_tile(const Segment& own, uint32_t lane) {
+  const auto address_bits = static_cast<uint32_t>(own.source | own.destination);
+  if (__all_sync(kAllLanes, own.bytes == kSegmentBytes && address_bits % sizeof(uint4) == 0)) {
+    move_whole_segments(own, lane);
+    return;
+  }
+  const uint32_t longest = __reduce_max_sync(kAllLanes, own.bytes);
+  const uint32_t bits = __reduce_or_sync(kAllLanes, address_bits | own.bytes);
+  if (longest == 0) return;
+  if (bits % 16 == 0) {
+    move_segments<uint4>(own, longest, lane);
+  } else if (bits % 8 == 0) {
+    move_segments<uint2>(own, longest, lane);
+  } else if (bits % 4 == 0) {
+    move_segments<uint32_t>(own, longest, lane);
+  } else if (bits % 2 == 0) {
+    move_segments<uint16_t>(own, longest, lane);
+  } else {
+    move_segments<uint8_t>(own, longest, lane);
   }
 }
 
@@ -149,29 +188,11 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   const uint32_t warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
 
   int current = 0;
-  for (uint32_t number = blockIdx.x * block_warps + warp; number < launch.tiles;
-       number += gridDim.x * block_warps) {
-    while (number >= launch.stacks[current].end_tile) ++current;
+  for (uint32_t tile = blockIdx.x * block_warps + warp; tile < launch.tiles;
+       tile += gridDim.x * block_warps) {
+    while (tile >= launch.stacks[current].end_tile) ++current;
     const TiledStack& stack = launch.stacks[current];
-    const Tile tile = find_tile(launch, stack, number - stack.first_tile, lane);
-
-    const uint64_t gaps = stack.source.piece_gap | stack.destination.piece_gap;
-    const uint32_t low_bits = __reduce_or_sync(
-        kAllLanes, static_cast<uint32_t>(tile.source_row | tile.destination_row | gaps) |
-                       stack.piece_bytes.value());
-    if (low_bits % 16 == 0 && gaps == 0) {
-      move_tile<uint4, false, kWordsInFlight>(stack, tile, lane);
-    } else if (low_bits % 16 == 0) {
-      move_tile<uint4, true, kWordsInFlight>(stack, tile, lane);
-    } else if (low_bits % 8 == 0) {
-      move_tile<uint2, true, 4>(stack, tile, lane);
-    } else if (low_bits % 4 == 0) {
-      move_tile<uint32_t, true, 4>(stack, tile, lane);
-    } else if (low_bits % 2 == 0) {
-      move_tile<uint16_t, true, 4>(stack, tile, lane);
-    } else {
-      move_tile<uint8_t, true, 4>(stack, tile, lane);
-    }
+    move_tile(find_segment(launch, stack, tile - stack.first_tile, lane), lane);
   }
 }
 

@@ -76,8 +76,6 @@ RowShape::RowShape(const Stack& stack) {
   } else {
     pieces = static_cast<uint32_t>(stack.heads);
     piece_bytes = static_cast<uint32_t>(stack.head_bytes);
-    source_gap = stack.source.head_stride - stack.head_bytes;
-    destination_gap = stack.destination.head_stride - stack.head_bytes;
   }
 }
 

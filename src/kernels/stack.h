@@ -55,15 +55,13 @@ inline constexpr int64_t kMaxRowBytes = int64_t{1} << 30;
 std::vector<Stack> stack_up(std::span<const PlanePair> pairs);
 
 /// A row as both back ends walk it: heads that are adjacent on both sides are one piece.
+/// Several pieces lie a head's stride apart.
 struct RowShape {
   RowShape() = default;
   explicit RowShape(const Stack& stack);
 
   uint32_t pieces = 0;
   uint32_t piece_bytes = 0;
-  /// From the end of one piece to the start of the next.
-  int64_t source_gap = 0;
-  int64_t destination_gap = 0;
 };
 
 /// Maps a slot to its row's distance from the start of a plane.
