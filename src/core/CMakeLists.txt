@@ -1,3 +1,13 @@
+set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
+add_custom_command(
+  OUTPUT ${generated}/wire_generated.h
+  COMMAND ${KVFERRY_FLATC} --cpp --scoped-enums -o ${generated} ${CMAKE_CURRENT_SOURCE_DIR}/wire.fbs
+  DEPENDS wire.fbs)
+
 kvferry_layer(core
-  SOURCES ledger.cpp mismatch.cpp plan.cpp pool.cpp ranges.cpp shard.cpp text.cpp
-  USES third_party::fmt)
+  SOURCES coordinator_machine.cpp coordinator_status.cpp ledger.cpp mismatch.cpp node.cpp offer.cpp
+          plan.cpp pool.cpp ranges.cpp receiver_machine.cpp sender_machine.cpp shard.cpp staging.cpp
+          text.cpp wire_decode.cpp wire_encode.cpp ${generated}/wire_generated.h
+  USES third_party::fmt
+  PRIVATE third_party::flatbuffers)
+target_include_directories(kvferry_core SYSTEM PRIVATE ${generated})

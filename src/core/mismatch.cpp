@@ -154,6 +154,17 @@ Failure token_count_mismatch(const Shard& sender, const Shard& receiver, std::st
                             "give both one slot for each token of the whole prompt");
 }
 
+std::optional<Failure> find_version_mismatch(const Hello& hello) {
+  if (hello.oldest_version <= kNewestVersion && hello.newest_version >= kOldestVersion) {
+    return std::nullopt;
+  }
+  return Failure{
+      ErrorCode::kMismatch,
+      fmt::format("protocol version differs: one end speaks {} to {}, the other {} to {}; "
+                  "upgrade the older kvferry",
+                  hello.oldest_version, hello.newest_version, kOldestVersion, kNewestVersion)};
+}
+
 Failure tp_size_mismatch(const Shard& a, const Shard& b) {
   return {ErrorCode::kMismatch,
           fmt::format("tp_size differs within one instance: {} has {}, {} has {}", a.name(),

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string_view>
 
-#include "core/shard.h"
+#include "core/messages.h"
 
 namespace kvferry::core {
 
@@ -13,6 +13,9 @@ std::optional<Failure> find_mismatch(const Shard& sender, const Shard& receiver)
 
 Failure token_count_mismatch(const Shard& sender, const Shard& receiver, std::string_view group,
                              int64_t sent, int64_t reserved);
+
+/// Set if this build and the node that sent `hello` have no version in common.
+std::optional<Failure> find_version_mismatch(const Hello& hello);
 
 /// Two ranks of one instance whose `tp_size` differs.
 Failure tp_size_mismatch(const Shard& a, const Shard& b);

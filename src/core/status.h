@@ -10,7 +10,7 @@
 
 namespace kvferry::core {
 
-/// The pages of one group that a claim covers, in token order.
+/// The pages of one group that a claim covers.
 struct PageList {
   std::string group;
   std::vector<int32_t> pages;

@@ -38,4 +38,12 @@ struct Failure {
   std::string message;
 };
 
+/// Lambdas as one visitor of a std::variant.
+template <typename... Cases>
+struct Overloaded : Cases... {
+  using Cases::operator()...;
+};
+template <typename... Cases>
+Overloaded(Cases...) -> Overloaded<Cases...>;
+
 }  // namespace kvferry::core

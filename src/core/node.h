@@ -1,0 +1,198 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "core/actions.h"
+#include "core/lease.h"
+
+namespace kvferry::core {
+
+struct NodeConfig {
+  Hello hello;
+  ByLane<int32_t> staging_slots{};
+  /// By group. Only for telling people which pages a claim covers.
+  std::vector<int64_t> page_sizes;
+};
+
+/// What is known of a peer for as long as one link to it lasts.
+struct Peer {
+  NodeId id{};
+  Shard shard;
+  std::string name;
+  Paths paths;
+  ByLane<int64_t> chunk_bytes{};
+  /// If set, there is no plan.
+  std::optional<Failure> mismatch;
+  Plan plan;
+  /// By this node's groups. Both ends work out the same.
+  std::vector<Lane> lanes;
+
+  Lane lane_of(int32_t piece) const { return lanes[plan.pieces[piece].group]; }
+};
+
+/// What the sender's and the receiver's state machines share: links and their leases, the life of a
+/// claim, binding it to peers, and spreading its failure.
+///
+/// It does no I/O and reads no clock. One thread sets the time, feeds it events and carries out its
+/// actions.
+class Node {
+ public:
+  explicit Node(NodeConfig config);
+  virtual ~Node() = default;
+  Node(const Node&) = delete;
+  Node& operator=(const Node&) = delete;
+
+  const Hello& hello() const { return config_.hello; }
+  size_t pending_transfers() const { return flows_.size(); }
+  int32_t staging_in_use() const { return staging_.in_use(); }
+
+  /// Also grants and starts whatever chunks the events since the last call have made room for.
+  std::vector<Action> take_actions();
+
+  /// The time at which the events that follow happen.
+  void set_time(Time now) { now_ = now; }
+  /// Acts on deadlines and leases. Call it after the messages that are waiting, not before.
+  void on_timer();
+  Time next_timer() const;
+
+  void on_coordinator_up();
+  void on_coordinator_down(std::string reason);
+  void on_coordinator_message(const Message& message);
+
+  void on_peer_up(const Hello& hello, Paths paths);
+  void on_peer_down(NodeId peer, const Failure& failure);
+  void on_peer_message(NodeId peer, const Message& message);
+
+  virtual void on_copied(ChunkKey key, const std::optional<Failure>& failure) = 0;
+  virtual void on_carried(ChunkKey key, bool whole) = 0;
+
+  /// Ends a transfer here and, through its peers and the coordinator, everywhere.
+  void fail(ClaimId claim, const Failure& failure);
+  void fail_all(const Failure& failure);
+  void cancel(const std::string& request);
+  void extend(const std::string& request, Duration duration);
+  /// What a cancel on this node tells the others.
+  Failure cancellation() const;
+
+ protected:
+  /// A claim's tie to one claim of one peer.
+  struct Strand {
+    std::shared_ptr<const Peer> peer;
+    ClaimId claim{};
+    /// The receiver has all that it wants from the sender. Neither needs the other any more.
+    bool settled = false;
+  };
+
+  /// One transfer, from its claim to its end.
+  struct Flow {
+    ClaimId id{};
+    std::string request;
+    Time started;
+    Time deadline;
+    std::vector<Want> wants;
+    /// By group, a slot for each token; negative where there is none.
+    std::vector<std::vector<int32_t>> slots;
+    std::vector<Strand> strands;
+    int64_t shares = 0;
+    int32_t running_copies = 0;
+    /// Its end is decided, and only waits for its copies.
+    bool stopped = false;
+    std::optional<Failure> failure;
+    Report report;
+    std::optional<std::string> payload;
+
+    bool has_all_peers() const;
+    Strand* strand_to(NodeId peer);
+  };
+
+  /// A message whose route names a live claim of this node's and the peer that it came from.
+  virtual void on_routed(Flow& flow, const std::shared_ptr<const Peer>& peer, const Route& route,
+                         const Message& message) = 0;
+  virtual void on_pair(Flow& /*flow*/, const Pair& /*pair*/) {}
+  virtual void on_unneeded(Flow& /*flow*/, const Unneeded& /*unneeded*/) {}
+  virtual void after_peer_up(const std::shared_ptr<const Peer>& /*peer*/) {}
+  virtual void after_peer_down(NodeId peer, const Failure& failure) = 0;
+  /// The flow has ended or failed: drop what belongs to it, and launch nothing more for it.
+  virtual void stop(Flow& flow) = 0;
+  virtual void pump() = 0;
+  /// What a flow that has met all its peers is waiting for, to explain a timeout.
+  virtual std::string awaited(const Flow& flow) const = 0;
+
+  Flow& start(ClaimId claim, std::string request, Duration timeout, std::vector<Want> wants,
+              std::vector<std::vector<int32_t>> slots);
+  /// Null once it has stopped.
+  Flow* live(ClaimId claim);
+  std::shared_ptr<const Peer> find_peer(NodeId id) const;
+
+  /// Why a flow cannot be tied to a peer. With kDuplicate, the place is taken and the flow is well.
+  std::optional<Failure> obstacle(const Flow& flow, const Peer& peer) const;
+  static Strand& tie(Flow& flow, std::shared_ptr<const Peer> peer, ClaimId claim);
+  /// Ends the flow as done if that was the last strand that it needed.
+  void settle(Flow& flow, Strand& strand);
+  void complete(Flow& flow);
+  void fail_protocol(Flow& flow, const Peer& peer, std::string_view what);
+
+  /// `peer_slots` is by token, and only for the direct lane.
+  void start_copy(Flow& flow, ChunkKey key, StagingSlot staging, const Plan& plan,
+                  const Region& region, std::span<const int32_t> peer_slots = {});
+  /// Returns the flow if it is still live.
+  Flow* finish_copy(ClaimId claim, const std::optional<Failure>& failure);
+  static void count_chunk(Flow& flow, const Peer& peer, const Region& region);
+  static void count_bytes(Flow& flow, const std::string& path, int64_t payload, int64_t wire);
+
+  void report_pages(const Flow& flow, int32_t group, std::span<const int32_t> slots);
+  std::vector<int32_t> pages_of(int32_t group, std::span<const int32_t> slots) const;
+
+  Route route_to(const Flow& flow, const Strand& strand) const;
+  void send(NodeId peer, Message message);
+  void emit(Action action) { actions_.push_back(std::move(action)); }
+
+  const Shard& shard() const { return config_.hello.shard; }
+  const std::string& name() const { return name_; }
+  StagingSlots& staging() { return staging_; }
+
+ private:
+  struct Link {
+    std::shared_ptr<const Peer> peer;
+    Lease lease;
+  };
+
+  void announce(const Flow& flow);
+  void tell_coordinator(Message message);
+  void on_fail(Flow& flow, const Fail& fail);
+  void wind_down(Flow& flow);
+  void end(Flow& flow);
+  void set_deadline(Flow& flow, Time deadline);
+  void extend_here(const std::string& request, Duration duration);
+  Failure timeout_of(const Flow& flow) const;
+  void check_links();
+  template <typename Predicate>
+  void fail_where(const Failure& failure, Predicate predicate);
+
+  NodeConfig config_;
+  std::string name_;
+  Time now_;
+  std::vector<Action> actions_;
+  StagingSlots staging_;
+
+  std::map<ClaimId, Flow> flows_;
+  std::unordered_map<std::string, ClaimId> by_request_;
+  std::set<std::pair<Time, ClaimId>> deadlines_;
+  std::map<NodeId, Link> links_;
+  std::map<ClaimId, Failure> recent_failures_;  // for receivers whose Bind comes too late
+
+  std::optional<Lease> coordinator_;  // set while the link is up
+  std::string coordinator_trouble_ = "no answer yet";
+  std::deque<Message> unsent_;  // cancels and extensions that wait for the link
+};
+
+}  // namespace kvferry::core

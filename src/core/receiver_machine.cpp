@@ -1,0 +1,348 @@
+#include "core/receiver_machine.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "core/turns.h"
+
+namespace kvferry::core {
+
+void ReceiverMachine::reserve(ClaimId claim, std::string request, Duration timeout,
+                              std::vector<std::vector<int32_t>> slots) {
+  Inflow& in = inflows_[claim];
+  std::vector<Want> wants;
+  for (size_t index = 0; index < slots.size(); ++index) {
+    const GroupShape& group = shard().groups[index];
+    const RangeSet& wanted = in.wanted.emplace_back(RangeSet::of_present(slots[index]));
+    const auto count = static_cast<int32_t>(slots[index].size());
+    wants.push_back({group.name, count, wanted.empty() ? count : wanted.bounds().begin});
+
+    for (const PartShape& part : group.parts) {
+      const int64_t bytes = heads_of(shard().tp_rank, shard().tp_size, part.total_heads).size() *
+                            part.head_bytes * wanted.count();
+      for (const Range layers : part.layers) {
+        for (int32_t layer = layers.begin; layer < layers.end; ++layer) {
+          in.missing_bytes[layer] += bytes;
+        }
+      }
+    }
+  }
+  start(claim, std::move(request), timeout, std::move(wants), std::move(slots));
+  for (const auto& [layer, bytes] : in.missing_bytes) {
+    if (bytes == 0) emit(action::LayerArrived{claim, layer});
+  }
+}
+
+void ReceiverMachine::on_writable(ClaimId claim) {
+  if (live(claim) == nullptr) return;
+  Inflow& in = inflows_.at(claim);
+  in.writable = true;
+  for (const auto& [peer, source] : in.sources) {
+    if (!source.ungranted.empty()) turns_[peer].push_back(claim);
+  }
+}
+
+// ---- Binding ----
+
+void ReceiverMachine::on_pair(Flow& flow, const Pair& pair) {
+  if (flow.has_all_peers()) return;
+  if (const auto peer = find_peer(pair.sender.node)) return bind(flow, peer, pair.sender.claim);
+  std::vector<Pair>& waiting = dialling_[pair.sender.node];
+  if (waiting.empty()) emit(action::Dial{pair.sender.node, pair.address});
+  waiting.push_back(pair);
+}
+
+void ReceiverMachine::after_peer_up(const std::shared_ptr<const Peer>& peer) {
+  const auto waiting = dialling_.extract(peer->id);
+  if (waiting.empty()) return;
+  for (const Pair& pair : waiting.mapped()) {
+    if (Flow* const flow = live(pair.claim)) bind(*flow, peer, pair.sender.claim);
+  }
+}
+
+void ReceiverMachine::after_peer_down(NodeId peer, const Failure& failure) {
+  const auto waiting = dialling_.extract(peer);
+  if (waiting.empty()) return;
+  for (const Pair& pair : waiting.mapped()) {
+    const Flow* const flow = live(pair.claim);
+    if (flow == nullptr || flow->has_all_peers()) continue;
+    fail(pair.claim, {failure.code, fmt::format("{} cannot reach the sender at {}: {}", name(),
+                                                printable(pair.address), failure.message)});
+  }
+}
+
+void ReceiverMachine::bind(Flow& flow, const std::shared_ptr<const Peer>& peer, ClaimId theirs) {
+  if (const std::optional<Failure> failure = obstacle(flow, *peer)) {
+    if (failure->code != ErrorCode::kDuplicate) fail(flow.id, *failure);
+    return;
+  }
+  const Strand& strand = tie(flow, peer, theirs);
+  Inflow& in = inflows_.at(flow.id);
+  Source& source = in.sources[peer->id];
+  source.announced.resize(peer->plan.pieces.size());
+  for (const Piece& piece : peer->plan.pieces) {
+    source.unconfirmed_bytes += piece.row_bytes * in.wanted[piece.group].count();
+  }
+  send(peer->id, Bind{route_to(flow, strand), flow.wants});
+}
+
+// ---- What senders say ----
+
+void ReceiverMachine::on_routed(Flow& flow, const std::shared_ptr<const Peer>& peer,
+                                const Route& route, const Message& message) {
+  Strand* const strand = flow.strand_to(peer->id);
+  if (strand == nullptr || strand->claim != route.from.claim || strand->settled) return;
+  std::visit(Overloaded{
+                 [&](const Accept& accept) { on_accept(flow, *strand, accept); },
+                 [&](const Ready& ready) { on_ready(flow, *strand, ready); },
+                 [&](const Confirm& confirm) { on_confirm(flow, *strand, confirm.chunk); },
+                 [&](const Seal& seal) {
+                   inflows_.at(flow.id).sources.at(peer->id).final_ready_count = seal.ready_count;
+                   check_finished(flow, *strand);
+                 },
+                 [](const auto&) {},
+             },
+             message);
+}
+
+void ReceiverMachine::on_accept(Flow& flow, Strand& strand, const Accept& accept) {
+  Inflow& in = inflows_.at(flow.id);
+  in.sources.at(strand.peer->id).accepted = true;
+  if (accept.payload) {
+    const Shard& sender = strand.peer->shard;
+    const std::pair source(sender.layers().bounds().end, -sender.tp_rank);
+    if (source > in.payload_source) {
+      in.payload_source = source;
+      flow.payload = accept.payload;
+    }
+  }
+  release_if_whole(flow, strand);
+}
+
+void ReceiverMachine::on_ready(Flow& flow, Strand& strand, const Ready& ready) {
+  const Peer& peer = *strand.peer;
+  const std::vector<Piece>& pieces = peer.plan.pieces;
+  const Range bounds = ready.pieces.bounds();
+  if (bounds.empty() || bounds.end > std::ssize(pieces) || ready.tokens.empty() ||
+      pieces[bounds.begin].group != pieces[bounds.end - 1].group) {
+    return fail_protocol(flow, peer, "a range that is not in their plan");
+  }
+
+  Inflow& in = inflows_.at(flow.id);
+  Source& source = in.sources.at(peer.id);
+  int32_t repeated = 0;
+  for (const Range range : ready.pieces) {
+    for (int32_t piece = range.begin; piece < range.end; ++piece) {
+      repeated += source.announced[piece].intersects(ready.tokens) ? 1 : 0;
+    }
+  }
+  if (repeated == ready.pieces.count()) return;  // the same message again
+  if (repeated > 0) return fail_protocol(flow, peer, "a range twice");
+
+  const Piece& first = pieces[bounds.begin];
+  const RangeSet tokens = in.wanted[first.group].within(ready.tokens);
+  if (const RangeSet lacked = tokens.without(tokens.without(ready.absent)); !lacked.empty()) {
+    return fail(flow.id,
+                {ErrorCode::kMissing, fmt::format("{} wants {}, for which {} gave no slot", name(),
+                                                  name_tokens(lacked, first), peer.name)});
+  }
+
+  if (peer.lanes[first.group] == Lane::kDirect && !tokens.empty()) {
+    if (std::ssize(ready.slots) != ready.tokens.size()) {
+      return fail_protocol(flow, peer, "a range without its slots");
+    }
+    keep_slots(source, first.group, ready);
+  }
+
+  const bool had_turn = !source.ungranted.empty();
+  for (const Range range : ready.pieces) {
+    for (int32_t piece = range.begin; piece < range.end; ++piece) {
+      source.announced[piece].add(ready.tokens);
+    }
+    if (tokens.empty()) continue;
+    Region region{range, tokens};
+    if (source.ungranted.empty() || !source.ungranted.back().absorb(region, peer.plan)) {
+      source.ungranted.emplace_back(std::move(region));
+    }
+  }
+  if (in.writable && !had_turn && !source.ungranted.empty()) turns_[peer.id].push_back(flow.id);
+  ++source.ready_count;
+  check_finished(flow, strand);
+}
+
+void ReceiverMachine::keep_slots(Source& source, int32_t group, const Ready& ready) {
+  std::vector<int32_t>& slots = source.slots[group];
+  if (std::ssize(slots) < ready.tokens.end) slots.resize(ready.tokens.end, -1);
+  std::copy(ready.slots.begin(), ready.slots.end(), slots.begin() + ready.tokens.begin);
+}
+
+void ReceiverMachine::check_finished(Flow& flow, const Strand& strand) {
+  const Source& source = inflows_.at(flow.id).sources.at(strand.peer->id);
+  if (source.final_ready_count != source.ready_count) return;
+  if (const std::optional<std::string> gap = find_unannounced(flow, strand)) {
+    fail(flow.id,
+         {ErrorCode::kMissing, fmt::format("{} finished without pushing {}, which {} wants",
+                                           strand.peer->name, *gap, name())});
+  }
+}
+
+void ReceiverMachine::on_confirm(Flow& flow, Strand& strand, ChunkId id) {
+  const auto it = chunks_.find({strand.peer->id, id});
+  if (it == chunks_.end() || it->second.claim != flow.id ||
+      it->second.phase != Chunk::Phase::kLanded) {
+    return;
+  }
+  Inflow& in = inflows_.at(flow.id);
+  Source& source = in.sources.at(strand.peer->id);
+  const Region& region = it->second.region;
+  for (const Piece& piece : region.of(strand.peer->plan)) {
+    const int64_t bytes = piece.row_bytes * region.tokens.count();
+    source.unconfirmed_bytes -= bytes;
+    if ((in.missing_bytes.at(piece.layer) -= bytes) == 0) {
+      emit(action::LayerArrived{flow.id, piece.layer});
+    }
+  }
+  chunks_.erase(it);
+  release_if_whole(flow, strand);
+}
+
+void ReceiverMachine::release_if_whole(Flow& flow, Strand& strand) {
+  const Source& source = inflows_.at(flow.id).sources.at(strand.peer->id);
+  if (!source.accepted || source.unconfirmed_bytes > 0) return;
+  send(strand.peer->id, Release{route_to(flow, strand), source.direct_bytes});
+  settle(flow, strand);
+}
+
+// ---- Chunks ----
+
+void ReceiverMachine::pump() {
+  serve_in_turn(turns_, last_served_,
+                [this](NodeId peer, std::deque<ClaimId>& turn) { return grant_next(peer, turn); });
+}
+
+bool ReceiverMachine::grant_next(NodeId id, std::deque<ClaimId>& turn) {
+  Flow* const flow = live(turn.front());
+  if (flow == nullptr) {
+    turn.pop_front();
+    return true;
+  }
+  const Strand& strand = *flow->strand_to(id);
+  const Peer& peer = *strand.peer;
+  Source& source = inflows_.at(flow->id).sources.at(id);
+  std::deque<ChunkCutter>& ungranted = source.ungranted;
+  const Lane lane = peer.lane_of(ungranted.front().next_piece());
+  const std::optional<StagingSlot> slot = staging().take(lane, id);
+  if (!slot) return false;
+
+  const ChunkKey key{id, ChunkId{++chunks_granted_}};
+  Chunk chunk{flow->id, *slot, ungranted.front().cut(peer.plan, peer.chunk_bytes[lane])};
+  if (lane == Lane::kDirect) {
+    chunk.phase = Chunk::Phase::kScattering;
+    source.direct_bytes += chunk.region.payload_bytes(peer.plan);
+    start_copy(*flow, key, *slot, peer.plan, chunk.region,
+               source.slots.at(chunk.region.of(peer.plan).front().group));
+  } else {
+    emit(action::Carry{key, *slot, chunk.region.staged_bytes(peer.plan)});
+    send(id, Grant{route_to(*flow, strand), key.chunk, chunk.region});
+  }
+  chunks_.emplace(key, std::move(chunk));
+
+  if (ungranted.front().done()) ungranted.pop_front();
+  turn.pop_front();
+  if (!ungranted.empty()) turn.push_back(flow->id);
+  return true;
+}
+
+void ReceiverMachine::on_carried(ChunkKey key, bool whole) {
+  Chunk& chunk = chunks_.at(key);
+  const ClaimId claim = chunk.claim;
+  // The check that lets bytes into pages: after an end, those may be someone else's.
+  Flow* const flow = live(claim);
+  if (flow != nullptr && whole) {
+    chunk.phase = Chunk::Phase::kScattering;
+    return start_copy(*flow, key, chunk.staging, flow->strand_to(key.peer)->peer->plan,
+                      chunk.region);
+  }
+  staging().give_back(chunk.staging, key.peer);
+  chunks_.erase(key);
+  if (flow != nullptr) {
+    fail(claim, {ErrorCode::kTransport, fmt::format("{} could not receive from {}", name(),
+                                                    flow->strand_to(key.peer)->peer->name)});
+  }
+}
+
+void ReceiverMachine::on_copied(ChunkKey key, const std::optional<Failure>& failure) {
+  Chunk& chunk = chunks_.at(key);
+  staging().give_back(chunk.staging, key.peer);
+  Flow* const flow = finish_copy(chunk.claim, failure);
+  if (flow == nullptr) {
+    chunks_.erase(key);
+    return;
+  }
+  const Strand& strand = *flow->strand_to(key.peer);
+  chunk.phase = Chunk::Phase::kLanded;
+  count_chunk(*flow, *strand.peer, chunk.region);
+  send(key.peer, Landed{route_to(*flow, strand), key.chunk});
+}
+
+// ---- Ends ----
+
+void ReceiverMachine::stop(Flow& flow) {
+  inflows_.erase(flow.id);
+  if (!flow.failure) return;
+
+  for (auto it = chunks_.begin(); it != chunks_.end();) {
+    const bool ours = it->second.claim == flow.id;
+    if (ours && it->second.phase == Chunk::Phase::kGranted) emit(action::Withdraw{it->first});
+    it = ours && it->second.phase == Chunk::Phase::kLanded ? chunks_.erase(it) : std::next(it);
+  }
+
+  const ErrorCode code = flow.failure->code;
+  if (flow.strands.empty() || code == ErrorCode::kCancelled || code == ErrorCode::kMismatch) return;
+  for (int32_t group = 0; group < std::ssize(flow.slots); ++group) {
+    const std::vector<int32_t> pages = pages_of(group, flow.slots[group]);
+    if (pages.empty()) continue;
+    const bool several = flow.slots.size() > 1;
+    flow.failure->message += fmt::format("; invalid pages{}: {}",
+                                         several ? " of " + quote(shard().groups[group].name) : "",
+                                         format_runs(pages, 8));
+  }
+}
+
+std::string ReceiverMachine::awaited(const Flow& flow) const {
+  const auto waiting = std::find_if(flow.strands.begin(), flow.strands.end(),
+                                    [](const Strand& strand) { return !strand.settled; });
+  const std::string& sender = waiting->peer->name;
+  if (const std::optional<std::string> gap = find_unannounced(flow, *waiting)) {
+    return fmt::format("{} never pushed {}", sender, *gap);
+  }
+  const Inflow& in = inflows_.at(flow.id);
+  const int64_t bytes = in.sources.at(waiting->peer->id).unconfirmed_bytes;
+  if (bytes == 0) return sender + " never gave its payload";
+  if (!in.writable) return "the work queued on the caller's stream had not finished";
+  return fmt::format("{} bytes from {} were still on their way", bytes, sender);
+}
+
+std::optional<std::string> ReceiverMachine::find_unannounced(const Flow& flow,
+                                                             const Strand& strand) const {
+  const Inflow& in = inflows_.at(flow.id);
+  const std::vector<RangeSet>& announced = in.sources.at(strand.peer->id).announced;
+  for (size_t index = 0; index < announced.size(); ++index) {
+    const Piece& piece = strand.peer->plan.pieces[index];
+    const RangeSet& wanted = in.wanted[piece.group];
+    if (announced[index].contains(wanted.bounds())) continue;
+    const RangeSet gap = wanted.without(announced[index]);
+    if (!gap.empty()) return name_tokens(gap, piece);
+  }
+  return std::nullopt;
+}
+
+std::string ReceiverMachine::name_tokens(const RangeSet& tokens, const Piece& piece) const {
+  const bool several = shard().groups.size() > 1;
+  return fmt::format("tokens {} of layer {}{}", tokens.to_string(), piece.layer,
+                     several ? " in group " + quote(shard().groups[piece.group].name) : "");
+}
+
+}  // namespace kvferry::core

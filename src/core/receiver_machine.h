@@ -1,0 +1,89 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/node.h"
+
+namespace kvferry::core {
+
+/// The receiving side of the protocol. It knows what is wanted, cuts what is ready into chunks,
+/// grants them in turn, and alone decides whether a chunk may still be written to pages.
+class ReceiverMachine final : public Node {
+ public:
+  using Node::Node;
+
+  /// `slots` is by group, and -1 where a token is not wanted. The request has no other pending
+  /// transfer on this node.
+  void reserve(ClaimId claim, std::string request, Duration timeout,
+               std::vector<std::vector<int32_t>> slots);
+  /// The slots may be written from now on.
+  void on_writable(ClaimId claim);
+
+  void on_copied(ChunkKey key, const std::optional<Failure>& failure) override;
+  void on_carried(ChunkKey key, bool whole) override;
+
+ private:
+  /// What one sender owes one transfer.
+  struct Source {
+    std::vector<RangeSet> announced;  // by piece
+    int64_t ready_count = 0;
+    std::optional<int64_t> final_ready_count;
+    std::deque<ChunkCutter> ungranted;
+    int64_t unconfirmed_bytes = 0;
+    bool accepted = false;
+    // Of groups in the direct lane: by token, the sender's slots.
+    std::map<int32_t, std::vector<int32_t>> slots;
+    int64_t direct_bytes = 0;
+  };
+
+  struct Inflow {
+    std::vector<RangeSet> wanted;              // by group
+    std::map<int32_t, int64_t> missing_bytes;  // by layer
+    std::map<NodeId, Source> sources;
+    bool writable = false;
+    /// Whose payload the flow has: its last layer, and its rank negated, so that more is better.
+    std::pair<int32_t, int32_t> payload_source{-1, 0};
+  };
+
+  struct Chunk {
+    enum class Phase : uint8_t { kGranted, kScattering, kLanded };
+
+    ClaimId claim{};
+    StagingSlot staging;
+    Region region;
+    Phase phase = Phase::kGranted;
+  };
+
+  void on_routed(Flow& flow, const std::shared_ptr<const Peer>& peer, const Route& route,
+                 const Message& message) override;
+  void on_pair(Flow& flow, const Pair& pair) override;
+  void after_peer_up(const std::shared_ptr<const Peer>& peer) override;
+  void after_peer_down(NodeId peer, const Failure& failure) override;
+  void stop(Flow& flow) override;
+  void pump() override;
+  std::string awaited(const Flow& flow) const override;
+
+  void bind(Flow& flow, const std::shared_ptr<const Peer>& peer, ClaimId theirs);
+  void on_accept(Flow& flow, Strand& strand, const Accept& accept);
+  void on_ready(Flow& flow, Strand& strand, const Ready& ready);
+  void on_confirm(Flow& flow, Strand& strand, ChunkId id);
+  void check_finished(Flow& flow, const Strand& strand);
+  void release_if_whole(Flow& flow, Strand& strand);
+  bool grant_next(NodeId peer, std::deque<ClaimId>& turn);
+  static void keep_slots(Source& source, int32_t group, const Ready& ready);
+  std::optional<std::string> find_unannounced(const Flow& flow, const Strand& strand) const;
+  std::string name_tokens(const RangeSet& tokens, const Piece& piece) const;
+
+  std::map<ClaimId, Inflow> inflows_;
+  std::map<NodeId, std::vector<Pair>> dialling_;
+  std::map<NodeId, std::deque<ClaimId>> turns_;  // writable flows with something to grant
+  NodeId last_served_{};
+  std::map<ChunkKey, Chunk> chunks_;
+  uint64_t chunks_granted_ = 0;
+};
+
+}  // namespace kvferry::core
