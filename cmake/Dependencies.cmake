@@ -7,6 +7,10 @@ set(KVFERRY_DEPS_DIR ${PROJECT_SOURCE_DIR}/.deps
 option(KVFERRY_FETCH "Download missing libraries into KVFERRY_DEPS_DIR (Debian and Ubuntu)" ON)
 
 find_package(Threads REQUIRED)
+find_package(OpenSSL 3)
+if(NOT OpenSSL_FOUND)
+  message(FATAL_ERROR "kvferry needs the headers of OpenSSL 3. On Debian or Ubuntu, install libssl-dev.")
+endif()
 
 set(header_libraries asio flatbuffers fmt spdlog cli11 json)
 set(asio_header asio.hpp)
@@ -66,7 +70,6 @@ foreach(library ${header_libraries} ucx)
 endforeach()
 target_compile_definitions(third_party::asio INTERFACE ASIO_STANDALONE ASIO_NO_DEPRECATED)
 target_link_libraries(third_party::asio INTERFACE Threads::Threads)
-target_compile_definitions(third_party::fmt INTERFACE FMT_HEADER_ONLY)
 target_compile_definitions(third_party::spdlog INTERFACE SPDLOG_FMT_EXTERNAL)
 target_link_libraries(third_party::spdlog INTERFACE third_party::fmt)
 target_link_libraries(third_party::ucx INTERFACE ${CMAKE_DL_LIBS})

@@ -14,6 +14,9 @@ class Server;
 struct CoordinatorOptions {
   /// `host:port` or `[v6]:port`; port 0 takes a free one.
   std::string listen = "127.0.0.1:0";
+  /// As in Options.
+  std::string token = {};
+  bool insecure = false;
 };
 
 /// Pairs offers with reservations and records who holds which pages, on a thread of its own. No

@@ -24,6 +24,7 @@ enum class ErrorCode : uint8_t {
   kRefused = 8,      ///< A peer or the coordinator turned this node or this request away.
   kTransport = 9,    ///< The data path or the GPU reported an error.
   kProtocol = 10,    ///< A peer sent something that the protocol does not allow.
+  kCorrupt = 11,     ///< A chunk failed its checksum or could not be decoded.
 };
 
 /// The code's name in logs and status output, such as "peer_lost".

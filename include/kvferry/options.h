@@ -13,13 +13,15 @@ inline constexpr Seconds kDefaultTimeout{30};
 
 /// Settings of a Sender or a Receiver.
 struct Options {
-  /// `host:port` or `[v6]:port`. It need not be up yet: transfers wait for it until their deadline.
+  /// `host:port` or `[v6]:port`, or several with commas between, of which one serves at a time. It
+  /// need not be up yet: transfers wait for it until their deadline.
   std::string coordinator = {};
   /// Must be equal on both sides. Name the weights, not only the architecture.
   std::string model = {};
   /// The name that the ranks of one replica share. Required when there are several.
   std::string instance = {};
-  /// "auto" or "ucx".
+  /// "ucx", "nccl", "mapped" (one machine), or "auto": what the peer asks for, else mapped where
+  /// that works, else UCX.
   std::string transport = "auto";
   /// The address at which peers reach this node; port 0 takes a free one. Data travels through the
   /// same network interface.
@@ -30,6 +32,16 @@ struct Options {
   int64_t staging_bytes = 0;
   /// The most multiprocessors that one gather or scatter occupies; 0 chooses.
   int max_sms = 0;
+  /// Checks every chunk from the source pages to the destination's. On if either side asks.
+  bool checksum = false;
+  /// Lossless. "on" if either side asks; else "off" if either does; "auto" compresses where the
+  /// link proves slower than the codec.
+  std::string compression = "auto";
+  /// Authenticates and encrypts the control links. All nodes and the coordinator need the same.
+  /// Left empty, it is KVFERRY_TOKEN, or what the file named by KVFERRY_TOKEN_FILE holds.
+  std::string token = {};
+  /// Allows listening beyond loopback without a token.
+  bool insecure = false;
 };
 
 }  // namespace kvferry

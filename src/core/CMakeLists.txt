@@ -5,9 +5,9 @@ add_custom_command(
   DEPENDS wire.fbs)
 
 kvferry_layer(core
-  SOURCES coordinator_machine.cpp coordinator_status.cpp ledger.cpp mismatch.cpp node.cpp offer.cpp
-          plan.cpp pool.cpp ranges.cpp receiver_machine.cpp sender_machine.cpp shard.cpp staging.cpp
-          text.cpp wire_decode.cpp wire_encode.cpp ${generated}/wire_generated.h
+  SOURCES coordinator_machine.cpp coordinator_status.cpp fmt.cpp ledger.cpp mismatch.cpp node.cpp
+          offer.cpp plan.cpp pool.cpp ranges.cpp receiver_machine.cpp sender_machine.cpp shard.cpp
+          staging.cpp text.cpp wire_decode.cpp wire_encode.cpp ${generated}/wire_generated.h
   USES third_party::fmt
   PRIVATE third_party::flatbuffers)
 target_include_directories(kvferry_core SYSTEM PRIVATE ${generated})

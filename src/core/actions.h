@@ -22,6 +22,13 @@ struct ChunkKey {
   friend auto operator<=>(const ChunkKey&, const ChunkKey&) = default;
 };
 
+/// The answer to a Copy.
+struct Copied {
+  /// What the chunk takes on the wire, which checksums and compression change.
+  int64_t wire_bytes = 0;
+  std::optional<Failure> failure = {};
+};
+
 namespace action {
 
 struct ToCoordinator {
@@ -55,6 +62,8 @@ struct Copy {
   StagingSlot staging;
   /// All of one group. They lie in the staging slot one after another, `staged_bytes` each.
   std::vector<Piece> pieces;
+  RangeSet tokens;
+  /// One for each of them.
   std::vector<int32_t> slots;
   /// In the direct lane, where the same tokens lie in the sender's pool. The sender's word,
   /// unchecked.
@@ -66,6 +75,7 @@ struct Copy {
 struct Carry {
   ChunkKey key;
   StagingSlot staging;
+  /// What a sender sends, or what a receiver expects if the chunk comes plain.
   int64_t bytes = 0;
 };
 

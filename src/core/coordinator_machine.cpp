@@ -1,6 +1,6 @@
 #include "core/coordinator_machine.h"
 
-#include <fmt/format.h>
+#include <fmt/core.h>
 
 #include <algorithm>
 

@@ -28,6 +28,9 @@ struct Want {
   int32_t skip_tokens = 0;
 };
 
+/// The numbers are part of the wire format.
+enum class Compression : uint8_t { kAuto, kOff, kOn };
+
 // ---- On any link ----
 
 /// A node's first message. The two ends speak the newest version that both know.
@@ -43,6 +46,8 @@ struct Hello {
   ByLane<int64_t> chunk_bytes{};
   /// What it was told to use, such as "auto".
   std::string transport;
+  bool checksum = false;
+  Compression compression = Compression::kAuto;
 };
 
 struct Heartbeat {};

@@ -1,6 +1,6 @@
 #include "core/mismatch.h"
 
-#include <fmt/format.h>
+#include <fmt/core.h>
 
 #include "core/text.h"
 

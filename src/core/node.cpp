@@ -1,6 +1,6 @@
 #include "core/node.h"
 
-#include <fmt/format.h>
+#include <fmt/core.h>
 
 #include <algorithm>
 #include <utility>
@@ -428,6 +428,7 @@ void Node::start_copy(Flow& flow, ChunkKey key, StagingSlot slot, const Plan& pl
                     flow.id,
                     slot,
                     {pieces.begin(), pieces.end()},
+                    region.tokens,
                     select(flow.slots[pieces.front().group], region.tokens),
                     {}};
   if (slot.lane == Lane::kDirect) copy.peer_slots = select(peer_slots, region.tokens);
@@ -444,11 +445,9 @@ Node::Flow* Node::finish_copy(ClaimId claim, const std::optional<Failure>& failu
   return nullptr;
 }
 
-void Node::count_chunk(Flow& flow, const Peer& peer, const Region& region) {
-  const Lane lane = peer.lane_of(region.pieces.begin);
-  const int64_t payload = region.payload_bytes(peer.plan);
-  count_bytes(flow, peer.paths[lane], payload,
-              lane == Lane::kDirect ? payload : region.staged_bytes(peer.plan));
+void Node::count_chunk(Flow& flow, const Peer& peer, const Region& region, int64_t wire_bytes) {
+  count_bytes(flow, peer.paths[peer.lane_of(region.pieces.begin)], region.payload_bytes(peer.plan),
+              wire_bytes);
 }
 
 void Node::count_bytes(Flow& flow, const std::string& path, int64_t payload, int64_t wire) {

@@ -72,7 +72,7 @@ class Node {
   void on_peer_down(NodeId peer, const Failure& failure);
   void on_peer_message(NodeId peer, const Message& message);
 
-  virtual void on_copied(ChunkKey key, const std::optional<Failure>& failure) = 0;
+  virtual void on_copied(ChunkKey key, const Copied& copied) = 0;
   virtual void on_carried(ChunkKey key, bool whole) = 0;
 
   /// Ends a transfer here and, through its peers and the coordinator, everywhere.
@@ -146,7 +146,7 @@ class Node {
                   const Region& region, std::span<const int32_t> peer_slots = {});
   /// Returns the flow if it is still live.
   Flow* finish_copy(ClaimId claim, const std::optional<Failure>& failure);
-  static void count_chunk(Flow& flow, const Peer& peer, const Region& region);
+  static void count_chunk(Flow& flow, const Peer& peer, const Region& region, int64_t wire_bytes);
   static void count_bytes(Flow& flow, const std::string& path, int64_t payload, int64_t wire);
 
   void report_pages(const Flow& flow, int32_t group, std::span<const int32_t> slots);

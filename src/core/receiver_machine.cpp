@@ -1,6 +1,6 @@
 #include "core/receiver_machine.h"
 
-#include <fmt/format.h>
+#include <fmt/core.h>
 
 #include <algorithm>
 
@@ -273,17 +273,17 @@ void ReceiverMachine::on_carried(ChunkKey key, bool whole) {
   }
 }
 
-void ReceiverMachine::on_copied(ChunkKey key, const std::optional<Failure>& failure) {
+void ReceiverMachine::on_copied(ChunkKey key, const Copied& copied) {
   Chunk& chunk = chunks_.at(key);
   staging().give_back(chunk.staging, key.peer);
-  Flow* const flow = finish_copy(chunk.claim, failure);
+  Flow* const flow = finish_copy(chunk.claim, copied.failure);
   if (flow == nullptr) {
     chunks_.erase(key);
     return;
   }
   const Strand& strand = *flow->strand_to(key.peer);
   chunk.phase = Chunk::Phase::kLanded;
-  count_chunk(*flow, *strand.peer, chunk.region);
+  count_chunk(*flow, *strand.peer, chunk.region, copied.wire_bytes);
   send(key.peer, Landed{route_to(*flow, strand), key.chunk});
 }
 

@@ -23,7 +23,7 @@ class ReceiverMachine final : public Node {
   /// The slots may be written from now on.
   void on_writable(ClaimId claim);
 
-  void on_copied(ChunkKey key, const std::optional<Failure>& failure) override;
+  void on_copied(ChunkKey key, const Copied& copied) override;
   void on_carried(ChunkKey key, bool whole) override;
 
  private:

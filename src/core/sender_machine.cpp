@@ -1,6 +1,6 @@
 #include "core/sender_machine.h"
 
-#include <fmt/format.h>
+#include <fmt/core.h>
 
 #include <algorithm>
 
@@ -240,16 +240,16 @@ bool SenderMachine::start_next(NodeId peer, std::deque<Grant>& grants) {
   return true;
 }
 
-void SenderMachine::on_copied(ChunkKey key, const std::optional<Failure>& failure) {
+void SenderMachine::on_copied(ChunkKey key, const Copied& copied) {
   const Chunk& chunk = chunks_.at(key);
-  Flow* const flow = finish_copy(chunk.claim, failure);
+  Flow* const flow = finish_copy(chunk.claim, copied.failure);
   if (flow == nullptr || flow->strand_to(key.peer)->settled) {
     staging().give_back(chunk.staging, key.peer);
     chunks_.erase(key);
     return;
   }
-  count_chunk(*flow, *chunk.peer, chunk.region);
-  emit(action::Carry{key, chunk.staging, chunk.region.staged_bytes(chunk.peer->plan)});
+  count_chunk(*flow, *chunk.peer, chunk.region, copied.wire_bytes);
+  emit(action::Carry{key, chunk.staging, copied.wire_bytes});
 }
 
 void SenderMachine::on_carried(ChunkKey key, bool whole) {

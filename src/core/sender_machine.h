@@ -34,7 +34,7 @@ class SenderMachine final : public Node {
   void push(ClaimId claim, const Push& push);
   void finish(ClaimId claim, std::optional<std::string> payload);
 
-  void on_copied(ChunkKey key, const std::optional<Failure>& failure) override;
+  void on_copied(ChunkKey key, const Copied& copied) override;
   void on_carried(ChunkKey key, bool whole) override;
 
  private:

@@ -1,6 +1,6 @@
 #include "core/text.h"
 
-#include <fmt/format.h>
+#include <fmt/core.h>
 
 #include <algorithm>
 #include <vector>
@@ -21,6 +21,7 @@ std::string_view to_string(ErrorCode code) {
     case ErrorCode::kRefused: return "refused";
     case ErrorCode::kTransport: return "transport";
     case ErrorCode::kProtocol: return "protocol";
+    case ErrorCode::kCorrupt: return "corrupt";
   }
   return "unknown";
 }

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdint>
 #include <string>
+#include <type_traits>
 
 #include "kvferry/error.h"
 
@@ -14,6 +15,11 @@ enum class NodeId : uint64_t {};
 enum class ClaimId : uint64_t {};
 /// Numbers the chunks that one receiver has granted.
 enum class ChunkId : uint64_t {};
+
+template <typename Enum>
+constexpr auto number(Enum value) {
+  return static_cast<std::underlying_type_t<Enum>>(value);
+}
 
 enum class Role : uint8_t { kSender, kReceiver };
 

@@ -96,7 +96,7 @@ class Decoder {
 
   Failure get(const wire::Failure* m) {
     // A newer peer's code that this build does not know is still a failure.
-    const bool known = m->code() >= 1 && m->code() <= static_cast<uint8_t>(ErrorCode::kProtocol);
+    const bool known = m->code() >= 1 && m->code() <= static_cast<uint8_t>(ErrorCode::kCorrupt);
     return {known ? ErrorCode{m->code()} : ErrorCode::kProtocol,
             printable(get(m->message(), kMaxFailureBytes))};
   }
@@ -135,7 +135,9 @@ class Decoder {
             duration_of(m->lease_ns(), kMinLease),
             get(m->address()),
             chunk_bytes,
-            get(m->transport())};
+            get(m->transport()),
+            m->checksum(),
+            Compression{within("compression", m->compression(), 0, number(Compression::kOn))}};
   }
   Refusal get(const wire::Refusal* m) { return {get(m->failure())}; }
 

@@ -1,16 +1,9 @@
-#include <type_traits>
-
 #include "core/limits.h"
 #include "core/wire.h"
 #include "wire_generated.h"
 
 namespace kvferry::core {
 namespace {
-
-template <typename Enum>
-constexpr auto number(Enum value) {
-  return static_cast<std::underlying_type_t<Enum>>(value);
-}
 
 wire::Range packed(Range range) { return {range.begin, range.end}; }
 wire::ClaimRef packed(ClaimRef claim) { return {number(claim.node), number(claim.claim)}; }
@@ -73,7 +66,7 @@ class Encoder {
     const std::vector<int32_t> chunk_bytes(m.chunk_bytes.begin(), m.chunk_bytes.end());
     return wire::CreateHello(out_, m.oldest_version, m.newest_version, number(m.node), put(m.shard),
                              m.lease.count(), put(m.address), out_.CreateVector(chunk_bytes),
-                             put(m.transport));
+                             put(m.transport), m.checksum, number(m.compression));
   }
   auto put(const Refusal& m) { return wire::CreateRefusal(out_, put(m.failure)); }
 
