@@ -1,0 +1,131 @@
+#include <algorithm>
+#include <new>
+#include <stdexcept>
+#include <string>
+
+#include "kernels/codec/checksum.h"
+#include "kernels/codec/gpu.h"
+#include "kernels/device.h"
+
+namespace kvferry::kernels {
+namespace {
+
+namespace gpu = codec::gpu;
+
+void require_room(int64_t count, int64_t room, const char* what) {
+  if (count > room) {
+    throw std::invalid_argument("a chunk of " + std::to_string(count) + " " + what +
+                                " is more than the " + std::to_string(room) +
+                                " that its launcher was made for");
+  }
+}
+
+void require_aligned(const std::byte* packed) {
+  if (reinterpret_cast<uintptr_t>(packed) % codec::kUnitBytes != 0) {
+    throw std::invalid_argument("a packed chunk must start at a multiple of 16 bytes");
+  }
+}
+
+/// One upload carries the totals, the pieces and the slots, in that order.
+size_t slots_offset(size_t pieces) {
+  return sizeof(gpu::Totals) + pieces * sizeof(codec::PieceRows);
+}
+
+size_t upload_bytes(size_t pieces, int64_t slots) {
+  return slots_offset(pieces) + static_cast<size_t>(slots) * sizeof(int32_t);
+}
+
+}  // namespace
+
+struct PackLauncher::Tables {
+  int max_pieces;
+  int64_t max_tokens;
+  int64_t max_staged_bytes;
+  int gpu_sms;
+  /// The upload, with the outcome after the room for the largest.
+  Buffer pinned;
+  /// The upload, the shares and the notes.
+  Buffer on_gpu;
+  size_t upload_room;
+
+  gpu::Outcome& outcome() const {
+    return *reinterpret_cast<gpu::Outcome*>(pinned.data() + upload_room);
+  }
+
+  /// Until the kernels say otherwise, the outcome is a failure.
+  gpu::Job prepare(const Chunk& chunk) const {
+    require_room(std::ssize(chunk.pieces), max_pieces, "pieces");
+    require_room(chunk.tokens, max_tokens, "tokens");
+    new (pinned.data()) gpu::Totals{};
+    const codec::Extent extent = codec::describe(
+        chunk, reinterpret_cast<codec::PieceRows*>(pinned.data() + sizeof(gpu::Totals)));
+    require_room(extent.plain_bytes, max_staged_bytes, "bytes");
+    outcome() = {0, Verdict::kMalformed};
+
+    const size_t slots_at = slots_offset(chunk.pieces.size());
+    const int32_t* slots = nullptr;
+    if (chunk.slots != nullptr) {
+      std::copy_n(chunk.slots, chunk.tokens, reinterpret_cast<int32_t*>(pinned.data() + slots_at));
+      slots = reinterpret_cast<const int32_t*>(on_gpu.data() + slots_at);
+    }
+    std::byte* const scratch = on_gpu.data() + upload_room;
+    return {.pieces = reinterpret_cast<codec::PieceRows*>(on_gpu.data() + sizeof(gpu::Totals)),
+            .piece_count = static_cast<uint32_t>(chunk.pieces.size()),
+            .slots = slots,
+            .extent = extent,
+            .checksum = chunk.checksum,
+            .checksum_seed = chunk.checksum ? codec::checksum_seed(chunk) : 0,
+            .totals = reinterpret_cast<gpu::Totals*>(on_gpu.data()),
+            .outcome = &outcome(),
+            .notes = reinterpret_cast<gpu::BlockNote*>(scratch + sizeof(gpu::Shares)),
+            .shares = reinterpret_cast<gpu::Shares*>(scratch)};
+  }
+
+  void upload(const Chunk& chunk, Stream stream) const {
+    memcpy_async(on_gpu.data(), pinned.data(),
+                 upload_bytes(chunk.pieces.size(), chunk.slots != nullptr ? chunk.tokens : 0),
+                 stream);
+  }
+};
+
+PackLauncher::PackLauncher(int max_pieces, int64_t max_tokens, int64_t max_staged_bytes) {
+  const Device device = current_gpu();
+  const DeviceScope scope(device);
+  const size_t upload_room = upload_bytes(max_pieces, max_tokens);
+  // Each piece may end in a short block.
+  const size_t max_blocks = max_staged_bytes / codec::kBlockBytes + max_pieces;
+  const size_t scratch_bytes = sizeof(gpu::Shares) + max_blocks * sizeof(gpu::BlockNote);
+  tables_ = std::make_unique<Tables>(
+      Tables{max_pieces, max_tokens, max_staged_bytes, multiprocessor_count(device),
+             Buffer::pinned(upload_room + sizeof(gpu::Outcome)),
+             Buffer::on(device, upload_room + scratch_bytes), upload_room});
+  gpu::load_kernels();
+}
+
+PackLauncher::~PackLauncher() = default;
+
+void PackLauncher::pack(const Chunk& chunk, std::byte* out, int max_sms, Stream stream) {
+  require_aligned(out);
+  const gpu::Job job = tables_->prepare(chunk);
+  const bool compress = chunk.compress && std::ranges::any_of(chunk.pieces, [](const auto& piece) {
+                          return piece.element != Element::kOpaque;
+                        });
+  tables_->upload(chunk, stream);
+  gpu::pack(job, compress, out, {max_sms, tables_->gpu_sms, stream});
+}
+
+void PackLauncher::unpack(const Chunk& chunk, std::span<const std::byte> packed, int max_sms,
+                          Stream stream) {
+  require_aligned(packed.data());
+  const gpu::Job job = tables_->prepare(chunk);
+  const auto sections = codec::sections_of(job.extent, chunk.checksum, packed.size());
+  if (!sections) return;
+  tables_->upload(chunk, stream);
+  gpu::unpack(job, *sections, packed.data(), {max_sms, tables_->gpu_sms, stream});
+}
+
+int64_t PackLauncher::packed_bytes() const { return tables_->outcome().packed_bytes; }
+
+Verdict PackLauncher::verdict() const { return tables_->outcome().verdict; }
+
+}  // namespace kvferry::kernels
