@@ -6,8 +6,9 @@ add_custom_command(
 
 kvferry_layer(core
   SOURCES coordinator_machine.cpp coordinator_status.cpp fmt.cpp ledger.cpp mismatch.cpp node.cpp
-          offer.cpp plan.cpp pool.cpp ranges.cpp receiver_machine.cpp sender_machine.cpp shard.cpp
-          staging.cpp text.cpp wire_decode.cpp wire_encode.cpp ${generated}/wire_generated.h
+          node_coordinator.cpp node_links.cpp offer.cpp peer.cpp plan.cpp pool.cpp ranges.cpp
+          receiver_machine.cpp sender_machine.cpp shard.cpp staging.cpp text.cpp wire_decode.cpp
+          wire_encode.cpp ${generated}/wire_generated.h
   USES third_party::fmt
   PRIVATE third_party::flatbuffers)
 target_include_directories(kvferry_core SYSTEM PRIVATE ${generated})

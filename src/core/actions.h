@@ -49,7 +49,8 @@ struct Dial {
   std::string address;
 };
 
-/// Drop the link and the data channel. Chunks on their way are still answered by `on_carried`.
+/// Drop the link and the data channel. The node has already taken the peer as down. Chunks on their
+/// way are still answered by `on_carried`.
 struct HangUp {
   NodeId peer{};
   std::string reason;
@@ -71,7 +72,8 @@ struct Copy {
 };
 
 /// A sender sends the slot's bytes; a receiver takes them into it. Answered by `on_carried`, after
-/// which nothing but this node touches the slot.
+/// which nothing but this node touches the slot. To a sender, `whole` means that the receiver has
+/// read the slot or never will.
 struct Carry {
   ChunkKey key;
   StagingSlot staging;

@@ -51,7 +51,7 @@ void CoordinatorMachine::on_hello(LinkId link, const Hello& hello) {
   auto node = std::make_shared<Identity>(
       Identity{hello.node, hello.shard, hello.shard.name(), hello.address});
   const Lease lease(hello.lease, hello.lease, now_);
-  members_.emplace(link, Member{std::move(node), lease, lease.next_timer(), {}});
+  members_.emplace(link, Member{std::move(node), lease, lease.next_timer(), {}, hello.lease});
   links_.emplace(hello.node, link);
   timers_.emplace(lease.next_timer(), link);
   send(link, Heartbeat{});  // the welcome
@@ -92,6 +92,7 @@ void CoordinatorMachine::on_timer() {
       on_link_down(link, "silent for a whole lease");
       continue;
     }
+    if (member.next_lapse <= now_) drop_lapsed(member);
     if (member.lease.heartbeat_due(now_)) send(link, Heartbeat{});
     timers_.erase(timers_.begin());
     member.timer = member.lease.next_timer();
@@ -100,6 +101,24 @@ void CoordinatorMachine::on_timer() {
   while (!idle_.empty() && idle_.front().touched + kMemory <= now_) {
     by_id_.erase(idle_.front().id);
     idle_.pop_front();
+  }
+}
+
+/// Closes the claims whose deadline passed a lease ago, in case their Outcome never comes.
+void CoordinatorMachine::drop_lapsed(Member& member) {
+  member.next_lapse = Time::max();
+  for (auto it = member.pending.begin(); it != member.pending.end();) {
+    const auto [claim, request] = *it++;
+    Entry& entry = *request->find(member.node->id, claim);
+    const Time lapse = std::max(entry.deadline, request->extended_until) + member.grace;
+    if (lapse > now_) {
+      member.next_lapse = std::min(member.next_lapse, lapse);
+      continue;
+    }
+    close_entry(entry, Entry::State::kFailed);
+    fail(*request,
+         {ErrorCode::kTimeout, member.node->name + " passed its deadline without a word"});
+    refile(request);
   }
 }
 
@@ -136,8 +155,10 @@ void CoordinatorMachine::on_claim(LinkId link, Member& member, const Claim& clai
     if (request->extended_until > now_) {
       send(link, Extend{request->id, request->extended_until - now_});
     }
+    const Time deadline = now_ + claim.timeout;
+    member.next_lapse = std::min(member.next_lapse, deadline + member.grace);
     request->entries.push_back(
-        {member.node, claim.claim, link, Entry::State::kWaiting, claim.wants, {}});
+        {member.node, claim.claim, link, Entry::State::kWaiting, claim.wants, {}, deadline});
     match(*request, request->entries.back());
   }
   refile(request);
@@ -234,7 +255,12 @@ void CoordinatorMachine::on_cancel(const Member& member, const Cancel& cancel) {
   const Entry* const holder = request->first(member.node->shard.role);
   const bool ours =
       holder == nullptr || holder->node->shard.instance == member.node->shard.instance;
-  const bool over = !request->active && !request->entries.empty();
+  // That no claim is pending does not mean that all ranks have come; this one, at least, must have.
+  const bool over =
+      !request->active &&
+      std::any_of(request->entries.begin(), request->entries.end(), [&](const Entry& entry) {
+        return entry.node->id == member.node->id && entry.state == Entry::State::kDone;
+      });
   if (ours && !over) fail(*request, cancel.failure);
   refile(request);
 }

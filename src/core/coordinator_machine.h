@@ -50,6 +50,7 @@ class CoordinatorMachine {
   void on_link_down(LinkId link, std::string_view reason);
 
   bool is_member(LinkId link) const { return members_.contains(link); }
+  size_t pending_claims() const { return pending_claims_; }
   Status status(const std::optional<std::string>& request) const;
 
  private:
@@ -69,6 +70,7 @@ class CoordinatorMachine {
     State state = State::kWaiting;
     std::vector<Want> wants;
     std::vector<PageList> pages;
+    Time deadline;
 
     bool pending() const { return state == State::kWaiting || state == State::kPaired; }
     Role role() const { return node->shard.role; }
@@ -96,6 +98,8 @@ class CoordinatorMachine {
     Lease lease;
     Time timer;  // its key in `timers_`, at or before the lease's next timer
     std::map<ClaimId, Requests::iterator> pending;
+    Duration grace{};
+    Time next_lapse = Time::max();  // none of its claims lapses before
   };
 
   void on_hello(LinkId link, const Hello& hello);
@@ -104,6 +108,7 @@ class CoordinatorMachine {
   void on_outcome(Member& member, const Outcome& outcome);
   void on_cancel(const Member& member, const Cancel& cancel);
   void on_extend(const Member& member, const Extend& extend);
+  void drop_lapsed(Member& member);
   void remove(LinkId link, const std::optional<Failure>& failure);
 
   Requests::iterator find_or_add(const std::string& id);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/lane.h"
+#include "core/limits.h"
 #include "core/plan.h"
 #include "core/shard.h"
 #include "core/status.h"
@@ -64,6 +65,8 @@ struct Claim {
   ClaimId claim{};
   std::string request;
   std::vector<Want> wants;
+  /// What is left until its deadline.
+  Duration timeout = kMaxDuration;
 };
 
 /// More pages that a claim covers.
@@ -77,7 +80,7 @@ struct Outcome {
   std::optional<Failure> failure;
 };
 
-/// Fails a request in which the coordinator knows of no claim of this node's.
+/// Fails a request in which the coordinator may know of no claim of this node's.
 struct Cancel {
   std::string request;
   Failure failure;
@@ -140,6 +143,8 @@ struct Route {
 struct Bind {
   Route route;
   std::vector<Want> wants;
+  /// The sender compares it with its own, so that a wrong pairing moves no byte.
+  std::string request;
 };
 
 /// The sender accepts too, and gives its payload if it has one. Sent once that is known.

@@ -1,3 +1,5 @@
+// The life of a claim, from its start to its one end.
+
 #include "core/node.h"
 
 #include <fmt/core.h>
@@ -5,9 +7,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/limits.h"
 #include "core/mismatch.h"
-#include "core/text.h"
 
 namespace kvferry::core {
 namespace {
@@ -25,35 +25,6 @@ std::vector<int32_t> select(std::span<const int32_t> slots, const RangeSet& toke
   return chosen;
 }
 
-std::shared_ptr<const Peer> meet(const Hello& own, const Hello& theirs, Paths paths) {
-  auto peer = std::make_shared<Peer>();
-  peer->id = theirs.node;
-  peer->shard = theirs.shard;
-  peer->name = theirs.shard.name();
-  peer->paths = std::move(paths);
-  peer->mismatch = own.shard.role == Role::kSender ? find_mismatch(own.shard, theirs.shard)
-                                                   : find_mismatch(theirs.shard, own.shard);
-  if (peer->mismatch) return peer;
-
-  int64_t max_row_bytes = kMaxChunkBytes;
-  for (const Lane lane : kEveryLane) {
-    if (peer->paths[lane].empty()) continue;
-    peer->chunk_bytes[lane] = std::min(own.chunk_bytes[lane], theirs.chunk_bytes[lane]);
-    max_row_bytes = std::min(max_row_bytes, peer->chunk_bytes[lane]);
-  }
-  for (const GroupShape& group : own.shard.groups) {
-    const GroupShape* const other = theirs.shard.find(group.name);
-    peer->lanes.push_back(
-        choose_lane(peer->paths, group.on_gpu && other != nullptr && other->on_gpu));
-  }
-  peer->plan = make_plan(own.shard, theirs.shard, max_row_bytes);
-  for (const Piece& piece : peer->plan.pieces) {
-    if (piece.row_bytes <= peer->chunk_bytes[peer->lanes[piece.group]]) continue;
-    peer->mismatch = {ErrorCode::kProtocol, "no lane to " + peer->name + " has room for a head"};
-  }
-  return peer;
-}
-
 }  // namespace
 
 Node::Node(NodeConfig config)
@@ -64,15 +35,6 @@ std::vector<Action> Node::take_actions() {
   return std::exchange(actions_, {});
 }
 
-template <typename Predicate>
-void Node::fail_where(const Failure& failure, Predicate predicate) {
-  std::vector<ClaimId> claims;
-  for (auto& [claim, flow] : flows_) {
-    if (predicate(flow)) claims.push_back(claim);
-  }
-  for (const ClaimId claim : claims) fail(claim, failure);
-}
-
 // ---- Time ----
 
 void Node::on_timer() {
@@ -81,32 +43,12 @@ void Node::on_timer() {
     fail(claim, timeout_of(flows_.at(claim)));
   }
   check_links();
-}
-
-void Node::check_links() {
-  const auto silence = [&] { return fmt::format("silent for {:g} s", in_seconds(hello().lease)); };
-  for (auto it = links_.begin(); it != links_.end();) {
-    const NodeId id = it->first;
-    const Link& link = (it++)->second;
-    if (link.lease.expired(now_)) {
-      emit(action::HangUp{id, silence()});
-      on_peer_down(id, {ErrorCode::kPeerLost, silence()});
-    } else if (link.lease.heartbeat_due(now_)) {
-      send(id, Heartbeat{});
-    }
-  }
-  if (coordinator_ && coordinator_->expired(now_)) {
-    tell_coordinator(Leave{});
-    emit(action::Reconnect{});
-    on_coordinator_down(silence());
-  } else if (coordinator_ && coordinator_->heartbeat_due(now_)) {
-    tell_coordinator(Heartbeat{});
-  }
+  check_coordinator();
 }
 
 Time Node::next_timer() const {
   Time next = deadlines_.empty() ? Time::max() : deadlines_.begin()->first;
-  for (const auto& [id, link] : links_) next = std::min(next, link.lease.next_timer());
+  if (!link_timers_.empty()) next = std::min(next, link_timers_.begin()->first);
   return coordinator_ ? std::min(next, coordinator_->next_timer()) : next;
 }
 
@@ -137,170 +79,13 @@ Failure Node::timeout_of(const Flow& flow) const {
 void Node::extend(const std::string& request, Duration duration) {
   extend_here(request, duration);
   tell_coordinator(Extend{request, duration});
+  remember(Extend{request, duration});
 }
 
 void Node::extend_here(const std::string& request, Duration duration) {
   const auto it = by_request_.find(request);
   Flow* const flow = it == by_request_.end() ? nullptr : live(it->second);
   if (flow != nullptr) set_deadline(*flow, std::max(flow->deadline, now_ + duration));
-}
-
-// ---- The coordinator ----
-
-void Node::on_coordinator_up() {
-  coordinator_.emplace(hello().lease, hello().lease, now_);
-  for (Message& message : std::exchange(unsent_, {})) tell_coordinator(std::move(message));
-  for (const auto& [claim, flow] : flows_) {
-    if (!flow.stopped) announce(flow);
-  }
-}
-
-void Node::on_coordinator_down(std::string reason) {
-  coordinator_.reset();
-  coordinator_trouble_ = std::move(reason);
-}
-
-void Node::tell_coordinator(Message message) {
-  if (coordinator_) {
-    coordinator_->spoke(now_);
-    emit(action::ToCoordinator{std::move(message)});
-  } else if (std::holds_alternative<Cancel>(message) || std::holds_alternative<Extend>(message)) {
-    if (unsent_.size() == kMaxPendingTransfers) unsent_.pop_front();
-    unsent_.push_back(std::move(message));
-  }
-}
-
-void Node::on_coordinator_message(const Message& message) {
-  if (coordinator_) coordinator_->heard(now_);
-  std::visit(
-      Overloaded{
-          [&](const Pair& pair) {
-            if (Flow* const flow = live(pair.claim)) on_pair(*flow, pair);
-          },
-          [&](const Unneeded& unneeded) {
-            if (Flow* const flow = live(unneeded.claim)) on_unneeded(*flow, unneeded);
-          },
-          [&](const Fail& failed) {
-            if (Flow* const flow = live(failed.claim)) on_fail(*flow, failed);
-          },
-          [&](const Extend& extension) { extend_here(extension.request, extension.duration); },
-          [&](const Refusal& refusal) {
-            fail_where(refusal.failure, [](Flow& flow) { return !flow.has_all_peers(); });
-          },
-          [](const auto&) {},
-      },
-      message);
-}
-
-void Node::on_fail(Flow& flow, const Fail& failed) {
-  // Once bound, a claim knows better than a coordinator that has restarted or lost touch whether
-  // its place is its own and whether its peers are alive.
-  if (flow.has_all_peers()) {
-    if (failed.failure.code == ErrorCode::kDuplicate) return;
-    if (failed.lost && (*failed.lost == hello().node || flow.strand_to(*failed.lost) != nullptr)) {
-      return;
-    }
-  }
-  fail(flow.id, failed.failure);
-}
-
-void Node::announce(const Flow& flow) {
-  tell_coordinator(Claim{flow.id, flow.request, flow.wants});
-  for (int32_t group = 0; group < std::ssize(flow.slots); ++group) {
-    report_pages(flow, group, flow.slots[group]);
-  }
-}
-
-void Node::report_pages(const Flow& flow, int32_t group, std::span<const int32_t> slots) {
-  constexpr size_t kSlotsPerMessage = kMaxMessageBytes / 2 / sizeof(int32_t);
-  for (size_t first = 0; coordinator_ && first < slots.size(); first += kSlotsPerMessage) {
-    auto pages =
-        pages_of(group, slots.subspan(first, std::min(kSlotsPerMessage, slots.size() - first)));
-    if (pages.empty()) continue;
-    tell_coordinator(Hold{flow.id, {shard().groups[group].name, std::move(pages)}});
-  }
-}
-
-std::vector<int32_t> Node::pages_of(int32_t group, std::span<const int32_t> slots) const {
-  const auto page_size = static_cast<uint32_t>(config_.page_sizes[group]);
-  std::vector<int32_t> pages;
-  pages.reserve(slots.size() / page_size + 1);
-  uint32_t page_start = 0;
-  for (const int32_t slot : slots) {
-    if (slot < 0 || (!pages.empty() && static_cast<uint32_t>(slot) - page_start < page_size))
-      continue;
-    const uint32_t page = static_cast<uint32_t>(slot) / page_size;
-    page_start = page * page_size;
-    pages.push_back(static_cast<int32_t>(page));
-  }
-  return pages;
-}
-
-// ---- Peers ----
-
-void Node::on_peer_up(const Hello& theirs, Paths paths) {
-  const auto peer = meet(hello(), theirs, std::move(paths));
-  links_.insert_or_assign(peer->id, Link{peer, Lease(hello().lease, theirs.lease, now_)});
-  after_peer_up(peer);
-}
-
-void Node::on_peer_down(NodeId id, const Failure& failure) {
-  if (const auto peer = find_peer(id)) {
-    links_.erase(id);
-    fail_where({failure.code, fmt::format("{} lost {}: {}", name_, peer->name, failure.message)},
-               [&](Flow& flow) {
-                 const Strand* const strand = flow.strand_to(id);
-                 return strand != nullptr && !strand->settled;
-               });
-  }
-  after_peer_down(id, failure);
-}
-
-void Node::on_peer_message(NodeId from, const Message& message) {
-  const auto link = links_.find(from);
-  if (link == links_.end()) return;
-  link->second.lease.heard(now_);
-
-  const Route* const route = route_of(message);
-  if (route == nullptr) return;
-  // Claim numbers start again with every process; only the identities tell them apart.
-  if (route->from.node != from || route->to.node != hello().node) return;
-
-  Flow* const flow = live(route->to.claim);
-  if (flow == nullptr) {
-    // A claim that has ended confirms nothing. It only tells a latecomer why.
-    const auto failure = recent_failures_.find(route->to.claim);
-    if (failure != recent_failures_.end() && std::holds_alternative<Bind>(message)) {
-      send(from, Abort{{route->to, route->from}, failure->second});
-    }
-    return;
-  }
-  if (const auto* const abort = std::get_if<Abort>(&message)) {
-    Strand* const strand = flow->strand_to(from);
-    if (strand != nullptr && strand->claim == route->from.claim) {
-      strand->settled = true;  // no need to tell it what it has told us
-      fail(flow->id, abort->failure);
-    }
-    return;
-  }
-  const std::shared_ptr<const Peer> peer = link->second.peer;
-  on_routed(*flow, peer, *route, message);
-}
-
-std::shared_ptr<const Peer> Node::find_peer(NodeId id) const {
-  const auto it = links_.find(id);
-  return it == links_.end() ? nullptr : it->second.peer;
-}
-
-Route Node::route_to(const Flow& flow, const Strand& strand) const {
-  return {{hello().node, flow.id}, {strand.peer->id, strand.claim}};
-}
-
-void Node::send(NodeId peer, Message message) {
-  const auto link = links_.find(peer);
-  if (link == links_.end()) return;
-  link->second.lease.spoke(now_);
-  emit(action::ToPeer{peer, std::move(message)});
 }
 
 // ---- The life of a claim ----
@@ -334,6 +119,15 @@ Node::Flow* Node::live(ClaimId claim) {
   return it == flows_.end() || it->second.stopped ? nullptr : &it->second;
 }
 
+std::vector<ClaimId> Node::live_claims() const {
+  std::vector<ClaimId> claims;
+  for (const auto& [claim, flow] : flows_) {
+    if (!flow.stopped) claims.push_back(claim);
+  }
+  std::sort(claims.begin(), claims.end());
+  return claims;
+}
+
 std::optional<Failure> Node::obstacle(const Flow& flow, const Peer& peer) const {
   for (const Strand& strand : flow.strands) {
     const Shard& bound = strand.peer->shard;
@@ -353,6 +147,7 @@ std::optional<Failure> Node::obstacle(const Flow& flow, const Peer& peer) const 
 
 Node::Strand& Node::tie(Flow& flow, std::shared_ptr<const Peer> peer, ClaimId claim) {
   flow.shares += peer->plan.share;
+  links_.at(peer->id).tied.insert(flow.id);
   return flow.strands.emplace_back(Strand{std::move(peer), claim});
 }
 
@@ -372,6 +167,10 @@ void Node::complete(Flow& flow) {
 void Node::wind_down(Flow& flow) {
   flow.stopped = true;
   deadlines_.erase({flow.deadline, flow.id});
+  for (const Strand& strand : flow.strands) {
+    const auto link = links_.find(strand.peer->id);
+    if (link != links_.end()) link->second.tied.erase(flow.id);
+  }
   stop(flow);
   if (flow.running_copies == 0) end(flow);
 }
@@ -380,21 +179,19 @@ void Node::fail(ClaimId claim, const Failure& failure) {
   Flow* const flow = live(claim);
   if (flow == nullptr) return;
   flow->failure = failure;
+  flow->payload.reset();
   if (shard().role == Role::kSender) recent_failures_.emplace(claim, failure);
   if (recent_failures_.size() > kRecentFailures) recent_failures_.erase(recent_failures_.begin());
   for (const Strand& strand : flow->strands) {
     if (!strand.settled) send(strand.peer->id, Abort{route_to(*flow, strand), failure});
   }
-  if (coordinator_) {
-    tell_coordinator(Outcome{claim, failure});
-  } else if (failure.code != ErrorCode::kDuplicate) {
-    tell_coordinator(Cancel{flow->request, failure});
-  }
+  tell_coordinator(Outcome{claim, failure});
+  if (failure.code != ErrorCode::kDuplicate) remember(Cancel{flow->request, failure});
   wind_down(*flow);
 }
 
 void Node::fail_all(const Failure& failure) {
-  fail_where(failure, [](const Flow&) { return true; });
+  for (const ClaimId claim : live_claims()) fail(claim, failure);
 }
 
 void Node::fail_protocol(Flow& flow, const Peer& peer, std::string_view what) {
@@ -405,10 +202,10 @@ Failure Node::cancellation() const { return {ErrorCode::kCancelled, "cancelled b
 
 void Node::cancel(const std::string& request) {
   if (const auto it = by_request_.find(request); it != by_request_.end()) {
-    fail(it->second, cancellation());
-  } else {
-    tell_coordinator(Cancel{request, cancellation()});
+    return fail(it->second, cancellation());
   }
+  tell_coordinator(Cancel{request, cancellation()});
+  remember(Cancel{request, cancellation()});
 }
 
 void Node::end(Flow& flow) {

@@ -9,10 +9,12 @@
 #include <span>
 #include <string>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "core/actions.h"
 #include "core/lease.h"
+#include "core/peer.h"
 
 namespace kvferry::core {
 
@@ -21,22 +23,6 @@ struct NodeConfig {
   ByLane<int32_t> staging_slots{};
   /// By group. Only for telling people which pages a claim covers.
   std::vector<int64_t> page_sizes;
-};
-
-/// What is known of a peer for as long as one link to it lasts.
-struct Peer {
-  NodeId id{};
-  Shard shard;
-  std::string name;
-  Paths paths;
-  ByLane<int64_t> chunk_bytes{};
-  /// If set, there is no plan.
-  std::optional<Failure> mismatch;
-  Plan plan;
-  /// By this node's groups. Both ends work out the same.
-  std::vector<Lane> lanes;
-
-  Lane lane_of(int32_t piece) const { return lanes[plan.pieces[piece].group]; }
 };
 
 /// What the sender's and the receiver's state machines share: links and their leases, the life of a
@@ -135,7 +121,7 @@ class Node {
 
   /// Why a flow cannot be tied to a peer. With kDuplicate, the place is taken and the flow is well.
   std::optional<Failure> obstacle(const Flow& flow, const Peer& peer) const;
-  static Strand& tie(Flow& flow, std::shared_ptr<const Peer> peer, ClaimId claim);
+  Strand& tie(Flow& flow, std::shared_ptr<const Peer> peer, ClaimId claim);
   /// Ends the flow as done if that was the last strand that it needed.
   void settle(Flow& flow, Strand& strand);
   void complete(Flow& flow);
@@ -146,6 +132,10 @@ class Node {
                   const Region& region, std::span<const int32_t> peer_slots = {});
   /// Returns the flow if it is still live.
   Flow* finish_copy(ClaimId claim, const std::optional<Failure>& failure);
+  /// The chunk's flow has stopped, so no deadline waits for its Carry. If the peer's data path then
+  /// moves nothing for a lease, the link is dropped to get the staging slot back.
+  void abandon(ChunkKey key);
+  void note_carried(ChunkKey key, bool whole);
   static void count_chunk(Flow& flow, const Peer& peer, const Region& region, int64_t wire_bytes);
   static void count_bytes(Flow& flow, const std::string& path, int64_t payload, int64_t wire);
 
@@ -164,19 +154,41 @@ class Node {
   struct Link {
     std::shared_ptr<const Peer> peer;
     Lease lease;
+    Time timer;  // its key in `link_timers_`, at or before the lease's next timer
+    /// Live flows with a strand to this peer.
+    std::unordered_set<ClaimId> tied = {};
+    std::set<ChunkId> abandoned = {};
+    Time stuck_since = {};
   };
 
-  void announce(const Flow& flow);
-  void tell_coordinator(Message message);
-  void on_fail(Flow& flow, const Fail& fail);
+  /// A Cancel or an Extend. A coordinator may die before it has passed one on, so the next is told
+  /// again, until one has been heard from a lease later.
+  struct Word {
+    Time said;
+    Message message;
+  };
+
+  // node.cpp
   void wind_down(Flow& flow);
   void end(Flow& flow);
   void set_deadline(Flow& flow, Time deadline);
   void extend_here(const std::string& request, Duration duration);
   Failure timeout_of(const Flow& flow) const;
+  /// In the order of their numbers.
+  std::vector<ClaimId> live_claims() const;
+
+  // node_coordinator.cpp
+  void announce(const Flow& flow);
+  void tell_coordinator(Message message);
+  void remember(Message message);
+  void on_fail(Flow& flow, const Fail& fail);
+  void check_coordinator();
+
+  // node_links.cpp
   void check_links();
-  template <typename Predicate>
-  void fail_where(const Failure& failure, Predicate predicate);
+  void hang_up(NodeId peer, const Failure& failure);
+  void turn_away(const Route& route);
+  std::string silence() const;
 
   NodeConfig config_;
   std::string name_;
@@ -184,15 +196,17 @@ class Node {
   std::vector<Action> actions_;
   StagingSlots staging_;
 
-  std::map<ClaimId, Flow> flows_;
+  std::unordered_map<ClaimId, Flow> flows_;
   std::unordered_map<std::string, ClaimId> by_request_;
   std::set<std::pair<Time, ClaimId>> deadlines_;
-  std::map<NodeId, Link> links_;
   std::map<ClaimId, Failure> recent_failures_;  // for receivers whose Bind comes too late
+
+  std::map<NodeId, Link> links_;
+  std::set<std::pair<Time, NodeId>> link_timers_;
 
   std::optional<Lease> coordinator_;  // set while the link is up
   std::string coordinator_trouble_ = "no answer yet";
-  std::deque<Message> unsent_;  // cancels and extensions that wait for the link
+  std::deque<Word> words_;
 };
 
 }  // namespace kvferry::core

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "core/text.h"
 #include "core/turns.h"
@@ -38,7 +39,7 @@ void ReceiverMachine::reserve(ClaimId claim, std::string request, Duration timeo
 void ReceiverMachine::on_writable(ClaimId claim) {
   if (live(claim) == nullptr) return;
   Inflow& in = inflows_.at(claim);
-  in.writable = true;
+  if (std::exchange(in.writable, true)) return;
   for (const auto& [peer, source] : in.sources) {
     if (!source.ungranted.empty()) turns_[peer].push_back(claim);
   }
@@ -47,7 +48,7 @@ void ReceiverMachine::on_writable(ClaimId claim) {
 // ---- Binding ----
 
 void ReceiverMachine::on_pair(Flow& flow, const Pair& pair) {
-  if (flow.has_all_peers()) return;
+  if (flow.has_all_peers() || flow.strand_to(pair.sender.node) != nullptr) return;
   if (const auto peer = find_peer(pair.sender.node)) return bind(flow, peer, pair.sender.claim);
   std::vector<Pair>& waiting = dialling_[pair.sender.node];
   if (waiting.empty()) emit(action::Dial{pair.sender.node, pair.address});
@@ -85,7 +86,7 @@ void ReceiverMachine::bind(Flow& flow, const std::shared_ptr<const Peer>& peer, 
   for (const Piece& piece : peer->plan.pieces) {
     source.unconfirmed_bytes += piece.row_bytes * in.wanted[piece.group].count();
   }
-  send(peer->id, Bind{route_to(flow, strand), flow.wants});
+  send(peer->id, Bind{route_to(flow, strand), flow.wants, flow.request});
 }
 
 // ---- What senders say ----
@@ -189,14 +190,11 @@ void ReceiverMachine::check_finished(Flow& flow, const Strand& strand) {
 }
 
 void ReceiverMachine::on_confirm(Flow& flow, Strand& strand, ChunkId id) {
-  const auto it = chunks_.find({strand.peer->id, id});
-  if (it == chunks_.end() || it->second.claim != flow.id ||
-      it->second.phase != Chunk::Phase::kLanded) {
-    return;
-  }
   Inflow& in = inflows_.at(flow.id);
   Source& source = in.sources.at(strand.peer->id);
-  const Region& region = it->second.region;
+  const auto confirmed = source.landed.extract(id);
+  if (confirmed.empty()) return;
+  const Region& region = confirmed.mapped();
   for (const Piece& piece : region.of(strand.peer->plan)) {
     const int64_t bytes = piece.row_bytes * region.tokens.count();
     source.unconfirmed_bytes -= bytes;
@@ -204,7 +202,6 @@ void ReceiverMachine::on_confirm(Flow& flow, Strand& strand, ChunkId id) {
       emit(action::LayerArrived{flow.id, piece.layer});
     }
   }
-  chunks_.erase(it);
   release_if_whole(flow, strand);
 }
 
@@ -239,7 +236,7 @@ bool ReceiverMachine::grant_next(NodeId id, std::deque<ClaimId>& turn) {
   const ChunkKey key{id, ChunkId{++chunks_granted_}};
   Chunk chunk{flow->id, *slot, ungranted.front().cut(peer.plan, peer.chunk_bytes[lane])};
   if (lane == Lane::kDirect) {
-    chunk.phase = Chunk::Phase::kScattering;
+    chunk.scattering = true;
     source.direct_bytes += chunk.region.payload_bytes(peer.plan);
     start_copy(*flow, key, *slot, peer.plan, chunk.region,
                source.slots.at(chunk.region.of(peer.plan).front().group));
@@ -258,10 +255,11 @@ bool ReceiverMachine::grant_next(NodeId id, std::deque<ClaimId>& turn) {
 void ReceiverMachine::on_carried(ChunkKey key, bool whole) {
   Chunk& chunk = chunks_.at(key);
   const ClaimId claim = chunk.claim;
+  note_carried(key, whole);
   // The check that lets bytes into pages: after an end, those may be someone else's.
   Flow* const flow = live(claim);
   if (flow != nullptr && whole) {
-    chunk.phase = Chunk::Phase::kScattering;
+    chunk.scattering = true;
     return start_copy(*flow, key, chunk.staging, flow->strand_to(key.peer)->peer->plan,
                       chunk.region);
   }
@@ -274,16 +272,13 @@ void ReceiverMachine::on_carried(ChunkKey key, bool whole) {
 }
 
 void ReceiverMachine::on_copied(ChunkKey key, const Copied& copied) {
-  Chunk& chunk = chunks_.at(key);
+  Chunk chunk = std::move(chunks_.extract(key).mapped());
   staging().give_back(chunk.staging, key.peer);
   Flow* const flow = finish_copy(chunk.claim, copied.failure);
-  if (flow == nullptr) {
-    chunks_.erase(key);
-    return;
-  }
+  if (flow == nullptr) return;
   const Strand& strand = *flow->strand_to(key.peer);
-  chunk.phase = Chunk::Phase::kLanded;
   count_chunk(*flow, *strand.peer, chunk.region, copied.wire_bytes);
+  inflows_.at(flow->id).sources.at(key.peer).landed.emplace(key.chunk, std::move(chunk.region));
   send(key.peer, Landed{route_to(*flow, strand), key.chunk});
 }
 
@@ -293,10 +288,14 @@ void ReceiverMachine::stop(Flow& flow) {
   inflows_.erase(flow.id);
   if (!flow.failure) return;
 
-  for (auto it = chunks_.begin(); it != chunks_.end();) {
-    const bool ours = it->second.claim == flow.id;
-    if (ours && it->second.phase == Chunk::Phase::kGranted) emit(action::Withdraw{it->first});
-    it = ours && it->second.phase == Chunk::Phase::kLanded ? chunks_.erase(it) : std::next(it);
+  for (const Strand& strand : flow.strands) {
+    const NodeId peer = strand.peer->id;
+    for (auto it = chunks_.lower_bound({peer, {}}); it != chunks_.end() && it->first.peer == peer;
+         ++it) {
+      if (it->second.claim != flow.id || it->second.scattering) continue;
+      emit(action::Withdraw{it->first});
+      abandon(it->first);
+    }
   }
 
   const ErrorCode code = flow.failure->code;

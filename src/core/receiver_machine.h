@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "core/node.h"
@@ -33,6 +34,7 @@ class ReceiverMachine final : public Node {
     int64_t ready_count = 0;
     std::optional<int64_t> final_ready_count;
     std::deque<ChunkCutter> ungranted;
+    std::map<ChunkId, Region> landed;  // and not yet confirmed
     int64_t unconfirmed_bytes = 0;
     bool accepted = false;
     // Of groups in the direct lane: by token, the sender's slots.
@@ -49,13 +51,12 @@ class ReceiverMachine final : public Node {
     std::pair<int32_t, int32_t> payload_source{-1, 0};
   };
 
+  /// One that holds a staging slot.
   struct Chunk {
-    enum class Phase : uint8_t { kGranted, kScattering, kLanded };
-
     ClaimId claim{};
     StagingSlot staging;
     Region region;
-    Phase phase = Phase::kGranted;
+    bool scattering = false;  // else it is on its way
   };
 
   void on_routed(Flow& flow, const std::shared_ptr<const Peer>& peer, const Route& route,
@@ -78,7 +79,7 @@ class ReceiverMachine final : public Node {
   std::optional<std::string> find_unannounced(const Flow& flow, const Strand& strand) const;
   std::string name_tokens(const RangeSet& tokens, const Piece& piece) const;
 
-  std::map<ClaimId, Inflow> inflows_;
+  std::unordered_map<ClaimId, Inflow> inflows_;
   std::map<NodeId, std::vector<Pair>> dialling_;
   std::map<NodeId, std::deque<ClaimId>> turns_;  // writable flows with something to grant
   NodeId last_served_{};

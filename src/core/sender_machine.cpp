@@ -129,10 +129,18 @@ void SenderMachine::on_routed(Flow& flow, const std::shared_ptr<const Peer>& pee
 }
 
 void SenderMachine::on_bind(Flow& flow, const std::shared_ptr<const Peer>& peer, const Bind& bind) {
+  const Route back{bind.route.to, bind.route.from};
+  if (bind.request != flow.request) {
+    return send(peer->id,
+                Abort{back,
+                      {ErrorCode::kProtocol,
+                       fmt::format("{} was paired with the offer of another request by {}",
+                                   peer->name, name())}});
+  }
   std::optional<Failure> failure = obstacle(flow, *peer);
   if (!failure) failure = adopt(flow, *peer, bind.wants);
   if (failure) {
-    send(peer->id, Abort{{bind.route.to, bind.route.from}, *failure});
+    send(peer->id, Abort{back, *failure});
     if (failure->code != ErrorCode::kDuplicate) fail(flow.id, *failure);
     return;
   }
@@ -241,7 +249,7 @@ bool SenderMachine::start_next(NodeId peer, std::deque<Grant>& grants) {
 }
 
 void SenderMachine::on_copied(ChunkKey key, const Copied& copied) {
-  const Chunk& chunk = chunks_.at(key);
+  Chunk& chunk = chunks_.at(key);
   Flow* const flow = finish_copy(chunk.claim, copied.failure);
   if (flow == nullptr || flow->strand_to(key.peer)->settled) {
     staging().give_back(chunk.staging, key.peer);
@@ -249,11 +257,13 @@ void SenderMachine::on_copied(ChunkKey key, const Copied& copied) {
     return;
   }
   count_chunk(*flow, *chunk.peer, chunk.region, copied.wire_bytes);
+  chunk.carrying = true;
   emit(action::Carry{key, chunk.staging, copied.wire_bytes});
 }
 
 void SenderMachine::on_carried(ChunkKey key, bool whole) {
   const Chunk chunk = std::move(chunks_.extract(key).mapped());
+  note_carried(key, whole);
   staging().give_back(chunk.staging, key.peer);
   // The peer may yet read the slot, with other bytes in it by then: that must never be confirmed.
   Flow* const flow = live(chunk.claim);
@@ -269,7 +279,12 @@ void SenderMachine::after_peer_down(NodeId peer, const Failure& /*failure*/) {
 
 void SenderMachine::stop(Flow& flow) {
   for (const Strand& strand : flow.strands) {
-    const auto waiting = grants_.find(strand.peer->id);
+    const NodeId peer = strand.peer->id;
+    for (auto it = chunks_.lower_bound({peer, {}}); it != chunks_.end() && it->first.peer == peer;
+         ++it) {
+      if (it->second.claim == flow.id && it->second.carrying) abandon(it->first);
+    }
+    const auto waiting = grants_.find(peer);
     if (waiting == grants_.end()) continue;
     std::erase_if(waiting->second,
                   [&](const Grant& grant) { return grant.route.to.claim == flow.id; });

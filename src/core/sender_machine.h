@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "core/node.h"
@@ -66,6 +67,7 @@ class SenderMachine final : public Node {
     std::shared_ptr<const Peer> peer;
     StagingSlot staging;
     Region region;
+    bool carrying = false;  // else it is being gathered
   };
 
   void on_routed(Flow& flow, const std::shared_ptr<const Peer>& peer, const Route& route,
@@ -84,7 +86,7 @@ class SenderMachine final : public Node {
   bool can_serve(const Flow& flow, const Peer& peer, const Grant& grant) const;
   bool start_next(NodeId peer, std::deque<Grant>& grants);
 
-  std::map<ClaimId, Outflow> outflows_;
+  std::unordered_map<ClaimId, Outflow> outflows_;
   std::map<NodeId, std::deque<Grant>> grants_;  // waiting for a staging slot
   NodeId last_served_{};
   std::map<ChunkKey, Chunk> chunks_;

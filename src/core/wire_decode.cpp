@@ -143,7 +143,8 @@ class Decoder {
 
   Claim get(const wire::Claim* m) {
     within("the number of groups", m->wants()->size(), 0, kMaxGroups);
-    return {ClaimId{m->claim()}, get(m->request()), all(m->wants())};
+    return {ClaimId{m->claim()}, get(m->request()), all(m->wants()),
+            duration_of(m->timeout_ns(), Duration::zero())};
   }
   Hold get(const wire::Hold* m) { return {ClaimId{m->claim()}, get(m->pages())}; }
   Outcome get(const wire::Outcome* m) { return {ClaimId{m->claim()}, maybe(m->failure())}; }
@@ -185,7 +186,7 @@ class Decoder {
     return established;
   }
 
-  Bind get(const wire::Bind* m) { return {get(m->route()), all(m->wants())}; }
+  Bind get(const wire::Bind* m) { return {get(m->route()), all(m->wants()), get(m->request())}; }
   Accept get(const wire::Accept* m) {
     return {get(m->route()), maybe(m->payload(), kMaxPayloadBytes)};
   }
@@ -194,9 +195,7 @@ class Decoder {
   }
   Seal get(const wire::Seal* m) { return {get(m->route()), m->ready_count()}; }
   Grant get(const wire::Grant* m) {
-    return {get(m->route()), ChunkId{m->chunk()},
-
-            Region{get(m->pieces()), get(m->tokens())}};
+    return {get(m->route()), ChunkId{m->chunk()}, Region{get(m->pieces()), get(m->tokens())}};
   }
   Landed get(const wire::Landed* m) { return {get(m->route()), ChunkId{m->chunk()}}; }
   Confirm get(const wire::Confirm* m) { return {get(m->route()), ChunkId{m->chunk()}}; }

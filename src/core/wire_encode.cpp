@@ -71,7 +71,8 @@ class Encoder {
   auto put(const Refusal& m) { return wire::CreateRefusal(out_, put(m.failure)); }
 
   auto put(const Claim& m) {
-    return wire::CreateClaim(out_, number(m.claim), put(m.request), all(m.wants));
+    return wire::CreateClaim(out_, number(m.claim), put(m.request), all(m.wants),
+                             m.timeout.count());
   }
   auto put(const Hold& m) { return wire::CreateHold(out_, number(m.claim), put(m.pages)); }
   auto put(const Outcome& m) {
@@ -111,7 +112,9 @@ class Encoder {
     return wire::CreateEstablished(out_, all(std::vector(m.paths.begin(), m.paths.end())));
   }
 
-  auto put(const Bind& m) { return wire::CreateBind(out_, at(packed(m.route)), all(m.wants)); }
+  auto put(const Bind& m) {
+    return wire::CreateBind(out_, at(packed(m.route)), all(m.wants), put(m.request));
+  }
   auto put(const Accept& m) {
     return wire::CreateAccept(out_, at(packed(m.route)), maybe(m.payload));
   }

@@ -48,20 +48,6 @@ std::vector<ModelPart> draw_parts(Random& random, const std::vector<int>& layers
   }
 }
 
-Tokens draw_tokens(Random& random, int most) {
-  const int count = random.percent(15) ? random.between(0, 2) : random.between(1, most);
-  Tokens tokens{std::vector(count, Fate::kWanted), 0};
-  if (random.percent(40))
-    tokens.skip_tokens = random.percent(15) ? count : random.between(0, count);
-  const int holes = random.pick({0, 0, 10, 50});
-  const int lacked = random.pick({0, 50, 100});
-  for (int token = 0; token < count; ++token) {
-    if (token >= tokens.skip_tokens && !random.percent(holes)) continue;
-    tokens.fates[token] = random.percent(lacked) ? Fate::kAbsent : Fate::kUnwanted;
-  }
-  return tokens;
-}
-
 Side draw_side(Random& random, int total_layers, const CaseLimits& limits) {
   Side side{draw_ranks(random, total_layers, limits), {}};
   side.memory.order = kEveryOrder[random.between(0, std::ssize(kEveryOrder) - 1)];
@@ -69,23 +55,6 @@ Side draw_side(Random& random, int total_layers, const CaseLimits& limits) {
   side.memory.num_pages = std::max(limits.tokens, 2) / side.memory.page_size + 3;
   side.memory.padding_bytes = random.pick({0, 0, 0, 1, 4, 16});
   return side;
-}
-
-void draw_pushes(Random& random, const std::string& group, int tokens, int total_layers,
-                 std::vector<Portion>& pushes) {
-  std::vector<int> layers = numbers(0, total_layers);
-  if (random.percent(30)) random.shuffle(layers);
-  auto next = layers.begin();
-  for (const int count : draw_split(random, total_layers, random.pick({1, 3, total_layers}))) {
-    std::vector<int> some(next, next + count);
-    std::sort(some.begin(), some.end());
-    next += count;
-    int first = 0;
-    for (const int length : draw_split(random, tokens, random.pick({1, 4}))) {
-      pushes.push_back({group, first, first + length, some});
-      first += length;
-    }
-  }
 }
 
 template <typename Drop>
@@ -163,6 +132,37 @@ Model draw_model(Random& random, int most_layers) {
 std::vector<Rank> draw_ranks(Random& random, int total_layers, const CaseLimits& limits) {
   const int tp_size = random.between(1, random.pick({std::min(2, limits.tp_size), limits.tp_size}));
   return ranks_of(tp_size, draw_split(random, total_layers, random.pick({1, limits.stages})));
+}
+
+Tokens draw_tokens(Random& random, int most) {
+  const int count = random.percent(15) ? random.between(0, 2) : random.between(1, most);
+  Tokens tokens{std::vector(count, Fate::kWanted), 0};
+  if (random.percent(40))
+    tokens.skip_tokens = random.percent(15) ? count : random.between(0, count);
+  const int holes = random.pick({0, 0, 10, 50});
+  const int lacked = random.pick({0, 50, 100});
+  for (int token = 0; token < count; ++token) {
+    if (token >= tokens.skip_tokens && !random.percent(holes)) continue;
+    tokens.fates[token] = random.percent(lacked) ? Fate::kAbsent : Fate::kUnwanted;
+  }
+  return tokens;
+}
+
+void draw_pushes(Random& random, const std::string& group, int tokens, int total_layers,
+                 std::vector<Portion>& pushes) {
+  std::vector<int> layers = numbers(0, total_layers);
+  if (random.percent(30)) random.shuffle(layers);
+  auto next = layers.begin();
+  for (const int count : draw_split(random, total_layers, random.pick({1, 3, total_layers}))) {
+    std::vector<int> some(next, next + count);
+    std::sort(some.begin(), some.end());
+    next += count;
+    int first = 0;
+    for (const int length : draw_split(random, tokens, random.pick({1, 4}))) {
+      pushes.push_back({group, first, first + length, some});
+      first += length;
+    }
+  }
 }
 
 Case draw_case(Random& random, const CaseLimits& limits) {

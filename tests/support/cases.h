@@ -64,6 +64,10 @@ Case draw_case(Random& random, const CaseLimits& limits = {});
 Model draw_model(Random& random, int most_layers);
 /// Any tensor-parallel size, and stages of uneven length.
 std::vector<Rank> draw_ranks(Random& random, int total_layers, const CaseLimits& limits);
+Tokens draw_tokens(Random& random, int most);
+/// Appends pushes that cover a group, by layers and by runs of tokens.
+void draw_pushes(Random& random, const std::string& group, int tokens, int total_layers,
+                 std::vector<Portion>& pushes);
 
 std::string to_string(const Case& drawn);
 
