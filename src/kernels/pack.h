@@ -14,7 +14,8 @@
 
 namespace kvferry::kernels {
 
-/// Where an element keeps its exponent. It affects the size of a chunk, never its contents.
+/// Where an element keeps its exponent. A wrong one costs room, never a bit. The checksum has these
+/// numbers.
 enum class Element : uint8_t { kOpaque, kBfloat16, kFloat16, kFloat8E4, kFloat8E5 };
 
 /// By torch's names. Anything else is kOpaque, which is never coded.
@@ -68,8 +69,8 @@ constexpr int64_t packed_bound(int64_t staged_bytes) { return staged_bytes + 128
 /// Returns the bytes written to `out`, which has room for the bound.
 int64_t pack_on_host(const Chunk& chunk, std::byte* out);
 
-/// `packed` may be anything. On return the rows are visible to whichever thread synchronises with
-/// this one.
+/// `packed` is exactly what arrived, and may be anything. On return the rows are visible to
+/// whichever thread synchronises with this one.
 Verdict unpack_on_host(const Chunk& chunk, std::span<const std::byte> packed);
 
 /// Packs and unpacks chunks whose planes are on the current GPU. The packed bytes start at a
@@ -80,8 +81,8 @@ Verdict unpack_on_host(const Chunk& chunk, std::span<const std::byte> packed);
 /// whole GPU. A chunk past the limits throws std::invalid_argument.
 class PackLauncher {
  public:
-  /// Takes about 150 KiB each of pinned and GPU memory at the protocol's limits, and a thousandth
-  /// of `max_staged_bytes` on the GPU.
+  /// At the protocol's limits it takes 152 KiB of pinned memory, and on the GPU 218 KiB and a
+  /// thousandth of `max_staged_bytes`.
   PackLauncher(int max_pieces, int64_t max_tokens, int64_t max_staged_bytes);
   ~PackLauncher();
   PackLauncher(const PackLauncher&) = delete;

@@ -8,7 +8,7 @@
 #include "kernels/codec/checksum.h"
 #include "kernels/codec/host.h"
 
-// A block with AVX2: one vector holds the keys of a group, and no branch depends on the data.
+// A block with AVX2: one vector holds the keys of a group, and no branch depends on one key.
 
 namespace kvferry::kernels::codec {
 
@@ -65,6 +65,12 @@ KVFERRY_AVX2 uint64_t add_lanes(__m256i lanes) {
   return _mm_cvtsi128_si64(_mm_add_epi64(half, _mm_unpackhi_epi64(half, half)));
 }
 
+KVFERRY_AVX2 uint32_t least_byte(__m256i bytes) {
+  const __m128i half =
+      _mm_min_epu8(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1));
+  return _mm_cvtsi128_si32(_mm_minpos_epu16(_mm_min_epu8(half, _mm_srli_epi16(half, 8)))) & 0xff;
+}
+
 KVFERRY_AVX2 uint64_t sum(const std::byte* block) {
   __m256i total = _mm256_setzero_si256();
 #pragma GCC unroll 4
@@ -74,6 +80,15 @@ KVFERRY_AVX2 uint64_t sum(const std::byte* block) {
   }
   return add_lanes(total);
 }
+
+KVFERRY_AVX2 void stream(std::byte* to, const std::byte* from, uint32_t bytes) {
+#pragma GCC unroll 2
+  for (size_t i = 0; i < bytes / kVectorBytes; ++i) {
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to) + i, load(from, i));
+  }
+}
+
+void fence() { _mm_sfence(); }
 
 template <Element kElement>
 struct Avx2Block {
@@ -114,38 +129,47 @@ struct Avx2Block {
     }
   }
 
-  /// Finds the top of the window bit by bit. `biased` has the keys less 128, as AVX2 compares only
-  /// signed bytes.
-  KVFERRY_AVX2 static uint32_t choose_base(const __m256i* biased) {
-    uint32_t top = 0;
-    for (uint32_t bit = 128; bit != 0; bit >>= 1) {
-      const __m256i below = splat((top + bit - 1) ^ 0x80);
+  /// Finds the top of the window by bisection. `highest` has the highest key at each place of a
+  /// group. Those are more keys than may be outliers, so the top lies among them. `biased` has the
+  /// keys less 128, as AVX2 compares only signed bytes.
+  KVFERRY_AVX2 static uint32_t choose_base(const __m256i* biased, __m256i highest) {
+    static_assert(kCoding.outliers < kGroupElements);
+    uint32_t top = least_byte(highest);
+    for (uint32_t choices = 256 - least_byte(~highest) - top; choices > 1;) {
+      const uint32_t half = choices / 2;
+      const __m256i below = splat((top + half - 1) ^ 0x80);
       __m256i counts = _mm256_setzero_si256();
-#pragma GCC unroll 8
+#pragma GCC unroll 64
       for (size_t group = 0; group < kGroups; ++group) {
         counts = _mm256_sub_epi8(counts, _mm256_cmpgt_epi8(biased[group], below));
       }
       const uint64_t at_or_above = add_lanes(_mm256_sad_epu8(counts, _mm256_setzero_si256()));
-      top += at_or_above > kCoding.outliers ? bit : 0;
+      top += at_or_above > kCoding.outliers ? half : 0;
+      choices -= half;
     }
     return kCoding.base_for(top);
   }
 
-  KVFERRY_AVX2 static uint32_t encode(const std::byte* block, std::byte* fixed, std::byte* tail) {
+  KVFERRY_AVX2 static uint32_t encode(const std::byte* block, std::byte* fixed, std::byte* tail,
+                                      const UpcomingLines& upcoming) {
     __m256i keys[kGroups];
     __m256i biased[kGroups];
+    __m256i highest = _mm256_setzero_si256();
     for (size_t group = 0; group < kGroups; ++group) {
+      prefetch_packed(fixed, group * kBlockLines / kGroups);
       keys[group] = split(block, group, fixed);
       biased[group] = keys[group] ^ splat(0x80);
+      highest = _mm256_max_epu8(highest, keys[group]);
     }
-    const uint32_t base = choose_base(biased);
+    const uint32_t base = choose_base(biased, highest);
     tail[0] = static_cast<std::byte>(base);
 
     const __m256i escape = splat(kCoding.escape_code());
     std::byte* planes = fixed + kCoding.rest_bytes();
     std::byte* escaped = tail + 1;
-    for (const __m256i& group : keys) {
-      const __m256i codes = _mm256_min_epu8(_mm256_sub_epi8(group, splat(base)), escape);
+    for (size_t group = 0; group < kGroups; ++group) {
+      prefetch(upcoming[group * kBlockLines / kGroups]);
+      const __m256i codes = _mm256_min_epu8(_mm256_sub_epi8(keys[group], splat(base)), escape);
 #pragma GCC unroll 8
       for (int bit = 0; bit < int{kCoding.code_bits}; ++bit, planes += sizeof(uint32_t)) {
         const int plane = _mm256_movemask_epi8(_mm256_slli_epi16(codes, 7 - bit));
@@ -155,7 +179,7 @@ struct Avx2Block {
 #pragma GCC unroll 4
       for (uint32_t first = 0; first < kGroupElements; first += 8) {
         const uint32_t mask = escapes >> first & 0xff;
-        const __m128i eight = load_eight(reinterpret_cast<const std::byte*>(&group) + first);
+        const __m128i eight = load_eight(reinterpret_cast<const std::byte*>(&keys[group]) + first);
         _mm_storel_epi64(reinterpret_cast<__m128i*>(escaped),
                          _mm_shuffle_epi8(eight, load_eight(&kShuffles.compact[mask])));
         escaped += _mm_popcnt_u32(mask);
@@ -187,6 +211,7 @@ struct Avx2Block {
     const std::byte* escaped = tail + 1;
 
     for (size_t group = 0; group < kGroups; ++group) {
+      prefetch_packed(fixed, group * kBlockLines / kGroups);
       __m256i codes = _mm256_setzero_si256();
 #pragma GCC unroll 8
       for (size_t bit = kCoding.code_bits; bit > 0; --bit) {
@@ -209,30 +234,11 @@ struct Avx2Block {
   }
 };
 
-template <class Call>
-uint32_t for_element(Element element, const Call& call) {
-  switch (element) {
-    case Element::kBfloat16: return call(Avx2Block<Element::kBfloat16>{});
-    case Element::kFloat16: return call(Avx2Block<Element::kFloat16>{});
-    case Element::kFloat8E4: return call(Avx2Block<Element::kFloat8E4>{});
-    case Element::kFloat8E5: return call(Avx2Block<Element::kFloat8E5>{});
-    case Element::kOpaque: break;
-  }
-  __builtin_unreachable();
-}
-
-uint32_t encode(Element element, const std::byte* block, std::byte* fixed, std::byte* tail) {
-  return for_element(element, [=](auto coder) { return coder.encode(block, fixed, tail); });
-}
-
-uint32_t decode(Element element, const std::byte* fixed, const std::byte* tail, std::byte* block) {
-  return for_element(element, [=](auto coder) { return coder.decode(fixed, tail, block); });
-}
-
 }  // namespace
 
 const BlockCoder* avx2_coder() {
-  static constexpr BlockCoder kCoder{"avx2", sum, encode, decode};
+  static constexpr BlockCoder kCoder{"avx2", sum,  encode_with<Avx2Block>, decode_with<Avx2Block>,
+                                     stream, fence};
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("popcnt") ? &kCoder : nullptr;
 }
 

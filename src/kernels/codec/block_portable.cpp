@@ -1,21 +1,19 @@
-#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstring>
+#include <functional>
+#include <numeric>
 
 #include "kernels/codec/checksum.h"
 #include "kernels/codec/host.h"
 
-// A block in plain C++, eight keys to a 64-bit word.
+// A block in plain C++. Its loops have fixed lengths, which lets a compiler vectorise them.
 
 namespace kvferry::kernels::codec {
 namespace {
 
 constexpr WordKeys kWordKeys = make_word_keys();
 constexpr uint64_t kLowBits = 0x0101010101010101;
-constexpr uint32_t kGroupPlaneBytes = kGroupElements / 8;
-
-using Keys = std::array<uint8_t, kBlockBytes>;
 
 /// Bit `i` is the lowest bit of byte `i`.
 uint8_t gather_bits(uint64_t bytes) {
@@ -24,22 +22,6 @@ uint8_t gather_bits(uint64_t bytes) {
 
 uint64_t spread_bits(uint8_t bits) {
   return (((bits * kLowBits & 0x8040201008040201) + 0x7f * kLowBits) >> 7) & kLowBits;
-}
-
-/// Where the fixed part has the lowest bits of the eight codes from `first`.
-uint32_t code_offset(const Coding& coding, uint32_t first) {
-  return coding.rest_bytes() + first / kGroupElements * kGroupPlaneBytes * coding.code_bits +
-         first % kGroupElements / 8;
-}
-
-uint32_t choose_base(const Coding& coding, const Keys& keys) {
-  std::array<uint16_t, 256> counts{};
-  for (uint32_t i = 0; i < coding.elements(); ++i) ++counts[keys[i]];
-  uint32_t top = 255;
-  for (uint32_t at_or_above = counts[top]; at_or_above <= coding.outliers;) {
-    at_or_above += counts[--top];
-  }
-  return coding.base_for(top);
 }
 
 uint64_t sum(const std::byte* block) {
@@ -52,76 +34,116 @@ uint64_t sum(const std::byte* block) {
   return total;
 }
 
-uint32_t encode(Element element, const std::byte* __restrict block, std::byte* __restrict fixed,
-                std::byte* __restrict tail) {
-  const Coding coding = coding_of(element);
-  Keys keys;
-  if (coding.element_bytes == 2) {
-    for (size_t i = 0; i < kBlockBytes / 2; ++i) {
-      const std::byte low = block[2 * i];
-      const std::byte high = block[2 * i + 1];
+template <Element kElement>
+struct PortableBlock {
+  static constexpr Coding kCoding = coding_of(kElement);
+  static constexpr size_t kElements = kCoding.elements();
+  static constexpr auto kEscape = static_cast<uint8_t>(kCoding.escape_code());
+  using Keys = std::array<uint8_t, kElements>;
+  using Planes = std::array<uint32_t, kCoding.code_bits>;
+
+  /// Finds the top of the window bit by bit.
+  static uint8_t choose_base(const Keys& keys) {
+    uint32_t top = 0;
+    for (uint32_t bit = 128; bit != 0; bit >>= 1) {
+      const auto candidate = static_cast<uint8_t>(top + bit);
+      uint32_t at_or_above = 0;
+      for (size_t first = 0; first < kElements; first += 128) {
+        uint8_t some = 0;
+        for (size_t i = 0; i < 128; ++i) some += keys[first + i] >= candidate ? 1 : 0;
+        at_or_above += some;
+      }
+      top += at_or_above > kCoding.outliers ? bit : 0;
+    }
+    return kCoding.base_for(top);
+  }
+
+  static uint32_t escapes_in(const Planes& planes) {
+    return std::accumulate(planes.begin(), planes.end(), ~0U, std::bit_and{});
+  }
+
+  static uint32_t encode(const std::byte* __restrict block, std::byte* __restrict fixed,
+                         std::byte* __restrict tail, const UpcomingLines& upcoming) {
+    Keys keys;
+    for (size_t i = 0; i < kElements; ++i) {
+      const std::byte low = block[i * kCoding.element_bytes];
+      const std::byte high = block[(i + 1) * kCoding.element_bytes - 1];
       keys[i] = static_cast<uint8_t>(high << 1 | low >> 7);
-      fixed[i] = (high & std::byte{0x80}) | (low & std::byte{0x7f});
+      if (kCoding.element_bytes == 2) fixed[i] = (high & std::byte{0x80}) | (low & std::byte{0x7f});
     }
-  } else {
-    for (size_t i = 0; i < kBlockBytes; ++i) keys[i] = std::rotl(static_cast<uint8_t>(block[i]), 1);
+    const uint8_t base = choose_base(keys);
+    tail[0] = std::byte{base};
+    Keys codes;
+    for (size_t i = 0; i < kElements; ++i) {
+      const auto distance = static_cast<uint8_t>(keys[i] - base);
+      codes[i] = distance < kEscape ? distance : kEscape;
+    }
+
+    uint32_t escapes = 0;
+    for (size_t first = 0; first < kElements; first += kGroupElements) {
+      prefetch(upcoming[first * kBlockLines / kElements]);
+      Planes planes{};
+#pragma GCC unroll 4
+      for (size_t i = 0; i < kGroupElements; i += 8) {
+        uint64_t eight;
+        std::memcpy(&eight, &codes[first + i], sizeof(eight));
+#pragma GCC unroll 8
+        for (size_t bit = 0; bit < planes.size(); ++bit) {
+          planes[bit] |= uint32_t{gather_bits(eight >> bit)} << i;
+        }
+      }
+      std::memcpy(fixed + kCoding.rest_bytes() + first / 8 * planes.size(), &planes,
+                  sizeof(planes));
+      for (uint32_t left = escapes_in(planes); left != 0; left &= left - 1) {
+        tail[++escapes] = std::byte{keys[first + std::countr_zero(left)]};
+      }
+    }
+    return escapes;
   }
 
-  const uint32_t base = choose_base(coding, keys);
-  tail[0] = static_cast<std::byte>(base);
-  Keys codes;
-  uint32_t escapes = 0;
-  for (uint32_t i = 0; i < coding.elements(); ++i) {
-    codes[i] = std::min<uint8_t>(keys[i] - base, coding.escape_code());
-    tail[1 + escapes] = static_cast<std::byte>(keys[i]);
-    escapes += codes[i] == coding.escape_code() ? 1 : 0;
-  }
-
-  for (uint32_t first = 0; first < coding.elements(); first += 8) {
-    uint64_t eight;
-    std::memcpy(&eight, &codes[first], sizeof(eight));
-    std::byte* const bits = fixed + code_offset(coding, first);
-    for (size_t bit = 0; bit < coding.code_bits; ++bit) {
-      bits[bit * kGroupPlaneBytes] = static_cast<std::byte>(gather_bits(eight >> bit));
+  static uint32_t decode(const std::byte* __restrict fixed, const std::byte* __restrict tail,
+                         std::byte* __restrict block) {
+    const auto base = static_cast<uint8_t>(tail[0]);
+    Keys keys;
+    uint32_t escapes = 0;
+    for (size_t first = 0; first < kElements; first += kGroupElements) {
+      Planes planes;
+      std::memcpy(&planes, fixed + kCoding.rest_bytes() + first / 8 * planes.size(),
+                  sizeof(planes));
+#pragma GCC unroll 4
+      for (size_t i = 0; i < kGroupElements; i += 8) {
+        uint64_t eight = 0;
+#pragma GCC unroll 8
+        for (size_t bit = 0; bit < planes.size(); ++bit) {
+          eight |= spread_bits(static_cast<uint8_t>(planes[bit] >> i)) << bit;
+        }
+        // Codes have no eighth bit, so nothing carries from byte to byte.
+        eight = (eight + (base & 0x7f) * kLowBits) ^ (base & 0x80) * kLowBits;
+        std::memcpy(&keys[first + i], &eight, sizeof(eight));
+      }
+      for (uint32_t left = escapes_in(planes); left != 0; left &= left - 1) {
+        keys[first + std::countr_zero(left)] = static_cast<uint8_t>(tail[++escapes]);
+      }
     }
-  }
-  return escapes;
-}
 
-uint32_t decode(Element element, const std::byte* __restrict fixed,
-                const std::byte* __restrict tail, std::byte* __restrict block) {
-  const Coding coding = coding_of(element);
-  Keys keys;
-  uint32_t escapes = 0;
-  for (uint32_t first = 0; first < coding.elements(); first += 8) {
-    const std::byte* const bits = fixed + code_offset(coding, first);
-    uint64_t eight = 0;
-    for (size_t bit = 0; bit < coding.code_bits; ++bit) {
-      eight |= spread_bits(static_cast<uint8_t>(bits[bit * kGroupPlaneBytes])) << bit;
-    }
-    for (uint32_t i = first; i < first + 8; ++i, eight >>= 8) {
-      const auto code = static_cast<uint8_t>(eight);
-      keys[i] = code == coding.escape_code() ? static_cast<uint8_t>(tail[++escapes])
-                                             : static_cast<uint8_t>(tail[0]) + code;
-    }
-  }
-
-  if (coding.element_bytes == 2) {
-    for (size_t i = 0; i < kBlockBytes / 2; ++i) {
+    for (size_t i = 0; i < kElements; ++i) {
       const std::byte key{keys[i]};
-      block[2 * i] = key << 7 | (fixed[i] & std::byte{0x7f});
-      block[2 * i + 1] = (fixed[i] & std::byte{0x80}) | key >> 1;
+      if constexpr (kCoding.element_bytes == 2) {
+        block[2 * i] = key << 7 | (fixed[i] & std::byte{0x7f});
+        block[2 * i + 1] = (fixed[i] & std::byte{0x80}) | key >> 1;
+      } else {
+        block[i] = key << 7 | key >> 1;
+      }
     }
-  } else {
-    for (size_t i = 0; i < kBlockBytes; ++i) block[i] = std::byte{std::rotr(keys[i], 1)};
+    return escapes;
   }
-  return escapes;
-}
+};
 
 }  // namespace
 
 const BlockCoder& portable_coder() {
-  static constexpr BlockCoder kCoder{"portable", sum, encode, decode};
+  static constexpr BlockCoder kCoder{"portable", sum, encode_with<PortableBlock>,
+                                     decode_with<PortableBlock>};
   return kCoder;
 }
 

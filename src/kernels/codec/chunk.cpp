@@ -22,7 +22,7 @@ constexpr int64_t kMaxPlainBytes = int64_t{1} << 30;
 
 uint8_t word_bytes_of(const Plane& plane, int64_t run_stride, int64_t run_bytes) {
   const auto bits = reinterpret_cast<int64_t>(plane.base) | plane.page_stride | plane.token_stride |
-                    run_stride | run_bytes | kUnitBytes;
+                    run_stride | run_bytes | kLineBytes;
   return static_cast<uint8_t>(bits & -bits);
 }
 
@@ -44,7 +44,7 @@ Extent describe(const Chunk& chunk, PieceRows* table) {
     const int64_t run_bytes = adjacent ? row_bytes : piece.head_bytes;
     const int64_t run_stride = adjacent ? 0 : plane.head_stride;
     const auto bytes = static_cast<uint32_t>(row_bytes * chunk.tokens);
-    *table++ = {.base = reinterpret_cast<uint64_t>(plane.base),
+    *table++ = {.base = static_cast<std::byte*>(plane.base),
                 .rows = RowOffsets({.page_size = piece.page_size,
                                     .page_stride = plane.page_stride,
                                     .token_stride = plane.token_stride}),

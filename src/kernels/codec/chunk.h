@@ -10,9 +10,11 @@
 
 namespace kvferry::kernels::codec {
 
+inline constexpr uint32_t kLineBytes = 64;
+
 /// A piece's rows, seen as one string of bytes.
 struct PieceRows {
-  uint64_t base;
+  std::byte* base;
   RowOffsets rows;
   /// A run is what is contiguous in a row: one head, or all if they are adjacent.
   int64_t run_stride;
@@ -23,15 +25,15 @@ struct PieceRows {
   /// Where the plain form has it.
   uint32_t plain_offset;
   Element element;
-  /// The largest power of two, up to a unit, that divides every run's address and length.
+  /// The largest power of two, up to a cache line, that divides every run's address and length.
   uint8_t word_bytes;
 
-  KVFERRY_HOST_DEVICE uint64_t address_of(uint32_t offset, const int32_t* slots) const {
+  KVFERRY_HOST_DEVICE std::byte* address_of(uint32_t offset, const int32_t* slots) const {
     const uint32_t token = offset / row_bytes;
     const uint32_t in_row = offset - token * row_bytes.value();
     const uint32_t run = in_row / run_bytes;
     const int32_t slot = slots != nullptr ? slots[token] : static_cast<int32_t>(token);
-    return base + rows[slot] + run * run_stride + (in_row - run * run_bytes.value());
+    return base + (rows[slot] + run * run_stride + (in_row - run * run_bytes.value()));
   }
 };
 

@@ -71,6 +71,18 @@ KVFERRY_HOST_DEVICE constexpr Coding coding_of(Element element) {
   return {};
 }
 
+/// Calls `call` with the coder of an element that is not opaque.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <template <Element> class Coder, class Call>
+KVFERRY_HOST_DEVICE auto with_coder(Element element, const Call& call) {
+  if (element == Element::kBfloat16) return call(Coder<Element::kBfloat16>{});
+  if (element == Element::kFloat16) return call(Coder<Element::kFloat16>{});
+  if (element == Element::kFloat8E4) return call(Coder<Element::kFloat8E4>{});
+  return call(Coder<Element::kFloat8E5>{});
+}
+
 enum class RecordForm { kRaw, kCoded, kMalformed };
 
 /// What the directory's claim amounts to, that a block's record lies from `begin` to `end` of

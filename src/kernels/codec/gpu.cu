@@ -12,13 +12,22 @@ constexpr int64_t kWarpsPerSm = kMaxThreads / kWarpSize;
 
 /// With the whole GPU, thread blocks are small enough to slip in beside other work. On a budget,
 /// each fills its SM.
+uint32_t threads_for(const Budget& budget) { return budget.max_sms > 0 ? kMaxThreads : kThreads; }
+
+int sms_for(const Budget& budget) {
+  return budget.max_sms > 0 ? std::min(budget.max_sms, budget.gpu_sms) : budget.gpu_sms;
+}
+
 class Grid {
  public:
-  Grid(const Job& job, const Budget& budget)
-      : threads_(budget.max_sms > 0 ? kMaxThreads : kThreads), stream_(budget.stream) {
-    const int sms = budget.max_sms > 0 ? std::min(budget.max_sms, budget.gpu_sms) : budget.gpu_sms;
+  Grid(const Job& job, bool codes, const Budget& budget)
+      : threads_(threads_for(budget)), stream_(budget.stream) {
     const int64_t blocks = std::max<int64_t>(job.extent.blocks, 1);
-    blocks_per_warp_ = divide_up(blocks, std::min<int64_t>(sms * kWarpsPerSm, kMaxWarps));
+    blocks_per_warp_ =
+        divide_up(blocks, std::min<int64_t>(sms_for(budget) * kWarpsPerSm, kMaxWarps));
+    // Short stretches keep the accesses under way close together, which DRAM rewards. Coding gains
+    // more from having every warp resident.
+    if (!codes && budget.max_sms == 0) blocks_per_warp_ = std::min(blocks_per_warp_, 2U);
     thread_blocks_ = divide_up(blocks, int64_t{blocks_per_warp_} * warps());
   }
 
@@ -53,6 +62,7 @@ void load(Kernel kernel, uint32_t workspace_bytes) {
 }  // namespace
 
 void load_kernels() {
+  load(upload_units, 0);
   load(measure_blocks, 0);
   load(pack_blocks<false>, 0);
   load(pack_blocks<true>, Workspace::kBytes);
@@ -60,8 +70,17 @@ void load_kernels() {
   load(unpack_blocks<true>, Workspace::kBytes);
 }
 
+void upload(const std::byte* pinned, std::byte* on_gpu, size_t bytes, const Budget& budget) {
+  auto units = static_cast<uint32_t>(bytes / kUnitBytes);
+  const uint32_t threads = threads_for(budget);
+  const auto thread_blocks = std::min<int64_t>(divide_up(units, threads), sms_for(budget));
+  void* parameters[] = {&pinned, &on_gpu, &units};
+  check(cudaLaunchKernel(upload_units, thread_blocks, threads, parameters, 0, budget.stream),
+        "uploading a chunk's tables");
+}
+
 void pack(const Job& job, bool compress, std::byte* out, const Budget& budget) {
-  Grid grid(job, budget);
+  Grid grid(job, compress, budget);
   if (compress) {
     grid.launch(measure_blocks, 0, job);
     grid.launch(pack_blocks<true>, Workspace::kBytes, job, out);
@@ -72,7 +91,7 @@ void pack(const Job& job, bool compress, std::byte* out, const Budget& budget) {
 
 void unpack(const Job& job, const Sections& sections, const std::byte* packed,
             const Budget& budget) {
-  Grid grid(job, budget);
+  Grid grid(job, sections.has_directory, budget);
   if (sections.has_directory) {
     grid.launch(unpack_blocks<true>, Workspace::kBytes, job, sections, packed);
   } else {

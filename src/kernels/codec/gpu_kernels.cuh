@@ -85,6 +85,15 @@ __device__ __forceinline__ uint64_t final_checksum(const Job& job) {
   return job.checksum_seed + __ldcg(&job.totals->checksum_terms);
 }
 
+/// A copy engine takes several times as long to hand a small copy over to the kernel that follows.
+static __global__ void __launch_bounds__(kMaxThreads)
+    upload_units(const uint4* __restrict__ pinned, uint4* __restrict__ on_gpu, uint32_t units) {
+  for (uint32_t unit = blockIdx.x * blockDim.x + threadIdx.x; unit < units;
+       unit += gridDim.x * blockDim.x) {
+    on_gpu[unit] = __ldcg(pinned + unit);
+  }
+}
+
 static __global__ void __launch_bounds__(kMaxThreads)
     measure_blocks(const __grid_constant__ Job job, uint32_t blocks_per_warp) {
   uint32_t units = 0;
@@ -93,7 +102,7 @@ static __global__ void __launch_bounds__(kMaxThreads)
     BlockNote note{0, static_cast<uint8_t>(padded(at.block.bytes()) / kUnitBytes)};
     if (coding_of(element).covers(at.block.bytes())) {
       const Units block = gather(at.block, job.slots);
-      note = with_coder(element, [&](auto coder) { return coder.measure(block); });
+      note = with_coder<WarpCoder>(element, [&](auto coder) { return coder.measure(block); });
     }
     if (lane_index() == 0) job.notes[at.index] = note;
     units += note.record_units;
@@ -147,8 +156,9 @@ __global__ void __launch_bounds__(kMaxThreads)
     if (bytes == padded(at.block.bytes())) {
       write_raw(block, record, bytes);
     } else {
-      with_coder(at.block.piece->element,
-                 [&](auto coder) { coder.encode(block, note, own_workspace(), record); });
+      with_coder<WarpCoder>(at.block.piece->element, [&](auto coder) {
+        coder.encode(block, note, own_workspace(), record);
+      });
     }
     placement.offset += bytes;
     if (lane_index() == at.entry_lane()) entry = placement.offset;
@@ -196,7 +206,7 @@ class RecordReader {
       block = read_raw(packed_ + begin, end_ - begin);
       return true;
     }
-    return with_coder(element, [&](auto coder) {
+    return with_coder<WarpCoder>(element, [&](auto coder) {
       return coder.decode(packed_ + begin, end_ - begin, own_workspace(), block);
     });
   }

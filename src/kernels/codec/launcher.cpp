@@ -32,7 +32,7 @@ size_t slots_offset(size_t pieces) {
 }
 
 size_t upload_bytes(size_t pieces, int64_t slots) {
-  return slots_offset(pieces) + static_cast<size_t>(slots) * sizeof(int32_t);
+  return codec::padded(slots_offset(pieces) + static_cast<size_t>(slots) * sizeof(int32_t));
 }
 
 }  // namespace
@@ -81,10 +81,9 @@ struct PackLauncher::Tables {
             .shares = reinterpret_cast<gpu::Shares*>(scratch)};
   }
 
-  void upload(const Chunk& chunk, Stream stream) const {
-    memcpy_async(on_gpu.data(), pinned.data(),
-                 upload_bytes(chunk.pieces.size(), chunk.slots != nullptr ? chunk.tokens : 0),
-                 stream);
+  void upload(const Chunk& chunk, const gpu::Budget& budget) const {
+    const int64_t slots = chunk.slots != nullptr ? chunk.tokens : 0;
+    gpu::upload(pinned.data(), on_gpu.data(), upload_bytes(chunk.pieces.size(), slots), budget);
   }
 };
 
@@ -110,8 +109,9 @@ void PackLauncher::pack(const Chunk& chunk, std::byte* out, int max_sms, Stream 
   const bool compress = chunk.compress && std::ranges::any_of(chunk.pieces, [](const auto& piece) {
                           return piece.element != Element::kOpaque;
                         });
-  tables_->upload(chunk, stream);
-  gpu::pack(job, compress, out, {max_sms, tables_->gpu_sms, stream});
+  const gpu::Budget budget{max_sms, tables_->gpu_sms, stream};
+  tables_->upload(chunk, budget);
+  gpu::pack(job, compress, out, budget);
 }
 
 void PackLauncher::unpack(const Chunk& chunk, std::span<const std::byte> packed, int max_sms,
@@ -120,8 +120,9 @@ void PackLauncher::unpack(const Chunk& chunk, std::span<const std::byte> packed,
   const gpu::Job job = tables_->prepare(chunk);
   const auto sections = codec::sections_of(job.extent, chunk.checksum, packed.size());
   if (!sections) return;
-  tables_->upload(chunk, stream);
-  gpu::unpack(job, *sections, packed.data(), {max_sms, tables_->gpu_sms, stream});
+  const gpu::Budget budget{max_sms, tables_->gpu_sms, stream};
+  tables_->upload(chunk, budget);
+  gpu::unpack(job, *sections, packed.data(), budget);
 }
 
 int64_t PackLauncher::packed_bytes() const { return tables_->outcome().packed_bytes; }

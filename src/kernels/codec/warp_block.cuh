@@ -91,7 +91,7 @@ struct UnitAddresses {
 
 __device__ __forceinline__ Units gather(const Block& block, const int32_t* slots) {
   Units units = {};
-  if (block.piece->word_bytes == kUnitBytes) {
+  if (block.piece->word_bytes >= kUnitBytes) {
     const UnitAddresses addresses(block, slots);
 #pragma unroll
     for (uint32_t step = 0; step < kLaneUnits; ++step) {
@@ -109,7 +109,7 @@ __device__ __forceinline__ Units gather(const Block& block, const int32_t* slots
 
 __device__ __forceinline__ void scatter(const Units& units, const Block& block,
                                         const int32_t* slots) {
-  if (block.piece->word_bytes == kUnitBytes) {
+  if (block.piece->word_bytes >= kUnitBytes) {
     const UnitAddresses addresses(block, slots);
 #pragma unroll
     for (uint32_t step = 0; step < kLaneUnits; ++step) {

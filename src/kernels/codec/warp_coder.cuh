@@ -392,13 +392,4 @@ class WarpCoder {
   }
 };
 
-/// Calls `call` with the coder of an element that has one.
-template <class Call>
-__device__ __forceinline__ auto with_coder(Element element, const Call& call) {
-  if (element == Element::kBfloat16) return call(WarpCoder<Element::kBfloat16>{});
-  if (element == Element::kFloat16) return call(WarpCoder<Element::kFloat16>{});
-  if (element == Element::kFloat8E4) return call(WarpCoder<Element::kFloat8E4>{});
-  return call(WarpCoder<Element::kFloat8E5>{});
-}
-
 }  // namespace kvferry::kernels::codec::gpu
