@@ -1,0 +1,2 @@
+add_executable(codec_bench codec_bench.cpp)
+target_link_libraries(codec_bench PRIVATE kvferry_kernels)
