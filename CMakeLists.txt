@@ -11,6 +11,7 @@ set(KVFERRY_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO if
 option(KVFERRY_PYTHON "Build the Python extension" ${SKBUILD})
 option(KVFERRY_TESTS "Build the tests, examples and benchmarks" ${developing})
 option(KVFERRY_WERROR "Treat compiler warnings as errors" OFF)
+option(KVFERRY_FUZZ "Build the libFuzzer targets, with clang" OFF)
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(Toolchain)
@@ -22,6 +23,7 @@ foreach(folder core kernels transport coordinator engine ops torch cli)
     add_subdirectory(src/${folder})
   endif()
 endforeach()
+include(Library)
 
 if(KVFERRY_PYTHON AND EXISTS ${PROJECT_SOURCE_DIR}/python/CMakeLists.txt)
   add_subdirectory(python)

@@ -65,6 +65,9 @@ class KVFERRY_API Receiver {
   void close(Seconds drain = Seconds::zero());
 
  private:
+  friend struct engine::Access;
+  explicit Receiver(std::shared_ptr<engine::Engine> engine) : engine_(std::move(engine)) {}
+
   std::shared_ptr<engine::Engine> engine_;
 };
 

@@ -89,6 +89,9 @@ class KVFERRY_API Sender {
   void close(Seconds drain = Seconds::zero());
 
  private:
+  friend struct engine::Access;
+  explicit Sender(std::shared_ptr<engine::Engine> engine) : engine_(std::move(engine)) {}
+
   std::shared_ptr<engine::Engine> engine_;
 };
 

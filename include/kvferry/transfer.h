@@ -16,6 +16,7 @@
 namespace kvferry {
 
 namespace engine {
+struct Access;
 class Engine;
 class Ticket;
 }  // namespace engine

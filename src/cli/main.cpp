@@ -58,18 +58,21 @@ void add_transfer_options(CLI::App& command, bench::Settings& settings) {
   command
       .add_option("--tokens", settings.tokens,
                   "Tokens in a request (default: 8192, or as many as fit)")
-      ->check(CLI::Range(1, core::kMaxTokens));
+      ->check(CLI::Range(1, core::kMaxTokens).description(""));
   bench::Tuning& tuning = settings.tuning;
-  command.add_option("--transport", tuning.transport, "Transport")->capture_default_str();
+  command.add_option("--transport", tuning.transport, "The engine's transport")
+      ->capture_default_str();
   command.add_flag("--tcp", tuning.tcp_only, "Confine UCX to TCP");
   command
       .add_option("--staging-bytes", tuning.staging_bytes,
                   "Staging memory of each rank, such as 256MiB (default: the engine's choice)")
-      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true));
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+      ->check(CLI::Range(int64_t{0}, int64_t{1} << 40).description(""))
+      ->type_name("SIZE");
   command
       .add_option("--max-sms", tuning.max_sms,
                   "Multiprocessors for one gather or scatter (default: the engine's choice)")
-      ->check(CLI::Range(0, 65535));
+      ->check(CLI::Range(0, 65535).description(""));
   add_timeout(command, tuning.timeout_s, "The longest that one step may take");
 }
 
@@ -103,7 +106,7 @@ void add_bench(CLI::App& app, bench::Settings& settings) {
           ->excludes(sections)
           ->excludes("--tokens");
   command.add_option("--requests", settings.requests, "Replay only the first so many")
-      ->check(CLI::Range(1, 1'000'000'000))
+      ->check(CLI::Range(1, 1'000'000'000).description(""))
       ->needs(trace);
   command.add_flag("--json", settings.json, "Write JSON, and the table to standard error");
   command.callback([&] {

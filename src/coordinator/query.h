@@ -8,9 +8,11 @@
 
 namespace kvferry::coordinator {
 
-/// Asks a coordinator for its table, or for one request of it. Throws std::invalid_argument for a
-/// malformed address, and std::runtime_error if no answer comes within `timeout`.
-core::Status query_status(const std::string& address, const std::optional<std::string>& request_id,
-                          Seconds timeout);
+/// Asks for the coordinator's table, or for one request of it. `addresses` and `token` are as in
+/// Options. Throws std::invalid_argument for a malformed address, and std::runtime_error if none
+/// answers within `timeout`.
+core::Status query_status(const std::string& addresses,
+                          const std::optional<std::string>& request_id, Seconds timeout,
+                          const std::string& token = {});
 
 }  // namespace kvferry::coordinator

@@ -62,12 +62,17 @@ class Buffer {
   /// Host memory that every GPU can address by its host pointer.
   static Buffer pinned(size_t bytes);
 
+  /// Memory that `memory` keeps alive.
+  Buffer(std::shared_ptr<std::byte> memory, size_t size)
+      : memory_(std::move(memory)), size_(size) {}
+
+  /// The same host memory, which every GPU can address for as long as the result lasts.
+  Buffer registered() const;
+
   std::byte* data() const { return memory_.get(); }
   size_t size() const { return size_; }
 
  private:
-  Buffer(std::shared_ptr<std::byte> memory, size_t size)
-      : memory_(std::move(memory)), size_(size) {}
   static Buffer on_gpu(Device device, size_t bytes);
 
   std::shared_ptr<std::byte> memory_;
@@ -77,7 +82,10 @@ class Buffer {
 /// A stream on the current GPU that does not wait for the default stream.
 class OwnedStream {
  public:
-  OwnedStream();
+  /// An urgent stream's blocks start ahead of those that other streams have waiting.
+  enum class Priority { kNormal, kUrgent };
+
+  explicit OwnedStream(Priority priority = Priority::kNormal);
   Stream get() const { return stream_.get(); }
 
  private:
@@ -105,5 +113,7 @@ class Event {
 void memcpy_async(void* destination, const void* source, size_t bytes, Stream stream);
 void synchronize(Stream stream);
 bool is_capturing(Stream stream);
+/// Whether all that was queued has finished. Never blocks.
+bool is_idle(Stream stream);
 
 }  // namespace kvferry::kernels

@@ -1,32 +1,19 @@
 #include <cuda_runtime_api.h>
 
-#include <cstdio>
-
 #include "kernels/cuda_check.h"
 #include "kernels/device.h"
 
 namespace kvferry::kernels {
 namespace {
 
-/// For destructors, which can only say so. At exit the runtime may have gone first.
-void report(cudaError_t status, const char* doing) noexcept {
-  if (status == cudaSuccess) return;
-  static_cast<void>(cudaGetLastError());
-  if (status == cudaErrorCudartUnloading) return;
-  std::fprintf(stderr, "kvferry: CUDA error while %s: %s\n", doing, cudaGetErrorString(status));
-}
-
-/// Frees memory from any thread, even while another one captures a graph.
-void release(cudaError_t (*free)(void*), void* memory) noexcept {
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  report(cudaThreadExchangeStreamCaptureMode(&mode), "relaxing the capture mode");
-  report(free(memory), "freeing memory");
-  report(cudaThreadExchangeStreamCaptureMode(&mode), "restoring the capture mode");
-}
-
-cudaStream_t create_stream() {
+cudaStream_t create_stream(OwnedStream::Priority priority) {
+  int normal = 0;
+  int urgent = 0;
+  check(cudaDeviceGetStreamPriorityRange(&normal, &urgent), "asking for stream priorities");
   cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking,
+                                     priority == OwnedStream::Priority::kUrgent ? urgent : normal),
+        "creating a stream");
   return stream;
 }
 
@@ -117,8 +104,15 @@ Buffer Buffer::pinned(size_t bytes) {
           bytes};
 }
 
-OwnedStream::OwnedStream()
-    : stream_(create_stream(), [](cudaStream_t stream) {
+Buffer Buffer::registered() const {
+  check(cudaHostRegister(data(), size(), cudaHostRegisterPortable | cudaHostRegisterMapped),
+        "pinning host memory");
+  return {{data(), [memory = memory_](std::byte* start) { release(cudaHostUnregister, start); }},
+          size()};
+}
+
+OwnedStream::OwnedStream(Priority priority)
+    : stream_(create_stream(priority), [](cudaStream_t stream) {
         report(cudaStreamDestroy(stream), "destroying a stream");
       }) {}
 
@@ -149,6 +143,13 @@ void memcpy_async(void* destination, const void* source, size_t bytes, Stream st
 }
 
 void synchronize(Stream stream) { check(cudaStreamSynchronize(stream), "waiting for the GPU"); }
+
+bool is_idle(Stream stream) {
+  const cudaError_t status = cudaStreamQuery(stream);
+  if (status == cudaErrorNotReady) return false;
+  check(status, "asking whether a stream is idle");
+  return true;
+}
 
 bool is_capturing(Stream stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;

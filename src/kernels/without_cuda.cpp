@@ -2,6 +2,7 @@
 
 #include "kernels/backends.h"
 #include "kernels/device.h"
+#include "kernels/ipc.h"
 
 namespace kvferry::kernels {
 namespace {
@@ -25,8 +26,9 @@ DeviceScope::~DeviceScope() = default;
 
 Buffer Buffer::on_gpu(Device /*device*/, size_t /*bytes*/) { refuse(); }
 Buffer Buffer::pinned(size_t /*bytes*/) { refuse(); }
+Buffer Buffer::registered() const { refuse(); }
 
-OwnedStream::OwnedStream() : stream_(nullptr, nullptr) { refuse(); }
+OwnedStream::OwnedStream(Priority /*priority*/) : stream_(nullptr, nullptr) { refuse(); }
 
 // NOLINTBEGIN(readability-convert-member-functions-to-static)
 Event::Event(Timing /*timing*/) : event_(nullptr, nullptr) { refuse(); }
@@ -41,6 +43,11 @@ void memcpy_async(void* /*destination*/, const void* /*source*/, size_t /*bytes*
 }
 void synchronize(Stream /*stream*/) { refuse(); }
 bool is_capturing(Stream /*stream*/) { refuse(); }
+bool is_idle(Stream /*stream*/) { refuse(); }
+
+Allocation allocation_of(const void* /*address*/) { refuse(); }
+IpcHandle export_allocation(const Allocation& /*allocation*/) { refuse(); }
+Buffer import_allocation(const IpcHandle& /*handle*/) { refuse(); }
 
 namespace cuda {
 

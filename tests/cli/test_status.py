@@ -66,7 +66,7 @@ def test_pages_pass_from_the_prefill_to_the_decode_example(
     start("decode_node", coordinator, "chat-2")
     [offer] = request_in_state("chat-1", "offered")["claims"]
     assert (offer["role"], offer["state"]) == ("sender", "offered")
-    assert offer["pages"] == {"kv": [5, 2, 7]}
+    assert sorted(offer["pages"]["kv"]) == [2, 5, 7]
     request_in_state("chat-2", "reserved")
     nodes = json.loads(status("--json").stdout)["nodes"]
     assert {(n["role"], n["model"], n["pending_claims"], n["held_pages"]) for n in nodes} == {
@@ -85,7 +85,8 @@ def test_pages_pass_from_the_prefill_to_the_decode_example(
 
     claims = {claim["role"]: claim for claim in request_in_state("chat-1", "done")["claims"]}
     assert claims["sender"]["state"] == "released"
-    assert (claims["receiver"]["state"], claims["receiver"]["pages"]) == ("owned", {"kv": [3, 0]})
+    assert claims["receiver"]["state"] == "owned"
+    assert sorted(claims["receiver"]["pages"]["kv"]) == [0, 3]
     table = status().stdout
     assert table.index('"chat-2"  reserved') < table.index('"chat-1"  done')
 

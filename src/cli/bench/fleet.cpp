@@ -1,6 +1,6 @@
 #include "cli/bench/fleet.h"
 
-#include <fmt/format.h>
+#include <fmt/core.h>
 #include <poll.h>
 
 #include <algorithm>

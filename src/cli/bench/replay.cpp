@@ -1,6 +1,6 @@
 // The request lengths of a trace, moved back to back.
 
-#include <fmt/format.h>
+#include <fmt/core.h>
 
 #include <algorithm>
 #include <numeric>

@@ -1,6 +1,6 @@
 #include "cli/bench/results.h"
 
-#include <fmt/format.h>
+#include <fmt/core.h>
 
 #include "cli/output.h"
 #include "core/text.h"

@@ -1,6 +1,6 @@
 #include "cli/bench/sections.h"
 
-#include <fmt/format.h>
+#include <fmt/core.h>
 
 #include <algorithm>
 

@@ -35,7 +35,10 @@ Stopwatch::Stopwatch(const Shape& shape, int64_t tokens, Device device)
 }
 
 double Stopwatch::seconds(const std::function<void(Stream)>& work) {
+  // An untimed copy comes first. It pushes the work's data out of the caches, and keeps a GPU busy
+  // while the host queues the work.
   if (!stream_) {
+    plain_copy(nullptr);
     const auto start = std::chrono::steady_clock::now();
     work(nullptr);
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
@@ -44,7 +47,6 @@ double Stopwatch::seconds(const std::function<void(Stream)>& work) {
   Stream stream = stream_->get();
   kernels::Event start(kernels::Event::Timing::kOn);
   kernels::Event stop(kernels::Event::Timing::kOn);
-  // Keeps the GPU busy while the host queues the work, and pushes the work's data out of L2.
   plain_copy(stream);
   start.record(stream);
   work(stream);

@@ -1,6 +1,6 @@
 #include "cli/bench/trace.h"
 
-#include <fmt/format.h>
+#include <fmt/core.h>
 
 #include <cerrno>
 #include <fstream>

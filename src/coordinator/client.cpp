@@ -1,0 +1,99 @@
+#include "coordinator/client.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "transport/log.h"
+
+namespace kvferry::coordinator {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr core::Duration kShortestPause = 5ms;
+constexpr core::Duration kLongestPause = 250ms;
+constexpr core::Duration kLeastWelcomeTime = 1s;
+
+core::Time now() { return core::Time::clock::now(); }
+
+}  // namespace
+
+Client::Client(transport::EventLoop& loop, std::vector<transport::Address> addresses,
+               transport::Key key, core::Node& node)
+    : loop_(loop), addresses_(std::move(addresses)), key_(std::move(key)), node_(node) {
+  dial();
+}
+
+void Client::dial() {
+  link_.emplace(
+      transport::Link::dial(loop_, addresses_[current_], key_,
+                            {[this](const core::Message& message) { on_message(message); },
+                             [this](const core::Failure& failure) { on_down(failure); }}));
+  link_->send(node_.hello());
+  timer_ = now() + std::max(node_.hello().lease, kLeastWelcomeTime);
+}
+
+void Client::send(const core::Message& message) {
+  if (welcomed_) link_->send(message);
+}
+
+void Client::on_message(const core::Message& message) {
+  if (const auto* const refusal = std::get_if<core::Refusal>(&message)) {
+    return on_down(refusal->failure);
+  }
+  node_.set_time(now());
+  if (!std::exchange(welcomed_, true)) {
+    log::info("{} joined the coordinator at {}", node_.hello().shard.name(),
+              addresses_[current_].to_string());
+    timer_ = core::Time::max();
+    pause_ = {};
+    warned_ = false;
+    node_.on_coordinator_up();
+  }
+  node_.on_coordinator_message(message);
+}
+
+void Client::on_down(const core::Failure& failure) {
+  const std::string reason =
+      fmt::format("{}: {}", addresses_[current_].to_string(), failure.message);
+  node_.set_time(now());
+  node_.on_coordinator_down(reason);
+  // Trying again will not help these, so transfers need not wait for their deadlines.
+  const bool refused = failure.code == ErrorCode::kRefused || failure.code == ErrorCode::kMismatch;
+  const std::string& name = node_.hello().shard.name();
+  if (refused) {
+    const std::string message =
+        fmt::format("{} was refused by the coordinator at {}", name, reason);
+    node_.on_coordinator_message(core::Refusal{{failure.code, message}});
+    if (!std::exchange(warned_, true)) log::warn("{}", message);
+  } else if (welcomed_) {
+    log::info("{} lost the coordinator at {}", name, reason);
+  }
+  reconnect();
+}
+
+void Client::reconnect() {
+  link_.reset();
+  welcomed_ = false;
+  current_ = (current_ + 1) % addresses_.size();
+  // By the node's random identity, so that a fleet does not come back all at once.
+  const int64_t sixteenths = 8 + static_cast<int64_t>(core::number(node_.hello().node) % 9);
+  timer_ = now() + pause_ * sixteenths / 16 / std::ssize(addresses_);
+  pause_ = std::clamp(2 * pause_, kShortestPause, kLongestPause);
+}
+
+void Client::leave() {
+  send(core::Leave{});
+  link_.reset();
+  welcomed_ = false;
+  timer_ = core::Time::max();
+}
+
+void Client::on_timer(core::Time time) {
+  if (time < timer_) return;
+  link_ ? on_down({ErrorCode::kPeerLost, "it does not answer"}) : dial();
+}
+
+}  // namespace kvferry::coordinator

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/node.h"
+#include "transport/link.h"
+
+namespace kvferry::coordinator {
+
+/// Keeps a node linked to whichever of its coordinators serves, and tells it what comes of that. It
+/// belongs to the node's thread.
+class Client {
+ public:
+  Client(transport::EventLoop& loop, std::vector<transport::Address> addresses, transport::Key key,
+         core::Node& node);
+  Client(const Client&) = delete;
+  Client& operator=(const Client&) = delete;
+
+  void send(const core::Message& message);
+  /// Gives the link up and tries the next address.
+  void reconnect();
+  /// Says goodbye, and stays away.
+  void leave();
+
+  void on_timer(core::Time now);
+  core::Time next_timer() const { return timer_; }
+
+ private:
+  void dial();
+  void on_message(const core::Message& message);
+  void on_down(const core::Failure& failure);
+
+  transport::EventLoop& loop_;
+  std::vector<transport::Address> addresses_;
+  transport::Key key_;
+  core::Node& node_;
+
+  std::optional<transport::Link> link_;
+  size_t current_ = 0;
+  bool welcomed_ = false;
+  bool warned_ = false;
+  core::Duration pause_{};
+  core::Time timer_;  // to dial, or to give up waiting for the welcome
+};
+
+}  // namespace kvferry::coordinator

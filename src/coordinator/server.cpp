@@ -1,0 +1,149 @@
+#include "coordinator/server.h"
+
+#include <fmt/core.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <deque>
+#include <unordered_map>
+
+#include "core/coordinator_machine.h"
+#include "transport/fork_safe.h"
+#include "transport/link.h"
+#include "transport/log.h"
+
+namespace kvferry {
+namespace coordinator {
+namespace {
+
+using core::LinkId;
+
+/// A client that has not said who it is by then is dropped.
+constexpr std::chrono::seconds kGreetingTime{5};
+
+core::Time now() { return core::Time::clock::now(); }
+
+}  // namespace
+
+/// All but `stop` belongs to the server's thread.
+class Server::Service {
+ public:
+  Service(const transport::Address& address, transport::Key key)
+      : listener_(loop_, address, std::move(key),
+                  [this](transport::Link link) { accept(std::move(link)); }) {}
+
+  const transport::Address& address() const { return listener_.address(); }
+
+  void run() {
+    while (!stopping_) {
+      loop_.wait_until(next_timer());
+      loop_.poll();
+      if (now() >= next_timer()) {
+        loop_.catch_up();
+        on_timer();
+      }
+      deliver();
+    }
+  }
+
+  void stop() {
+    stopping_ = true;
+    loop_.wake();
+  }
+
+ private:
+  void accept(transport::Link accepted) {
+    const LinkId id{++links_accepted_};
+    transport::Link& link = links_.emplace(id, std::move(accepted)).first->second;
+    link.start({[this, id](const core::Message& message) {
+                  machine_.set_time(now());
+                  machine_.on_message(id, message);
+                },
+                [this, id](const core::Failure& failure) { on_down(id, failure); }});
+    if (links_.size() > core::kMaxConnections) {
+      link.send(core::Refusal{
+          {ErrorCode::kRefused,
+           fmt::format("it has reached its limit of {} connections", core::kMaxConnections)}});
+      links_.erase(id);
+    } else {
+      greetings_.emplace_back(now() + kGreetingTime, id);
+    }
+  }
+
+  void on_down(LinkId id, const core::Failure& failure) {
+    if (failure.code != ErrorCode::kPeerLost) {
+      log::info("the coordinator dropped a connection: {}", failure.message);
+    }
+    machine_.set_time(now());
+    machine_.on_link_down(id, failure.message);
+    links_.erase(id);
+  }
+
+  core::Time next_timer() const {
+    return std::min(machine_.next_timer(),
+                    greetings_.empty() ? core::Time::max() : greetings_.front().first);
+  }
+
+  void on_timer() {
+    const core::Time time = now();
+    machine_.set_time(time);
+    machine_.on_timer();
+    for (; !greetings_.empty() && greetings_.front().first <= time; greetings_.pop_front()) {
+      if (!machine_.is_member(greetings_.front().second)) links_.erase(greetings_.front().second);
+    }
+  }
+
+  void deliver() {
+    for (const core::Delivery& delivery : machine_.take_deliveries()) {
+      const auto link = links_.find(delivery.link);
+      if (link == links_.end()) continue;
+      if (delivery.message) {
+        link->second.send(*delivery.message);
+      } else {
+        links_.erase(link);
+      }
+    }
+  }
+
+  transport::EventLoop loop_;
+  core::CoordinatorMachine machine_;
+  std::unordered_map<LinkId, transport::Link> links_;
+  std::deque<std::pair<core::Time, LinkId>> greetings_;
+  uint64_t links_accepted_ = 0;
+  transport::Listener listener_;
+  std::atomic<bool> stopping_ = false;
+};
+
+Server::Server(const CoordinatorOptions& options) : process_(getpid()) {
+  const transport::Address address = transport::Address::parse(options.listen, "listen").resolved();
+  const transport::Key key = transport::find_key(options.token);
+  transport::check_exposure(address, key, options.insecure);
+  service_ = std::make_unique<Service>(address, key);
+  address_ = service_->address().to_string();
+  thread_ = std::thread([service = service_.get()] {
+    pthread_setname_np(pthread_self(), "kvferry coord");
+    service->run();
+  });
+}
+
+Server::~Server() { close(); }
+
+void Server::close() {
+  if (getpid() != process_) return;
+  const std::lock_guard lock(closing_);
+  if (!service_) return;
+  service_->stop();
+  thread_.join();
+  service_.reset();
+}
+
+}  // namespace coordinator
+
+Coordinator::Coordinator(const CoordinatorOptions& options)
+    : server_(transport::make_fork_safe<coordinator::Server>(options)) {}
+
+const std::string& Coordinator::address() const { return server_->address(); }
+
+void Coordinator::close() { server_->close(); }
+
+}  // namespace kvferry

@@ -1,0 +1,127 @@
+#include "engine/copier.h"
+
+#include <pthread.h>
+
+#include <utility>
+
+#include "core/staging.h"
+#include "transport/log.h"
+
+namespace kvferry::engine {
+namespace {
+
+using transport::Pace;
+
+void run_on_host(CopyJob& job) {
+  try {
+    job.run_on_host();
+  } catch (const std::exception& error) {
+    job.error = error.what();
+  }
+}
+
+}  // namespace
+
+HostCopier::~HostCopier() {
+  if (!thread_.joinable()) return;
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wanted_.notify_one();
+  thread_.join();
+}
+
+void HostCopier::start_beside(CopyJob job) {
+  if (!thread_.joinable()) thread_ = std::thread([this] { work(); });
+  {
+    const std::lock_guard lock(mutex_);
+    waiting_.push_back(std::move(job));
+  }
+  wanted_.notify_one();
+}
+
+void HostCopier::work() {
+  pthread_setname_np(pthread_self(), "kvferry copy");
+  std::unique_lock lock(mutex_);
+  while (true) {
+    wanted_.wait(lock, [&] { return stopping_ || !waiting_.empty(); });
+    if (stopping_) return;
+    CopyJob job = std::move(waiting_.front());
+    waiting_.pop_front();
+    lock.unlock();
+    run_on_host(job);
+    lock.lock();
+    finished_.push_back(std::move(job));
+    loop_.wake();
+  }
+}
+
+Pace HostCopier::poll(std::vector<CopyJob>& finished) {
+  if (!here_.empty()) {
+    run_on_host(finished.emplace_back(std::move(here_.front())));
+    here_.pop_front();
+  }
+  const std::lock_guard lock(mutex_);
+  for (CopyJob& job : std::exchange(finished_, {})) finished.push_back(std::move(job));
+  return here_.empty() ? Pace::kIdle : Pace::kBusy;
+}
+
+GpuCopier::GpuCopier(int64_t max_staged_bytes) {
+  for (int seat = 0; seat < core::StagingSlots::kMaxPerPeer; ++seat) {
+    free_seats_.push_back(&seats_.emplace_back(max_staged_bytes));
+  }
+}
+
+GpuCopier::~GpuCopier() {
+  for (const Queue& queue : queues_) drain(queue);
+}
+
+void GpuCopier::drain(const Queue& queue) {
+  try {
+    kernels::synchronize(queue.stream.get());
+  } catch (const kernels::CudaError& error) {
+    log::debug("{}", error.what());  // the GPU has failed, and runs nothing any more
+  }
+}
+
+void GpuCopier::start(CopyJob job) { waiting_.push_back(std::move(job)); }
+
+void GpuCopier::launch_waiting() {
+  // Kernels on a budget run one after another, or together they would pass it. Others take turns
+  // between two streams, so that one's slots go up while the other's kernel runs.
+  Queue& queue = queues_[waiting_.front().max_sms > 0 ? 0 : launches_++ % queues_.size()];
+  Running& running =
+      queue.running.emplace_back(Running{std::move(waiting_.front()), free_seats_.back()});
+  waiting_.pop_front();
+  free_seats_.pop_back();
+  try {
+    running.seat->launch(running.job, queue.stream.get());
+  } catch (const std::exception& error) {
+    running.job.error = error.what();
+    drain(queue);  // part of it may have been launched
+  }
+}
+
+Pace GpuCopier::poll(std::vector<CopyJob>& finished) {
+  const size_t before = finished.size();
+  for (Queue& queue : queues_) {
+    for (; !queue.running.empty(); queue.running.pop_front()) {
+      auto& [job, seat] = queue.running.front();
+      try {
+        if (!job.error && !seat->collect(job)) break;
+      } catch (const kernels::CudaError& error) {
+        job.error = error.what();
+      }
+      free_seats_.push_back(seat);
+      finished.push_back(std::move(job));
+    }
+  }
+  // One a turn, so that the messages that keep the other side busy do not wait for eight launches.
+  const bool launches = !waiting_.empty() && !free_seats_.empty();
+  if (launches) launch_waiting();
+  if (launches || finished.size() > before) return Pace::kBusy;
+  return free_seats_.size() < seats_.size() ? Pace::kWaiting : Pace::kIdle;
+}
+
+}  // namespace kvferry::engine

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <list>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "engine/copy_job.h"
+#include "transport/event_loop.h"
+
+// Where copy jobs run. Both classes belong to the node's thread, finish every job that they are
+// given, and never throw for one: its `error` says what went wrong.
+
+namespace kvferry::engine {
+
+class HostCopier {
+ public:
+  explicit HostCopier(transport::EventLoop& loop) : loop_(loop) {}
+  /// Waits for the job that is running.
+  ~HostCopier();
+  HostCopier(const HostCopier&) = delete;
+  HostCopier& operator=(const HostCopier&) = delete;
+
+  /// On a second thread, so that it overlaps with a wire that keeps the node's thread busy.
+  void start_beside(CopyJob job);
+  /// On the node's thread, one for each poll. This saves two wake-ups a chunk.
+  void start_here(CopyJob job) { here_.push_back(std::move(job)); }
+
+  transport::Pace poll(std::vector<CopyJob>& finished);
+
+ private:
+  void work();
+
+  transport::EventLoop& loop_;
+  std::deque<CopyJob> here_;
+
+  std::mutex mutex_;  // for all below
+  std::condition_variable wanted_;
+  std::deque<CopyJob> waiting_;
+  std::vector<CopyJob> finished_;
+  bool stopping_ = false;
+  std::thread thread_;  // started with the first job
+};
+
+class GpuCopier {
+ public:
+  /// The GPU is current. Throws CudaError.
+  explicit GpuCopier(int64_t max_staged_bytes);
+  /// Waits for the kernels that have been launched.
+  ~GpuCopier();
+  GpuCopier(const GpuCopier&) = delete;
+  GpuCopier& operator=(const GpuCopier&) = delete;
+
+  void start(CopyJob job);
+  transport::Pace poll(std::vector<CopyJob>& finished);
+
+ private:
+  struct Running {
+    CopyJob job;
+    GpuSeat* seat;
+  };
+
+  struct Queue {
+    kernels::OwnedStream stream{kernels::OwnedStream::Priority::kUrgent};
+    std::deque<Running> running;
+  };
+
+  void launch_waiting();
+  static void drain(const Queue& queue);
+
+  std::list<GpuSeat> seats_;
+  std::vector<GpuSeat*> free_seats_;
+  std::array<Queue, 2> queues_;
+  size_t launches_ = 0;
+  std::deque<CopyJob> waiting_;
+};
+
+}  // namespace kvferry::engine

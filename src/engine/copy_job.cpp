@@ -1,0 +1,170 @@
+#include "engine/copy_job.h"
+
+#include <algorithm>
+
+#include "core/limits.h"
+
+namespace kvferry::engine {
+namespace {
+
+using core::Lane;
+using core::Piece;
+
+/// A piece where it lies in one pool.
+struct Located {
+  const Part& part;
+  Plane plane;
+};
+
+const Part& part_of(const CacheLayout& layout, const CopyJob& job, const Piece& piece) {
+  return *std::ranges::find(layout.parts, job.shape->parts[piece.part].name, &Part::name);
+}
+
+Located locate(const CacheLayout& layout, const CopyJob& job, const Piece& piece) {
+  const Part& part = part_of(layout, job, piece);
+  Plane plane = part.planes.at(piece.layer);
+  const int32_t first = core::heads_of(layout.tp_rank, layout.tp_size, part.total_heads).begin;
+  plane.base =
+      static_cast<std::byte*>(plane.base) + (piece.heads.begin - first) * plane.head_stride;
+  return {part, plane};
+}
+
+bool gathers(const CopyJob& job) { return job.role == core::Role::kSender; }
+
+/// Calls `run` with the job as a plain copy.
+template <typename Run>
+void as_row_copy(const CopyJob& job, Run run) {
+  const auto tokens = static_cast<int32_t>(job.copy.slots.size());
+  std::vector<kernels::PlanePair> pairs;
+  pairs.reserve(job.copy.pieces.size());
+  std::byte* staged = job.chunk.bytes.data();
+  for (const Piece& piece : job.copy.pieces) {
+    const Located own = locate(*job.own, job, piece);
+    kernels::PlanePair pair{
+        .source = {staged, piece.row_bytes, piece.row_bytes, own.part.head_bytes},
+        .destination = own.plane,
+        .destination_page_size = own.part.page_size,
+        .head_bytes = own.part.head_bytes,
+        .heads = piece.heads.size()};
+    if (job.theirs != nullptr) {
+      const Located theirs = locate(*job.theirs, job, piece);
+      pair.source = theirs.plane;
+      pair.source_page_size = theirs.part.page_size;
+    } else {
+      staged += core::staged_bytes(piece, tokens);
+    }
+    if (gathers(job)) {
+      std::swap(pair.source, pair.destination);
+      std::swap(pair.source_page_size, pair.destination_page_size);
+    }
+    pairs.push_back(pair);
+  }
+
+  const int32_t* const own_slots = job.copy.slots.data();
+  const int32_t* const other_slots = job.theirs != nullptr ? job.copy.peer_slots.data() : nullptr;
+  run(gathers(job) ? kernels::RowCopy{pairs, own_slots, nullptr, tokens}
+                   : kernels::RowCopy{pairs, other_slots, own_slots, tokens});
+}
+
+/// FNV-1a. Two ranks may number their parts differently, but they name them alike.
+uint32_t number_of(std::string_view part) {
+  uint32_t hash = 2166136261U;
+  for (const char letter : part) hash = (hash ^ static_cast<uint8_t>(letter)) * 16777619U;
+  return hash;
+}
+
+/// Calls `run` with the job as a chunk to pack or unpack.
+template <typename Run>
+void as_packed_chunk(const CopyJob& job, Run run) {
+  std::vector<kernels::ChunkPiece> pieces;
+  pieces.reserve(job.copy.pieces.size());
+  for (const Piece& piece : job.copy.pieces) {
+    const Located own = locate(*job.own, job, piece);
+    pieces.push_back({.plane = own.plane,
+                      .page_size = own.part.page_size,
+                      .head_bytes = own.part.head_bytes,
+                      .heads = piece.heads.size(),
+                      .element = kernels::element_of(own.part.dtype),
+                      .layer = piece.layer,
+                      .part = number_of(own.part.name),
+                      .first_head = piece.heads.begin});
+  }
+  std::vector<int32_t> tokens;
+  tokens.reserve(job.copy.slots.size());
+  for (const core::Range range : job.copy.tokens) {
+    for (int32_t token = range.begin; token < range.end; ++token) tokens.push_back(token);
+  }
+  run(kernels::Chunk{pieces, std::ssize(tokens), job.copy.slots.data(), tokens.data(), job.nonce,
+                     job.checksum, job.compress});
+}
+
+/// Of all but a packing gather, whose size is only known afterwards.
+int64_t known_wire_bytes(const CopyJob& job) {
+  if (job.copy.staging.lane == Lane::kDirect) return job.payload_bytes();
+  return gathers(job) ? job.staged_bytes() : std::ssize(job.chunk.bytes);
+}
+
+}  // namespace
+
+int64_t CopyJob::payload_bytes() const {
+  int64_t bytes = 0;
+  for (const Piece& piece : copy.pieces) bytes += piece.row_bytes * copy.tokens.count();
+  return bytes;
+}
+
+int64_t CopyJob::staged_bytes() const {
+  int64_t bytes = 0;
+  for (const Piece& piece : copy.pieces) bytes += core::staged_bytes(piece, copy.tokens.count());
+  return bytes;
+}
+
+bool CopyJob::has_valid_peer_slots() const {
+  const auto [least, most] = std::ranges::minmax(copy.peer_slots);
+  return least >= 0 && std::ranges::all_of(theirs->parts, [most = most](const Part& part) {
+           return most < part.num_pages * part.page_size;
+         });
+}
+
+void CopyJob::run_on_host() {
+  const core::Time start = core::Time::clock::now();
+  wire_bytes = known_wire_bytes(*this);
+  if (!chunk.packed) {
+    as_row_copy(*this, kernels::copy_on_host);
+  } else if (gathers(*this)) {
+    as_packed_chunk(*this, [&](const kernels::Chunk& rows) {
+      wire_bytes = kernels::pack_on_host(rows, chunk.bytes.data());
+    });
+  } else {
+    as_packed_chunk(*this, [&](const kernels::Chunk& rows) {
+      verdict = kernels::unpack_on_host(rows, chunk.bytes);
+    });
+  }
+  host_time = core::Time::clock::now() - start;
+}
+
+GpuSeat::GpuSeat(int64_t max_packed_bytes)
+    : copier_(core::kMaxChunkPieces, core::kMaxChunkTokens),
+      packer_(core::kMaxChunkPieces, core::kMaxChunkTokens, max_packed_bytes) {}
+
+void GpuSeat::launch(const CopyJob& job, Stream stream) {
+  if (!job.chunk.packed) {
+    as_row_copy(job,
+                [&](const kernels::RowCopy& copy) { copier_.launch(copy, job.max_sms, stream); });
+  } else {
+    as_packed_chunk(job, [&](const kernels::Chunk& rows) {
+      gathers(job) ? packer_.pack(rows, job.chunk.bytes.data(), job.max_sms, stream)
+                   : packer_.unpack(rows, job.chunk.bytes, job.max_sms, stream);
+    });
+  }
+  end_.record(stream);
+}
+
+bool GpuSeat::collect(CopyJob& job) const {
+  if (!end_.reached()) return false;
+  job.wire_bytes =
+      job.chunk.packed && gathers(job) ? packer_.packed_bytes() : known_wire_bytes(job);
+  if (job.chunk.packed && !gathers(job)) job.verdict = packer_.verdict();
+  return true;
+}
+
+}  // namespace kvferry::engine

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <atomic>
+#include <future>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "engine/mailbox.h"
+#include "engine/roster.h"
+#include "engine/settings.h"
+#include "transport/transports.h"
+
+namespace kvferry::engine {
+
+using transport::Tap;
+
+/// A sender or a receiver as its callers share it: a thread, and the ways to reach it. Safe to use
+/// from any thread but that one.
+class Engine {
+ public:
+  static std::shared_ptr<Engine> start(core::Role role, CacheGroups caches, const Options& options,
+                                       const Tap& tap = {});
+
+  Engine(Settings settings, const Tap& tap);
+  ~Engine() { close(Seconds::zero()); }
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+
+  const Settings& settings() const { return settings_; }
+  Roster& roster() { return roster_; }
+
+  /// Throws std::invalid_argument if no transfer could start under that id now.
+  core::ClaimId next_claim(std::string_view request);
+  /// Throws as `next_claim` does, and then nothing has been posted.
+  void begin(const std::shared_ptr<Ticket>& ticket, std::vector<Command> commands);
+  void post(Command command) { mailbox_.post(std::move(command)); }
+
+  void cancel(std::string_view request);
+  void extend(std::string_view request, Seconds duration);
+  void close(Seconds drain);
+
+ private:
+  void serve(const Tap& tap, std::promise<void> started);
+
+  const Settings settings_;
+  const int process_;
+  Mailbox mailbox_;
+  Roster roster_;
+  std::atomic<uint64_t> claims_ = 0;
+  std::mutex joining_;
+  std::thread thread_;
+};
+
+}  // namespace kvferry::engine

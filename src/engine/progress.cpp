@@ -1,0 +1,270 @@
+#include "engine/progress.h"
+
+#include <sched.h>
+
+#include <algorithm>
+
+#include "core/receiver_machine.h"
+#include "core/text.h"
+#include "engine/endowment.h"
+#include "transport/log.h"
+
+namespace kvferry::engine {
+namespace {
+
+using namespace std::chrono_literals;
+using transport::Pace;
+namespace action = core::action;
+
+/// The longest between two looks at something that cannot wake the loop, such as a GPU's event.
+constexpr core::Duration kLongestNap = 1ms;
+/// How long a closing node waits for channels to stop and for receivers to unmap its pools.
+constexpr core::Duration kPartingTime = 3s;
+
+core::Time now() { return core::Time::clock::now(); }
+
+/// An answer from a peer or a GPU often comes sooner than a sleeping thread could be woken for it.
+/// With few cores, though, spinning takes one from whoever is to answer.
+core::Duration choose_spin_time(Device device) {
+  cpu_set_t cores{};
+  const bool roomy = sched_getaffinity(0, sizeof cores, &cores) != 0 || CPU_COUNT(&cores) > 4;
+  return !roomy ? 0us : device.is_cuda() ? 300us : 50us;
+}
+
+std::optional<transport::Listener> listen(transport::EventLoop& loop, const Settings& settings,
+                                          std::function<void(transport::Link)> on_link) {
+  if (!settings.sends()) return std::nullopt;
+  return std::make_optional<transport::Listener>(loop, settings.listen, settings.key,
+                                                 std::move(on_link));
+}
+
+std::unique_ptr<core::Node> make_machine(const Settings& settings, const core::Hello& hello) {
+  core::NodeConfig config = settings.node;
+  config.hello = hello;
+  if (settings.sends()) return std::make_unique<core::SenderMachine>(std::move(config));
+  return std::make_unique<core::ReceiverMachine>(std::move(config));
+}
+
+transport::Transports start_transports(const transport::Endowment& node,
+                                       const transport::Tap& tap) {
+  transport::Transports transports = transport::Transports::start(node);
+  if (tap) tap(transports);
+  return transports;
+}
+
+}  // namespace
+
+Progress::Progress(const Settings& settings, Mailbox& mailbox, Roster& roster,
+                   const transport::Tap& tap)
+    : mailbox_(mailbox),
+      roster_(roster),
+      listener_(listen(loop_, settings,
+                       [this](transport::Link link) { peers_.accept(std::move(link)); })),
+      node_(endow(settings, listener_ ? listener_->address().port : 0)),
+      machine_(make_machine(settings, node_.hello)),
+      peers_(loop_, node_, start_transports(node_, tap), settings.key, *this),
+      conveyor_(loop_, node_, *machine_, peers_),
+      coordinator_(loop_, settings.coordinators, settings.key, *machine_),
+      fences_([this](core::ClaimId claim, const std::string& error) {
+        machine().fail(claim, {ErrorCode::kTransport, node_.hello.shard.name() + ": " + error});
+      }),
+      spin_time_(choose_spin_time(settings.device)) {
+  mailbox_.attach(&loop_);
+}
+
+Progress::~Progress() { mailbox_.attach(nullptr); }
+
+core::Node& Progress::machine() {
+  machine_->set_time(now());
+  return *machine_;
+}
+
+// ---- The loop ----
+
+void Progress::run() {
+  while (true) {
+    const Pace pace = turn();
+    const Phase phase = phase_;
+    if (!advance_closing()) break;
+    if (phase_ == phase) rest(pace);
+  }
+  loop_.linger();
+}
+
+Pace Progress::turn() {
+  bool busy = loop_.poll();
+  for (Command& command : mailbox_.take()) {
+    obey(std::move(command));
+    busy = true;
+  }
+  if (now() >= machine_->next_timer()) {
+    loop_.catch_up();
+    machine().on_timer();
+  }
+  coordinator_.on_timer(now());
+
+  Pace pace = fences_.poll();
+  busy |= perform_actions();
+  pace = std::max(pace, conveyor_.poll());
+  busy |= perform_actions();
+  pace = std::max(pace, peers_.poll(now()));
+  busy |= perform_actions();
+  loop_.flush();
+  return busy ? Pace::kBusy : pace;
+}
+
+void Progress::rest(Pace pace) {
+  const core::Time time = now();
+  if (pace == Pace::kBusy) last_busy_ = time;
+  const core::Duration quiet = time - last_busy_;
+  if (quiet <= spin_time_) return;
+
+  core::Time until = std::min(
+      {machine_->next_timer(), coordinator_.next_timer(), peers_.next_timer(), phase_deadline_});
+  // The longer something has taken, the less a late look at it matters.
+  if (pace == Pace::kWaiting) until = std::min(until, time + std::min(quiet / 4, kLongestNap));
+  if (loop_.wait_until(until)) last_busy_ = now();
+}
+
+/// Returns false when nothing is left to do.
+bool Progress::advance_closing() {
+  const bool overdue = now() >= phase_deadline_;
+  if (phase_ == Phase::kDraining && (tickets_.empty() || overdue)) {
+    machine().fail_all({ErrorCode::kCancelled, node_.hello.shard.name() + " was closed"});
+    phase_ = Phase::kCancelling;
+    phase_deadline_ = core::Time::max();
+  } else if (phase_ == Phase::kCancelling && tickets_.empty()) {
+    coordinator_.leave();
+    listener_.reset();
+    peers_.close({ErrorCode::kPeerLost, "it was closed"});
+    phase_ = Phase::kParting;
+    phase_deadline_ = now() + kPartingTime;
+  } else if (phase_ == Phase::kParting) {
+    return !peers_.empty() && !overdue;
+  }
+  return true;
+}
+
+// ---- From callers ----
+
+void Progress::obey(Command command) {
+  const auto sender = [this]() -> auto& { return static_cast<core::SenderMachine&>(machine()); };
+  const auto receiver = [this]() -> auto& {
+    return static_cast<core::ReceiverMachine&>(machine());
+  };
+  const auto run_after = [this](core::ClaimId claim, Fence fence, Fences::Step step) {
+    if (tickets_.contains(claim)) fences_.run_after(claim, std::move(fence), std::move(step));
+  };
+  std::visit(
+      core::Overloaded{
+          [&](command::Open& open) {
+            tickets_.emplace(open.ticket->claim(), open.ticket);
+            sender().open(open.ticket->claim(), std::move(open.opening));
+          },
+          [&](command::Push& push) {
+            run_after(push.claim, push.fence,
+                      [sender, claim = push.claim, range = std::move(push.push)] {
+                        sender().push(claim, range);
+                      });
+          },
+          [&](command::Finish& finish) {
+            run_after(finish.claim, nullptr,
+                      [sender, finish] { sender().finish(finish.claim, finish.payload); });
+          },
+          [&](command::Reserve& reserve) {
+            const core::ClaimId claim = reserve.ticket->claim();
+            tickets_.emplace(claim, reserve.ticket);
+            receiver().reserve(claim, reserve.ticket->request(), reserve.timeout,
+                               std::move(reserve.slots));
+            run_after(claim, reserve.fence, [receiver, claim] { receiver().on_writable(claim); });
+          },
+          [&](command::CancelClaim& cancel) {
+            machine().fail(cancel.claim, machine_->cancellation());
+          },
+          [&](command::CancelRequest& cancel) { machine().cancel(cancel.request); },
+          [&](command::Extend& extend) { machine().extend(extend.request, extend.duration); },
+          [&](command::Close& close) {
+            if (phase_ > Phase::kDraining) return;
+            phase_ = Phase::kDraining;
+            phase_deadline_ = std::min(phase_deadline_, now() + close.drain);
+          },
+      },
+      command);
+}
+
+// ---- From the machine ----
+
+bool Progress::perform_actions() {
+  std::vector<action::End> ends;
+  bool any = false;
+  // An action that fails at once makes more.
+  for (auto actions = machine_->take_actions(); !actions.empty();
+       actions = machine_->take_actions()) {
+    for (core::Action& action : actions) perform(std::move(action), ends);
+    any = true;
+  }
+  conveyor_.after_actions();
+  if (any) loop_.flush();  // a caller may exit as soon as it sees an end, so the peers hear first
+  for (action::End& ending : ends) end(std::move(ending));
+  return any;
+}
+
+void Progress::perform(core::Action action, std::vector<action::End>& ends) {
+  std::visit(
+      core::Overloaded{
+          [&](action::ToCoordinator& send) { coordinator_.send(send.message); },
+          [&](action::Reconnect&) { coordinator_.reconnect(); },
+          [&](action::ToPeer& send) {
+            if (auto* const connection = peers_.find(send.peer)) connection->send(send.message);
+          },
+          [&](action::Dial& dial) { peers_.dial(dial.peer, dial.address); },
+          [&](action::HangUp& hang_up) {
+            peers_.hang_up(hang_up.peer, hang_up.reason);
+            conveyor_.on_peer_down(hang_up.peer);
+          },
+          [&](action::Copy& copy) { conveyor_.perform(std::move(copy)); },
+          [&](action::Carry& carry) { conveyor_.perform(carry); },
+          [&](action::Withdraw& withdraw) { conveyor_.perform(withdraw); },
+          [&](action::Reserved& reserved) {
+            tickets_.at(reserved.claim)->on_reserved(std::move(reserved.skip_tokens));
+          },
+          [&](action::LayerArrived& layer) { tickets_.at(layer.claim)->on_layer(layer.layer); },
+          [&](action::End& ending) { ends.push_back(std::move(ending)); },
+      },
+      action);
+}
+
+void Progress::end(action::End ending) {
+  const std::shared_ptr<Ticket> ticket = std::move(tickets_.extract(ending.claim).mapped());
+  fences_.forget(ending.claim);
+  if (ending.failure) {
+    log::info("request {}: {}", core::quote(ticket->request()), ending.failure->message);
+  } else if (log::enabled(log::Level::kDebug)) {
+    log::debug("request {}: {} bytes by {}", core::quote(ticket->request()),
+               ending.report.payload_bytes, ending.report.path);
+  }
+  ticket->end(std::move(ending), roster_);
+}
+
+// ---- From peers ----
+
+void Progress::on_peer_up(const core::Hello& hello, const core::Paths& paths) {
+  conveyor_.on_peer_up(hello, paths);
+  machine().on_peer_up(hello, paths);
+}
+
+void Progress::on_peer_down(core::NodeId peer, const core::Failure& failure) {
+  conveyor_.on_peer_down(peer);
+  machine().on_peer_down(peer, failure);
+}
+
+void Progress::on_peer_message(core::NodeId peer, const core::Message& message) {
+  machine().on_peer_message(peer, message);
+}
+
+void Progress::on_carried(core::NodeId peer, const transport::Carried& carried) {
+  machine_->set_time(now());
+  conveyor_.on_carried(peer, carried);
+}
+
+}  // namespace kvferry::engine

@@ -1,0 +1,66 @@
+#include "kvferry/receiver.h"
+
+#include "core/pool.h"
+#include "core/require.h"
+#include "engine/arguments.h"
+#include "engine/engine.h"
+
+namespace kvferry {
+
+Receiver::Receiver(const KvCache& cache, const Options& options)
+    : Receiver(engine::as_groups(cache), options) {}
+
+Receiver::Receiver(const CacheGroups& caches, const Options& options)
+    : engine_(engine::Engine::start(core::Role::kReceiver, caches, options)) {}
+
+Incoming Receiver::receive(std::string_view request_id, Slots slots,
+                           const ReceiveOptions& options) {
+  return receive(request_id, engine::as_groups(engine_->settings(), slots), options);
+}
+
+Incoming Receiver::receive(std::string_view request_id, const SlotGroups& slots,
+                           const ReceiveOptions& options) {
+  const engine::Settings& settings = engine_->settings();
+  const core::ClaimId claim = engine_->next_claim(request_id);
+  const std::vector<Slots> lists = engine::by_group(settings, slots);
+  const auto skips = engine::by_group(settings, options.skip_tokens, "skip_tokens");
+  // One figure for all would skip a recurrent state, which has one slot, along with the prefix.
+  KVFERRY_REQUIRE(lists.size() == 1 || options.skip_tokens.index() == 1 || skips[0] == 0,
+                  "with several groups, skip_tokens must be given by group");
+
+  engine::command::Reserve reserve{.timeout = engine::checked_timeout(options.timeout)};
+  std::vector<engine::SlotClaim> claims;
+  for (size_t group = 0; group < lists.size(); ++group) {
+    const auto skip = static_cast<size_t>(skips[group].value_or(0));
+    KVFERRY_REQUIRE(skip <= lists[group].size(), "skip_tokens is {}, but there are only {} slots{}",
+                    skip, lists[group].size(), engine::in_group(settings, group));
+    const KvCache& cache = settings.cache(group);
+    reserve.slots.push_back(core::Pool::of(cache).checked(lists[group], skip));
+    claims.emplace_back(cache, reserve.slots.back(), core::Access::kWrite);
+  }
+  reserve.fence = engine::fence_after(settings.device, options.stream);
+
+  auto ticket = std::make_shared<engine::Ticket>(std::string(request_id), claim, std::move(claims));
+  reserve.ticket = ticket;
+  std::vector<engine::Command> commands;
+  commands.emplace_back(std::move(reserve));
+  engine_->begin(ticket, std::move(commands));
+  return {engine_, std::move(ticket)};
+}
+
+std::vector<Incoming> Receiver::poll() {
+  std::vector<Incoming> ended;
+  for (auto& ticket : engine_->roster().take_unreported())
+    ended.push_back({engine_, std::move(ticket)});
+  return ended;
+}
+
+void Receiver::cancel(std::string_view request_id) { engine_->cancel(request_id); }
+
+void Receiver::extend(std::string_view request_id, Seconds duration) {
+  engine_->extend(request_id, duration);
+}
+
+void Receiver::close(Seconds drain) { engine_->close(drain); }
+
+}  // namespace kvferry

@@ -1,0 +1,157 @@
+#include "kvferry/sender.h"
+
+#include <utility>
+
+#include "core/limits.h"
+#include "core/pool.h"
+#include "core/require.h"
+#include "engine/arguments.h"
+#include "engine/engine.h"
+
+namespace kvferry {
+namespace {
+
+namespace command = engine::command;
+
+void check_payload(const std::optional<std::string>& payload) {
+  KVFERRY_REQUIRE(!payload || payload->size() <= core::kMaxPayloadBytes,
+                  "the payload is {} bytes long; the limit is {}", payload->size(),
+                  core::kMaxPayloadBytes);
+}
+
+core::RangeSet checked_layers(const engine::Settings& settings, size_t group,
+                              const std::optional<std::vector<int>>& named) {
+  core::RangeSet held = settings.node.hello.shard.groups[group].layers();
+  if (!named) return held;
+  core::RangeSet layers;
+  for (const int layer : *named) {
+    KVFERRY_REQUIRE(layer >= 0 && layer < held.bounds().end && held.contains({layer, layer + 1}),
+                    "this rank has no layer {}{}; it has {}", layer,
+                    engine::in_group(settings, group), held.to_string());
+    KVFERRY_REQUIRE(!layers.contains({layer, layer + 1}), "layer {} is given twice", layer);
+    layers.add({layer, layer + 1});
+  }
+  return layers;
+}
+
+}  // namespace
+
+Sender::Sender(const KvCache& cache, const Options& options)
+    : Sender(engine::as_groups(cache), options) {}
+
+Sender::Sender(const CacheGroups& caches, const Options& options)
+    : engine_(engine::Engine::start(core::Role::kSender, caches, options)) {}
+
+Outgoing Sender::send(std::string_view request_id, Slots slots, const SendOptions& options) {
+  return send(request_id, engine::as_groups(engine_->settings(), slots), options);
+}
+
+Outgoing Sender::send(std::string_view request_id, const SlotGroups& slots,
+                      const SendOptions& options) {
+  const engine::Settings& settings = engine_->settings();
+  const core::ClaimId claim = engine_->next_claim(request_id);
+  const std::vector<Slots> lists = engine::by_group(settings, slots);
+  check_payload(options.payload);
+  core::Opening opening{
+      std::string(request_id), engine::checked_timeout(options.timeout), {}, options.payload};
+  const engine::Fence fence = engine::fence_after(settings.device, options.stream);
+
+  std::vector<engine::Command> commands(1);  // the first will open it
+  std::vector<engine::SlotClaim> claims;
+  for (size_t group = 0; group < lists.size(); ++group) {
+    const KvCache& cache = settings.cache(group);
+    core::Push push{static_cast<int32_t>(group), checked_layers(settings, group, std::nullopt), 0,
+                    core::Pool::of(cache).checked(lists[group])};
+    claims.emplace_back(cache, push.slots, core::Access::kRead);
+    opening.num_tokens.emplace_back(push.tokens().end);
+    commands.emplace_back(command::Push{claim, std::move(push), fence});
+  }
+  commands.emplace_back(command::Finish{claim, std::nullopt});
+
+  auto ticket = std::make_shared<engine::Ticket>(opening.request, claim, std::move(claims),
+                                                 engine::Promise{.finished = true});
+  commands.front() = command::Open{ticket, std::move(opening)};
+  engine_->begin(ticket, std::move(commands));
+  return {engine_, std::move(ticket)};
+}
+
+Outgoing Sender::open(std::string_view request_id, const OpenOptions& options) {
+  const engine::Settings& settings = engine_->settings();
+  const core::ClaimId claim = engine_->next_claim(request_id);
+  check_payload(options.payload);
+  KVFERRY_REQUIRE(!options.payload || !options.payload_later,
+                  "a payload is given, and also promised for later");
+  core::Opening opening{
+      std::string(request_id), engine::checked_timeout(options.timeout),
+      engine::by_group(settings, options.num_tokens.value_or(std::map<std::string, int64_t>()),
+                       "num_tokens"),
+      options.payload, options.payload_later};
+
+  auto ticket = std::make_shared<engine::Ticket>(
+      opening.request, claim, std::vector<engine::SlotClaim>(),
+      engine::Promise{opening.num_tokens, std::vector<core::Offer>(settings.caches.size()),
+                      options.payload_later});
+  engine_->begin(ticket, {command::Open{ticket, std::move(opening)}});
+  return {engine_, std::move(ticket)};
+}
+
+std::vector<Outgoing> Sender::poll() {
+  std::vector<Outgoing> ended;
+  for (auto& ticket : engine_->roster().take_unreported())
+    ended.push_back({engine_, std::move(ticket)});
+  return ended;
+}
+
+void Sender::cancel(std::string_view request_id) { engine_->cancel(request_id); }
+
+void Sender::extend(std::string_view request_id, Seconds duration) {
+  engine_->extend(request_id, duration);
+}
+
+void Sender::close(Seconds drain) { engine_->close(drain); }
+
+void Outgoing::push(Slots slots, const PushOptions& options) const {
+  const engine::Settings& settings = engine().settings();
+  const size_t group = engine::group_number(settings, options.group);
+  const KvCache& cache = settings.cache(group);
+  core::Push push{static_cast<int32_t>(group), checked_layers(settings, group, options.layers), 0,
+                  core::Pool::of(cache).checked(slots)};
+  KVFERRY_REQUIRE(
+      options.first_token >= 0 && options.first_token <= core::kMaxTokens - std::ssize(push.slots),
+      "first_token is {}; with {} slots it must be from 0 to {}", options.first_token,
+      push.slots.size(), core::kMaxTokens - std::ssize(push.slots));
+  push.first_token = static_cast<int32_t>(options.first_token);
+  engine::Fence fence = engine::fence_after(cache.layout().device, options.stream);
+
+  ticket()->amend([&](engine::Promise& promise, std::vector<engine::SlotClaim>* claims) {
+    KVFERRY_REQUIRE(!promise.finished, "nothing can be pushed after finish, or after send");
+    const std::optional<int32_t> count = promise.num_tokens[group];
+    KVFERRY_REQUIRE(!count || push.tokens().end <= *count,
+                    "the push ends at token {}, but num_tokens is {}{}", push.tokens().end, *count,
+                    engine::in_group(settings, group));
+    if (push.layers.empty()) return;
+    std::vector<int32_t> fresh = promise.offers[group].new_slots(push);
+    if (claims != nullptr && !fresh.empty()) {
+      claims->emplace_back(cache, std::move(fresh), core::Access::kRead);
+    }
+    promise.offers[group].add(push);
+    if (claims != nullptr)
+      engine().post(command::Push{ticket()->claim(), std::move(push), std::move(fence)});
+  });
+}
+
+void Outgoing::finish(std::optional<std::string> payload) const {
+  check_payload(payload);
+  ticket()->amend([&](engine::Promise& promise, const std::vector<engine::SlotClaim>*) {
+    KVFERRY_REQUIRE(!payload || (promise.payload_later && !promise.finished),
+                    "finish takes a payload only once, and only if open promised it for later");
+    if (std::exchange(promise.finished, true)) return;
+    engine().post(command::Finish{ticket()->claim(), std::move(payload)});
+  });
+}
+
+std::optional<std::map<std::string, int64_t>> Outgoing::skip_tokens() const {
+  return ticket()->skip_tokens();
+}
+
+}  // namespace kvferry

@@ -1,0 +1,144 @@
+#include "engine/settings.h"
+
+#include <algorithm>
+#include <random>
+
+#include "core/limits.h"
+#include "core/require.h"
+#include "core/text.h"
+#include "kernels/pack.h"
+#include "transport/link.h"
+#include "transport/transports.h"
+
+namespace kvferry::engine {
+namespace {
+
+using core::Lane;
+
+constexpr int64_t kMiB = 1 << 20;
+static_assert(slot_bytes(kMiB) >= kernels::packed_bound(kMiB));
+
+/// Twice what one peer may hold.
+constexpr int32_t kSlots = 2 * core::StagingSlots::kMaxPerPeer;
+
+struct ChunkSizes {
+  int64_t usual;
+  int64_t most;
+};
+
+/// On the host, chunks that stay in the cache between gather and wire, yet dwarf their messages.
+constexpr ChunkSizes kHostChunks{2 * kMiB, 8 * kMiB};
+/// A GPU moves a chunk in the time that it takes to launch one, so these are large.
+constexpr ChunkSizes kDeviceChunks{32 * kMiB, 256 * kMiB};
+/// These take no memory. They only bound how long a cancel or another request waits.
+constexpr int64_t kDirectChunkBytes = 128 * kMiB;
+
+core::NodeId draw_identity() {
+  std::random_device source;
+  return core::NodeId{std::uniform_int_distribution<uint64_t>(1)(source)};
+}
+
+Device device_of(const CacheGroups& caches) {
+  Device found = Device::host();
+  for (const auto& [name, cache] : caches) {
+    const Device device = cache.layout().device;
+    if (!device.is_cuda()) continue;
+    KVFERRY_REQUIRE(!found.is_cuda() || found == device,
+                    "the caches are on GPUs {} and {}; a sender or receiver serves one GPU",
+                    found.cuda_index, device.cuda_index);
+    KVFERRY_REQUIRE(device.cuda_index < kernels::gpu_count(),
+                    "group {} is on GPU {}, but kvferry finds {} GPUs (was it built with CUDA?)",
+                    core::quote(name), device.cuda_index, kernels::gpu_count());
+    found = device;
+  }
+  return found;
+}
+
+core::Compression compression_of(const std::string& setting) {
+  KVFERRY_REQUIRE(setting == "auto" || setting == "off" || setting == "on",
+                  R"(compression must be "auto", "off" or "on", not {})", core::quote(setting));
+  return setting == "auto"  ? core::Compression::kAuto
+         : setting == "off" ? core::Compression::kOff
+                            : core::Compression::kOn;
+}
+
+int64_t largest_head_bytes(const core::Shard& shard) {
+  int64_t bytes = 0;
+  for (const core::GroupShape& group : shard.groups) {
+    for (const core::PartShape& part : group.parts) bytes = std::max(bytes, part.head_bytes);
+  }
+  return bytes;
+}
+
+/// A budget too small for the usual number of slots of one head each makes fewer.
+void size_lane(core::NodeConfig& node, Lane lane, ChunkSizes sizes, int64_t budget) {
+  constexpr int64_t kUnit = core::kMinChunkBytes;
+  const int64_t least = (largest_head_bytes(node.hello.shard) + kUnit - 1) / kUnit * kUnit;
+  if (budget == 0) budget = std::max(kSlots * slot_bytes(sizes.usual), 4 * slot_bytes(least));
+  KVFERRY_REQUIRE(budget >= 2 * slot_bytes(least),
+                  "staging_bytes is {}, but two chunks of this cache need at least {}", budget,
+                  2 * slot_bytes(least));
+  const int64_t share = (budget / kSlots - slot_bytes(0)) / kUnit * kUnit;
+  const int64_t chunk_bytes = std::max(least, std::min(share, sizes.most));
+  node.hello.chunk_bytes[lane] = chunk_bytes;
+  node.staging_slots[lane] =
+      static_cast<int32_t>(std::min<int64_t>(kSlots, budget / slot_bytes(chunk_bytes)));
+}
+
+void size_staging(core::NodeConfig& node, Device device, const Options& options) {
+  KVFERRY_REQUIRE(options.staging_bytes >= 0, "staging_bytes is {}; it cannot be negative",
+                  options.staging_bytes);
+  size_lane(node, Lane::kHost, kHostChunks, options.staging_bytes);
+  if (!device.is_cuda()) return;
+  if (options.transport != "mapped")
+    size_lane(node, Lane::kDevice, kDeviceChunks, options.staging_bytes);
+  if (options.transport == "mapped" || options.transport == "auto") {
+    node.hello.chunk_bytes[Lane::kDirect] = kDirectChunkBytes;
+    node.staging_slots[Lane::kDirect] = kSlots;
+  }
+}
+
+core::Hello hello_of(core::Role role, const CacheGroups& caches, const Options& options) {
+  KVFERRY_REQUIRE(options.transport == "auto" ||
+                      std::ranges::count(transport::kTransportNames, options.transport) > 0,
+                  R"(transport must be "auto", "ucx", "nccl" or "mapped", not {})",
+                  core::quote(options.transport));
+  const core::Duration lease = checked_duration("lease", options.lease);
+  KVFERRY_REQUIRE(lease >= core::kMinLease, "lease is {:g} s; it must be at least {:g} s",
+                  options.lease.count(), Seconds(core::kMinLease).count());
+  const core::NodeId id = draw_identity();
+  return {.node = id,
+          .shard = core::describe(caches, role, id, options.model, options.instance),
+          .lease = lease,
+          .transport = options.transport,
+          .checksum = options.checksum,
+          .compression = compression_of(options.compression)};
+}
+
+}  // namespace
+
+Settings::Settings(core::Role role, CacheGroups groups, const Options& options)
+    : caches(std::move(groups)),
+      device(device_of(caches)),
+      node{.hello = hello_of(role, caches, options)},
+      coordinators(transport::Address::parse_list(options.coordinator, "coordinator")),
+      listen(transport::Address::parse(options.listen, "listen").resolved()),
+      key(transport::find_key(options.token)),
+      max_sms(options.max_sms) {
+  KVFERRY_REQUIRE(max_sms >= 0, "max_sms is {}; it cannot be negative", max_sms);
+  transport::check_exposure(listen, key, options.insecure);
+  reachable = listen;
+  if (listen.is_wildcard()) reachable.host = transport::local_host_towards(coordinators.front());
+  size_staging(node, device, options);
+  for (const auto& [name, cache] : caches) {
+    node.page_sizes.push_back(cache.layout().parts.front().page_size);
+  }
+}
+
+core::Duration checked_duration(std::string_view what, Seconds seconds) {
+  KVFERRY_REQUIRE(seconds.count() >= 0, "{} is {:g} s; it must be a number, and not negative", what,
+                  seconds.count());
+  return std::chrono::duration_cast<core::Duration>(std::min<Seconds>(seconds, core::kMaxDuration));
+}
+
+}  // namespace kvferry::engine

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <vector>
+
+#include "core/node.h"
+#include "kvferry/options.h"
+#include "transport/address.h"
+#include "transport/token.h"
+
+namespace kvferry::engine {
+
+/// A node's options and caches, checked, with all that was left to choose chosen.
+struct Settings {
+  /// Throws std::invalid_argument, naming the option.
+  Settings(core::Role role, CacheGroups groups, const Options& options);
+
+  bool sends() const { return node.hello.shard.role == core::Role::kSender; }
+  /// By the shard's numbering of groups.
+  const KvCache& cache(size_t group) const {
+    return caches.at(node.hello.shard.groups[group].name);
+  }
+
+  CacheGroups caches;
+  /// The GPU of those caches that are on one, or the host.
+  Device device;
+  /// Complete but for a sender's address, which takes a listener.
+  core::NodeConfig node;
+  std::vector<transport::Address> coordinators;
+  /// Numeric, and perhaps a wildcard.
+  transport::Address listen;
+  /// The address of this machine's by which peers reach it.
+  transport::Address reachable;
+  transport::Key key;
+  int max_sms = 0;
+};
+
+/// The distance between two staging slots: a chunk, and room for what packing adds.
+constexpr int64_t slot_bytes(int64_t chunk_bytes) { return chunk_bytes + 4096; }
+
+/// Throws std::invalid_argument, calling it `what`, if it is negative or not a number.
+core::Duration checked_duration(std::string_view what, Seconds seconds);
+
+}  // namespace kvferry::engine

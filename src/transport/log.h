@@ -1,0 +1,38 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <cstdint>
+#include <string_view>
+
+namespace kvferry::log {
+
+enum class Level : uint8_t { kDebug, kInfo, kWarn, kError };
+
+/// The level is KVFERRY_LOG's: debug, info, warn (the default), error or off.
+bool enabled(Level level);
+
+/// One line on standard error. Users' text in it is made printable.
+void write(Level level, std::string_view line);
+
+template <typename... Args>
+void at(Level level, fmt::format_string<Args...> format, Args&&... args) {
+  if (enabled(level)) write(level, fmt::format(format, std::forward<Args>(args)...));
+}
+
+template <typename... Args>
+void debug(fmt::format_string<Args...> format, Args&&... args) {
+  at(Level::kDebug, format, std::forward<Args>(args)...);
+}
+
+template <typename... Args>
+void info(fmt::format_string<Args...> format, Args&&... args) {
+  at(Level::kInfo, format, std::forward<Args>(args)...);
+}
+
+template <typename... Args>
+void warn(fmt::format_string<Args...> format, Args&&... args) {
+  at(Level::kWarn, format, std::forward<Args>(args)...);
+}
+
+}  // namespace kvferry::log

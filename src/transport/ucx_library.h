@@ -1,0 +1,63 @@
+#pragma once
+
+#include <ucp/api/ucp.h>
+
+#include <string>
+#include <vector>
+
+namespace kvferry::transport {
+
+/// One way in which UCX can move bytes, such as "tcp" on "eth0" or "rc_mlx5" on "mlx5_0:1".
+struct UcxDevice {
+  std::string transport;
+  std::string name;
+  /// A network device that is not TCP's.
+  bool rdma = false;
+  /// It can register GPU memory.
+  bool reaches_gpu = false;
+};
+
+// clang-format off
+#define KVFERRY_UCP_CALLS(CALL)                                                                   \
+  CALL(ucp_am_recv_data_nbx) CALL(ucp_am_send_nbx) CALL(ucp_cleanup) CALL(ucp_config_modify)      \
+  CALL(ucp_config_read) CALL(ucp_config_release) CALL(ucp_context_query) CALL(ucp_ep_close_nbx)   \
+  CALL(ucp_ep_create) CALL(ucp_ep_query) CALL(ucp_get_version) CALL(ucp_init_version)             \
+  CALL(ucp_mem_map) CALL(ucp_mem_unmap) CALL(ucp_request_check_status) CALL(ucp_request_free)     \
+  CALL(ucp_worker_arm) CALL(ucp_worker_create) CALL(ucp_worker_destroy) CALL(ucp_worker_get_efd)  \
+  CALL(ucp_worker_progress) CALL(ucp_worker_query) CALL(ucp_worker_release_address)               \
+  CALL(ucp_worker_set_am_recv_handler) CALL(ucs_status_string)
+// clang-format on
+
+/// UCX, chosen and loaded at run time, because every release has the same SONAME and a process can
+/// hold only one. In order: a copy that is loaded already, $KVFERRY_UCX_DIR, a recent one of the
+/// system's, $KVFERRY_UCX_FALLBACK_DIR, and the one that this build was compiled against.
+class UcxLibrary {
+ public:
+  /// Throws std::runtime_error, saying what to install. Safe to call from any thread.
+  static const UcxLibrary& get();
+
+  // NOLINTNEXTLINE(bugprone-macro-parentheses): it declares the name.
+#define KVFERRY_DECLARE(call) decltype(&::call) call = nullptr;
+  KVFERRY_UCP_CALLS(KVFERRY_DECLARE)
+#undef KVFERRY_DECLARE
+
+  const std::string& path() const { return path_; }
+  const std::string& version() const { return version_; }
+  std::vector<UcxDevice> devices() const;
+
+  /// Throws std::runtime_error unless `status` is a success.
+  void check(ucs_status_t status, const char* doing) const;
+
+  /// UCX prints its complaints on standard output. From now on those of this thread go to our log
+  /// and into the next error instead, unless UCX_LOG_LEVEL is set.
+  static void capture_log_of_this_thread();
+
+ private:
+  UcxLibrary();
+
+  void* handle_;
+  std::string path_;
+  std::string version_;
+};
+
+}  // namespace kvferry::transport
