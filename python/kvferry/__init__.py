@@ -1,0 +1,31 @@
+"""Moves KV caches from prefill workers to decode workers."""
+
+from kvferry import _ucx
+from kvferry._cache import KvCache
+from kvferry._copy import check_indices, copy, gather, scatter
+from kvferry._native import __version__
+from kvferry._nodes import Coordinator, Receiver, Sender
+from kvferry._tensor import view
+from kvferry._transfer import LATER, ErrorCode, Incoming, Outgoing, Report, State, TransferError
+
+__all__ = [
+    "LATER",
+    "Coordinator",
+    "ErrorCode",
+    "Incoming",
+    "KvCache",
+    "Outgoing",
+    "Receiver",
+    "Report",
+    "Sender",
+    "State",
+    "TransferError",
+    "__version__",
+    "check_indices",
+    "copy",
+    "gather",
+    "scatter",
+    "view",
+]
+
+_ucx.offer_wheel_as_fallback()

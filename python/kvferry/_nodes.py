@@ -1,0 +1,283 @@
+"""The sender, the receiver and the coordinator."""
+
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar, Generic, TypeVar
+
+from kvferry import _native
+from kvferry._arguments import Slots, Stream, duration, flag, integer, payload_bytes, text, token_counts
+from kvferry._cache import KvCache
+from kvferry._lifetime import Lifetime
+from kvferry._transfer import LATER, Groups, Incoming, Later, Outgoing, Transfer
+
+_ANY_LOOPBACK_PORT = "127.0.0.1:0"
+_DEFAULT_TIMEOUT_S = 30.0
+
+_TransferT = TypeVar("_TransferT", bound=Transfer)
+_Self = TypeVar("_Self", bound="_Closing")
+
+
+def _token(token: str | None) -> str:
+    return "" if token is None else text("token", token)
+
+
+def _addresses(coordinator: str | Sequence[str]) -> str:
+    if isinstance(coordinator, list | tuple):
+        return ",".join(text("coordinator", address) for address in coordinator)
+    return text("coordinator", coordinator)
+
+
+class _Closing:
+    _lifetime: Lifetime
+
+    def close(self) -> None:
+        """Stops serving."""
+        self._lifetime.close()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Coordinator(_Closing):
+    """Pairs offers with reservations and records who holds which pages, on a thread of its own.
+
+    Args:
+        listen: `host:port` or `[v6]:port`. Port 0 takes a free one.
+        token, insecure: As for a sender or receiver.
+    """
+
+    def __init__(
+        self, listen: str = _ANY_LOOPBACK_PORT, *, token: str | None = None, insecure: bool = False
+    ) -> None:
+        self._handle = _native.Coordinator(
+            text("listen", listen), _token(token), flag("insecure", insecure)
+        )
+        self._lifetime = Lifetime(self._handle)
+
+    @property
+    def address(self) -> str:
+        """What to give to senders and receivers as `coordinator`."""
+        return self._handle.address
+
+
+class _Node(_Closing, Generic[_TransferT]):
+    _handle_type: ClassVar[type[_native.Sender | _native.Receiver]]
+    _transfer_type: type[_TransferT]
+    _handle: _native.Sender | _native.Receiver
+
+    def __init__(
+        self,
+        cache: KvCache | Mapping[str, KvCache],
+        coordinator: str | Sequence[str],
+        model: str = "",
+        *,
+        instance: str | None = None,
+        transport: str = "auto",
+        listen: str = _ANY_LOOPBACK_PORT,
+        lease: float = 5.0,
+        staging_bytes: int | None = None,
+        max_sms: int | None = None,
+        checksum: bool = False,
+        compression: str = "auto",
+        token: str | None = None,
+        insecure: bool = False,
+    ) -> None:
+        """
+        Args:
+            cache: One cache, or the caches of a hybrid model by group name.
+            coordinator: Its address, or those of it and its standbys. It need not be up yet.
+            model: Must be equal on both sides. Name the weights, not only the architecture.
+            instance: The name that the ranks of one replica share. Required when there are several.
+            transport: "ucx", "nccl", "mapped" (one machine), or "auto": mapped where that works,
+                else UCX.
+            listen: Where peers reach this node. Data travels through the same network interface.
+            lease: A peer that stays silent for this many seconds is lost.
+            staging_bytes: The most staging memory to take of each kind, host and GPU.
+            max_sms: The most multiprocessors that one gather or scatter occupies.
+            checksum: Checks every chunk from page to page. On if either side asks.
+            compression: Lossless. "on" if either side asks; else "off" if either does; "auto"
+                compresses where the link proves slower than the codec.
+            token: Authenticates and encrypts the control links. By default KVFERRY_TOKEN, or what
+                the file named by KVFERRY_TOKEN_FILE holds.
+            insecure: Allows listening beyond loopback without a token.
+        """
+        self._groups = Groups(cache)
+        self._check_caches()
+        options = _native.Options(
+            coordinator=_addresses(coordinator),
+            model=text("model", model),
+            instance="" if instance is None else text("instance", instance),
+            transport=text("transport", transport),
+            listen=text("listen", listen),
+            lease=duration("lease", lease),
+            staging_bytes=integer("staging_bytes", staging_bytes or 0, bits=63),
+            max_sms=integer("max_sms", max_sms or 0),
+            checksum=flag("checksum", checksum),
+            compression=text("compression", compression),
+            token=_token(token),
+            insecure=flag("insecure", insecure),
+        )
+        caches = {name: cache._native for name, cache in self._groups.caches.items()}
+        self._handle = self._handle_type(caches, options)
+        self._lifetime = Lifetime(self._handle, self._groups)
+        # The objects that `poll` may yet return. The lock hides a transfer until it is entered.
+        self._unreported: dict[_native.Transfer, _TransferT] = {}
+        self._lock = threading.RLock()
+        self._on_reported = _forget_in(weakref.ref(self))
+
+    def poll(self) -> list[_TransferT]:
+        """Transfers that have ended and that no `wait` or `poll` has reported."""
+        with self._lock:
+            return [
+                self._unreported.pop(native, None) or self._wrap(native)
+                for native in self._handle.poll()
+            ]
+
+    def cancel(self, request_id: str) -> None:
+        """Cancels a request on all ranks, even before this one has slots for it."""
+        self._handle.cancel(text("request_id", request_id))
+
+    def extend(self, request_id: str, seconds: float) -> None:
+        """Moves a request's deadline on all ranks to at least `seconds` from now."""
+        self._handle.extend(text("request_id", request_id), duration("seconds", seconds))
+
+    def close(self, drain: float = 0.0) -> None:
+        """Lets pending transfers run for up to `drain` seconds, cancels the rest and stops.
+
+        When it returns, no slot is claimed.
+        """
+        self._handle.close(duration("drain", drain))
+
+    def _check_caches(self) -> None:
+        """Raises ValueError if this side cannot work with its caches."""
+
+    def _wrap(self, native: _native.Transfer) -> _TransferT:
+        return self._transfer_type(native, self._groups, self._lifetime, self._on_reported)
+
+    def _track(self, native: _native.Transfer) -> _TransferT:
+        transfer = self._unreported[native] = self._wrap(native)
+        return transfer
+
+
+def _forget_in(node_ref: "weakref.ref[_Node[_TransferT]]") -> Callable[[_native.Transfer], None]:
+    """Refers to the node weakly, so that dropping it and its transfers closes it at once."""
+
+    def forget(native: _native.Transfer) -> None:
+        if (node := node_ref()) is not None:
+            with node._lock:
+                node._unreported.pop(native, None)
+
+    return forget
+
+
+class Sender(_Node[Outgoing]):
+    """The sending side of one prefill rank. Calls return at once, from any thread."""
+
+    _handle_type = _native.Sender
+    _transfer_type = Outgoing
+    _handle: _native.Sender
+
+    def send(
+        self,
+        request_id: str,
+        slots: Slots | dict[str, Slots],
+        *,
+        timeout: float = _DEFAULT_TIMEOUT_S,
+        payload: bytes | None = None,
+        stream: Stream | None = None,
+    ) -> Outgoing:
+        """Offers a whole request.
+
+        Args:
+            slots: One per token, negative where this side lacks the token. With groups, a dict.
+            timeout: Seconds after which the transfer fails.
+            payload: Up to 1 MiB of opaque bytes for the receivers.
+            stream: The slots are read after the work now queued on it. By default, torch's current
+                stream, or else the default stream. Host memory must be ready at the call.
+        """
+        with self._lock:
+            return self._track(
+                self._handle.send(
+                    text("request_id", request_id),
+                    slots,
+                    duration("timeout", timeout),
+                    self._groups.stream_handle(stream),
+                    payload_bytes(payload),
+                )
+            )
+
+    def open(
+        self,
+        request_id: str,
+        num_tokens: int | Mapping[str, int] | None = None,
+        *,
+        timeout: float = _DEFAULT_TIMEOUT_S,
+        payload: bytes | Later | None = None,
+    ) -> Outgoing:
+        """Offers a request whose contents follow through `Outgoing.push`.
+
+        Args:
+            num_tokens: One figure, or one per group. None adopts the receivers' count.
+            timeout: Seconds after which the transfer fails.
+            payload: As in `send`, or `LATER` to give it to `Outgoing.finish`.
+        """
+        with self._lock:
+            return self._track(
+                self._handle.open(
+                    text("request_id", request_id),
+                    None if num_tokens is None else token_counts("num_tokens", num_tokens),
+                    duration("timeout", timeout),
+                    None if payload is LATER else payload_bytes(payload),
+                    payload is LATER,
+                )
+            )
+
+
+class Receiver(_Node[Incoming]):
+    """The receiving side of one decode rank. Calls return at once, from any thread."""
+
+    _handle_type = _native.Receiver
+    _transfer_type = Incoming
+    _handle: _native.Receiver
+
+    def receive(
+        self,
+        request_id: str,
+        slots: Slots | dict[str, Slots],
+        *,
+        skip_tokens: int | Mapping[str, int] = 0,
+        timeout: float = _DEFAULT_TIMEOUT_S,
+        stream: Stream | None = None,
+    ) -> Incoming:
+        """Reserves slots for a request.
+
+        Args:
+            slots: One per token of the whole prompt, negative where the token is not wanted. With
+                groups, a dict.
+            skip_tokens: Leading tokens that this side already holds. One figure, or one per group.
+            timeout: Seconds after which the transfer fails.
+            stream: The slots are written after the work now queued on it. By default, torch's
+                current stream, or else the default stream. Host memory must be ready at the call.
+        """
+        with self._lock:
+            return self._track(
+                self._handle.receive(
+                    text("request_id", request_id),
+                    slots,
+                    token_counts("skip_tokens", skip_tokens),
+                    duration("timeout", timeout),
+                    self._groups.stream_handle(stream),
+                )
+            )
+
+    def _check_caches(self) -> None:
+        for name, cache in self._groups.caches.items():
+            if cache._read_only:
+                raise ValueError(
+                    f"a receiver writes to its cache, but a tensor of {name!r} is read-only "
+                    "or broadcast"
+                )

@@ -1,0 +1,230 @@
+"""One rank's part in the hand-over of one request."""
+
+import dataclasses
+import enum
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Final
+
+from kvferry import _native
+from kvferry._arguments import Slots, Stream, duration, integer, payload_bytes, stream_handle, text
+from kvferry._cache import KvCache
+from kvferry._lifetime import Lifetime
+
+# How long the main thread waits before it lets signal handlers run.
+_SIGNAL_INTERVAL_S = 0.05
+
+
+class State(enum.Enum):
+    """A transfer leaves PENDING exactly once. From then on the engine does not touch its slots."""
+
+    PENDING = "pending"
+    DONE = "done"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+class ErrorCode(enum.Enum):
+    """Why a transfer did not end as done."""
+
+    CANCELLED = "cancelled"
+    TIMEOUT = "timeout"
+    MISMATCH = "mismatch"
+    MISSING = "missing"
+    DUPLICATE = "duplicate"
+    PEER_LOST = "peer_lost"
+    UNREACHABLE = "unreachable"
+    REFUSED = "refused"
+    TRANSPORT = "transport"
+    PROTOCOL = "protocol"
+    CORRUPT = "corrupt"
+
+
+class TransferError(RuntimeError):
+    """The end of a transfer that failed or was cancelled."""
+
+    __module__ = "kvferry"
+
+    def __init__(self, code: ErrorCode, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.code, str(self))
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What a transfer moved on this rank."""
+
+    path: str
+    """What carried the bytes, such as "ucx/tcp". Empty if none moved."""
+    payload_bytes: int
+    """Bytes of the cache."""
+    wire_bytes: int
+    """Bytes given to the transport, padding included."""
+    seconds: float
+    """From the call that started the transfer to its end."""
+
+
+class Later(enum.Enum):
+    LATER = enum.auto()
+
+
+LATER: Final = Later.LATER
+"""As the payload of `Sender.open`: it will be given to `Outgoing.finish`."""
+
+
+class Groups:
+    """The caches of a sender or a receiver by group name. A lone cache is the group "kv"."""
+
+    def __init__(self, given: KvCache | Mapping[str, KvCache]) -> None:
+        self.lone = not isinstance(given, Mapping)
+        self.caches = dict(given) if isinstance(given, Mapping) else {"kv": given}
+        for name, cache in self.caches.items():
+            text("a group name", name)
+            if not isinstance(cache, KvCache):
+                raise TypeError(f"expected a KvCache, not {type(cache).__name__}")
+        self._cuda_index = max((cache._cuda_index for cache in self.caches.values()), default=-1)
+
+    def stream_handle(self, stream: Stream | None, group: str | None = None) -> int:
+        cache = None if group is None else self.caches.get(group)
+        return stream_handle(stream, self._cuda_index if cache is None else cache._cuda_index)
+
+
+class Transfer:
+    """Keeps its sender or receiver running. Dropping it cancels nothing. Safe from any thread."""
+
+    _handle: _native.Transfer
+
+    def __init__(
+        self,
+        native: _native.Transfer,
+        groups: Groups,
+        lifetime: Lifetime,
+        on_reported: Callable[[_native.Transfer], None],
+    ) -> None:
+        self._handle = native
+        self._groups = groups
+        self._lifetime = lifetime
+        self._on_reported = on_reported
+
+    @property
+    def request_id(self) -> str:
+        return self._handle.request_id
+
+    @property
+    def state(self) -> State:
+        """Never blocks."""
+        return State(self._handle.state)
+
+    @property
+    def error(self) -> TransferError | None:
+        """Set once the transfer has failed or been cancelled."""
+        error = self._handle.error
+        return None if error is None else TransferError(ErrorCode(error[0]), error[1])
+
+    @property
+    def report(self) -> Report:
+        """Empty until the transfer has ended."""
+        return Report(*self._handle.report)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Returns when the transfer is done.
+
+        Raises:
+            TransferError: It failed or was cancelled.
+            TimeoutError: It is still pending after `timeout` seconds, with its slots claimed.
+        """
+        done = _interruptibly(self._handle.wait, timeout)
+        self._on_reported(self._handle)
+        if not done:
+            raise self._failure()
+
+    def cancel(self, wait: bool = False) -> None:
+        """Ends the transfer on all ranks. With `wait`, returns when the slots are free."""
+        self._handle.cancel(bool(wait))
+
+    def __repr__(self) -> str:
+        return f"<kvferry.{type(self).__name__} {self.request_id!r} {self.state.value}>"
+
+    def _failure(self) -> TransferError:
+        error = self.error
+        assert error is not None
+        return error
+
+
+class Outgoing(Transfer):
+    """A transfer on the sending side. DONE means that this rank's part is no longer needed."""
+
+    _handle: _native.Outgoing
+
+    @property
+    def skip_tokens(self) -> int | dict[str, int] | None:
+        """How many leading tokens none of this rank's receivers wants; with groups, by group.
+
+        None until they have all reserved.
+        """
+        counts = self._handle.skip_tokens
+        return counts["kv"] if counts is not None and self._groups.lone else counts
+
+    def push(
+        self,
+        slots: Slots,
+        first_token: int = 0,
+        layers: Iterable[int] | None = None,
+        *,
+        group: str | None = None,
+        stream: Stream | None = None,
+    ) -> None:
+        """Offers some tokens of some layers, in any order. Does nothing after the end.
+
+        Args:
+            first_token: The position in the request of the first slot's token.
+            layers: Global layer numbers. By default, all that the group has on this rank.
+            group: Required when there are several.
+            stream: The slots are read after the work now queued on it.
+        """
+        self._handle.push(
+            slots,
+            integer("first_token", first_token, bits=63),
+            None if layers is None else [integer("a layer", layer) for layer in layers],
+            None if group is None else text("group", group),
+            self._groups.stream_handle(stream, group),
+        )
+
+    def finish(self, payload: bytes | None = None) -> None:
+        """Ends the pushes: the transfer fails if anything wanted is missing."""
+        self._handle.finish(payload_bytes(payload))
+
+
+class Incoming(Transfer):
+    """A transfer on the receiving side. DONE means that every wanted byte is right."""
+
+    _handle: _native.Incoming
+
+    @property
+    def payload(self) -> bytes | None:
+        """The senders' payload, once the transfer is done."""
+        return self._handle.payload
+
+    def wait_layer(self, layer: int, timeout: float | None = None) -> None:
+        """Returns when a layer, by its global number, has arrived. Raises as `wait` does."""
+        number = integer("layer", layer)
+        if not _interruptibly(lambda limit: self._handle.wait_layer(number, limit), timeout):
+            raise self._failure()
+
+
+def _interruptibly(wait: Callable[[float | None], bool], timeout: float | None) -> bool:
+    """Calls `wait(timeout)`, in steps on the main thread, so that Ctrl-C gets through."""
+    left = math.inf if timeout is None else duration("timeout", timeout)
+    if threading.current_thread() is threading.main_thread():
+        deadline = time.monotonic() + left
+        while left > _SIGNAL_INTERVAL_S:
+            try:
+                return wait(_SIGNAL_INTERVAL_S)
+            except TimeoutError:
+                left = max(0.0, deadline - time.monotonic())
+    return wait(None if left == math.inf else left)

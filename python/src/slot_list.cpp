@@ -1,0 +1,106 @@
+#include "slot_list.h"
+
+#include <span>
+#include <stdexcept>
+#include <string>
+
+namespace kvferry::python {
+namespace {
+
+// Far above what a transfer takes. It keeps a mistaken range from filling the memory first.
+constexpr Py_ssize_t kMaxRange = Py_ssize_t{1} << 27;
+
+std::string type_of(nb::handle object) { return nb::inst_name(object).c_str(); }
+
+int64_t read_slot(nb::handle item) {
+  if (!PyLong_CheckExact(item.ptr()) && (PyBool_Check(item.ptr()) || !PyIndex_Check(item.ptr()))) {
+    throw std::invalid_argument("slots must be integers, not " + type_of(item));
+  }
+  int overflow = 0;
+  const int64_t slot = PyLong_AsLongAndOverflow(item.ptr(), &overflow);
+  if (overflow != 0) throw std::invalid_argument("a slot is out of range: it exceeds 64 bits");
+  if (slot == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
+  return slot;
+}
+
+std::vector<int64_t> read_range(nb::handle range) {
+  const Py_ssize_t size = PyObject_Length(range.ptr());
+  if (size < 0 || size > kMaxRange) {
+    PyErr_Clear();
+    throw std::invalid_argument("slots: a range may hold at most " + std::to_string(kMaxRange));
+  }
+  std::vector<int64_t> slots(size);
+  if (slots.empty()) return slots;
+  // With both ends in range, so is everything between them.
+  read_slot(range[nb::int_(-1)]);
+  auto slot = static_cast<uint64_t>(read_slot(range.attr("start")));
+  const auto step = static_cast<uint64_t>(read_slot(range.attr("step")));
+  for (int64_t& entry : slots) {
+    entry = static_cast<int64_t>(slot);
+    slot += step;
+  }
+  return slots;
+}
+
+std::vector<int64_t> read_sequence(nb::handle sequence) {
+  const nb::object items = nb::steal(PySequence_Fast(sequence.ptr(), "slots must be a sequence"));
+  if (!items.is_valid()) throw nb::python_error();
+  const Py_ssize_t size = PySequence_Fast_GET_SIZE(items.ptr());
+  std::vector<int64_t> slots(size);
+  for (Py_ssize_t i = 0; i < size; ++i) {
+    PyObject* item = PySequence_Fast_GET_ITEM(items.ptr(), i);
+    if (PyLong_CheckExact(item)) {
+      slots[i] = read_slot(item);
+      continue;
+    }
+    // This runs the item's __index__, during which any code may change the list.
+    slots[i] = read_slot(nb::borrow(item));
+    if (PySequence_Fast_GET_SIZE(items.ptr()) != size) {
+      throw std::invalid_argument("slots changed size during the call");
+    }
+  }
+  return slots;
+}
+
+}  // namespace
+
+template <typename Integer>
+void SlotList::read_array() {
+  const auto* data = static_cast<const Integer*>(array_.data());
+  const int64_t stride = array_.stride(0);
+  if (stride == 1) {
+    slots_ = std::span(data, array_.size());
+    return;
+  }
+  copy_.resize(array_.size());
+  for (size_t i = 0; i < copy_.size(); ++i) copy_[i] = data[static_cast<int64_t>(i) * stride];
+  slots_ = copy_;
+}
+
+SlotList::SlotList(nb::handle slots) {
+  if (nb::try_cast(slots, array_, /*convert=*/false)) {
+    if (array_.device_type() != nb::device::cpu::value &&
+        array_.device_type() != nb::device::cuda_host::value) {
+      throw std::invalid_argument("slots must be in host memory, not on a GPU");
+    }
+    if (array_.ndim() != 1) {
+      throw std::invalid_argument("slots must have one dimension, not " +
+                                  std::to_string(array_.ndim()));
+    }
+    if (array_.dtype() == nb::dtype<int64_t>()) {
+      read_array<int64_t>();
+    } else if (array_.dtype() == nb::dtype<int32_t>()) {
+      read_array<int32_t>();
+    } else if (array_.size() != 0) {
+      throw std::invalid_argument("an array of slots must have dtype int32 or int64");
+    }
+    return;
+  }
+  if (PySequence_Check(slots.ptr()) == 0) {
+    throw std::invalid_argument("slots must be a list, a range or an array, not " + type_of(slots));
+  }
+  copy_ = PyRange_Check(slots.ptr()) ? read_range(slots) : read_sequence(slots);
+  slots_ = copy_;
+}
+
+}  // namespace kvferry::python

@@ -1,0 +1,63 @@
+"""The example program and the samples in the docs."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+import kvferry as kf
+from shapes import DOCS
+
+EXAMPLE = DOCS.parent / "examples" / "prefill_decode.py"
+UNLIKE_SIDES = [
+    *("--prefill-tp", "3", "--prefill-axes", "layer kv page token head dim"),
+    *("--decode-tp", "2", "--decode-axes", "page head layer kv token dim"),
+    *("--prefill-page-size", "16", "--decode-page-size", "5"),
+]
+
+
+def run_example(*arguments):
+    """Checks that the transfer makes the difference, and returns what was decoded."""
+    result = subprocess.run(
+        [sys.executable, EXAMPLE, *arguments],
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=230,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    lines = dict(re.findall(r"^([a-z ]+): +(.*)$", result.stdout, re.MULTILINE))
+    assert lines["with transfer"] == lines["undivided"] != lines["without transfer"]
+    return lines["with transfer"]
+
+
+@pytest.mark.download
+def test_a_real_model_decodes_the_same_tokens_between_unlike_sides():
+    assert "Marigold" in run_example("--device", "cpu", *UNLIKE_SIDES)
+
+
+def test_a_random_model_decodes_the_same_tokens(device):
+    run_example("--model", "random", "--device", device, *(UNLIKE_SIDES if device != "cpu" else []))
+
+
+def test_the_python_samples_of_the_api_page_run():
+    samples = re.findall(r"```python\n(.*?)```", (DOCS / "api.md").read_text(), re.DOTALL)
+    assert len(samples) >= 3
+    names = {}
+    exec(compile("\n".join(samples), "api.md", "exec"), names)
+    for node in ("sender", "receiver", "coordinator"):
+        names[node].close()
+
+
+def test_the_error_codes_are_those_of_the_header_and_the_docs():
+    header = (DOCS.parent / "include" / "kvferry" / "error.h").read_text()
+    names = [code.name for code in kf.ErrorCode]
+    assert re.findall(r"k(\w+) = \d", header) == [name.title().replace("_", "") for name in names]
+    assert re.findall(r"^\| `([A-Z_]+)` \|", (DOCS / "api.md").read_text(), re.MULTILINE) == names
+
+
+def test_the_package_carries_the_command():
+    command = [sys.executable, "-m", "kvferry", "--version"]
+    assert kf.__version__ in subprocess.check_output(command, text=True, timeout=60)
