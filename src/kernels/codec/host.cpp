@@ -139,6 +139,20 @@ uint32_t write_coded(const BlockCoder& coder, Element element, const std::byte* 
   return bytes;
 }
 
+/// Returns the length of the record.
+uint32_t write_raw(const std::byte* block, uint32_t bytes, const UpcomingLines& upcoming,
+                   std::byte* record) {
+  if (bytes < kBlockBytes) {
+    copy_units(record, block, padded(bytes));
+    return padded(bytes);
+  }
+  for (size_t line = 0; line < kBlockLines; ++line) {
+    prefetch(upcoming[line]);
+    std::memcpy(record + line * kLineBytes, block + line * kLineBytes, kLineBytes);
+  }
+  return kBlockBytes;
+}
+
 /// The tail is copied first, so that codes which claim too many escapes read the scratch alone.
 bool read_coded(const BlockCoder& coder, Element element, std::span<const std::byte> record,
                 Scratch& scratch) {
@@ -167,19 +181,13 @@ Records write_records(const BlockWalk& walk, bool checksum, bool compress, const
   walk.for_each_block([&](const Block& block, uint32_t index, const Block& ahead) {
     walk.list_lines(ahead, scratch.upcoming);
     const std::byte* const rows = walk.gather(block, scratch.block);
-    if (checksum) records.checksum_terms += block_term(coder.sum(rows), index);
-
     const Element element = block.piece->element;
     uint32_t bytes = 0;
     if (compress && coding_of(element).covers(block.bytes())) {
       bytes = write_coded(coder, element, rows, scratch, out + records.bytes);
-    } else {
-      for (const uintptr_t line : scratch.upcoming) prefetch(line);
     }
-    if (bytes == 0) {
-      bytes = padded(block.bytes());
-      std::memcpy(out + records.bytes, rows, bytes);
-    }
+    if (bytes == 0) bytes = write_raw(rows, block.bytes(), scratch.upcoming, out + records.bytes);
+    if (checksum) records.checksum_terms += block_term(coder.sum(rows), index);
     records.bytes += bytes;
     if (compress) records.ends[index] = records.bytes;
     return true;
