@@ -17,6 +17,7 @@ struct CoordinatorOptions {
   /// As in Options.
   std::string token = {};
   bool insecure = false;
+  std::string metrics = {};
 };
 
 /// Pairs offers with reservations and records who holds which pages, on a thread of its own. No

@@ -42,6 +42,8 @@ struct Options {
   std::string token = {};
   /// Allows listening beyond loopback without a token.
   bool insecure = false;
+  /// Where to serve /metrics and /healthz over HTTP, to anyone who can reach it. Empty is nowhere.
+  std::string metrics = {};
 };
 
 }  // namespace kvferry

@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "cli/bench/settings.h"
 #include "kvferry/coordinator.h"
@@ -15,10 +16,21 @@ struct StatusOptions {
   std::optional<std::string> request_id;
   double timeout_s = 5;
   bool json = false;
+  /// Empty for what the environment says.
+  std::string token;
+  bool watch = false;
+};
+
+struct ServeOptions {
+  CoordinatorOptions coordinator;
+  /// With any, it serves only while it holds the election of that name.
+  std::vector<std::string> etcd;
+  std::string election = "kvferry";
+  double etcd_lease_s = 3;
 };
 
 /// Serves until SIGINT or SIGTERM.
-void run_coordinator(const CoordinatorOptions& options);
+void run_coordinator(const ServeOptions& options);
 void run_status(const StatusOptions& options);
 void run_demo(const bench::Settings& settings);
 void run_bench(const bench::Settings& settings);

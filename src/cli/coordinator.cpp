@@ -6,7 +6,7 @@
 
 namespace kvferry::cli {
 
-void run_coordinator(const CoordinatorOptions& options) {
+void run_coordinator(const ServeOptions& options) {
   // Blocked before the coordinator's thread starts, which inherits the mask: only sigwait sees
   // them.
   sigset_t stop_signals;
@@ -17,7 +17,7 @@ void run_coordinator(const CoordinatorOptions& options) {
     throw std::system_error(error, std::generic_category(), "pthread_sigmask");
   }
 
-  Coordinator coordinator(options);
+  Coordinator coordinator(options.coordinator);
   write(stdout, "listening on " + coordinator.address() + '\n');
   int received = 0;
   if (const int error = sigwait(&stop_signals, &received)) {

@@ -9,6 +9,7 @@
 #include "cli/commands.h"
 #include "core/limits.h"
 #include "core/text.h"
+#include "transport/token.h"
 
 namespace kvferry::cli {
 namespace {
@@ -115,12 +116,43 @@ void add_bench(CLI::App& app, bench::Settings& settings) {
   });
 }
 
-void add_coordinator(CLI::App& app, CoordinatorOptions& options) {
+/// Never the token itself, which every user of the machine could read in the command line.
+void add_token_file(CLI::App& command, std::string& token) {
+  command
+      .add_option_function<std::string>(
+          "--token-file",
+          [&](const std::string& path) { token = transport::read_token_file(path); },
+          "The fleet's token (default: KVFERRY_TOKEN, or the file that KVFERRY_TOKEN_FILE names)")
+      ->type_name("FILE");
+}
+
+void add_coordinator(CLI::App& app, ServeOptions& options) {
   CLI::App& command =
       *app.add_subcommand("coordinator", "Pair offers with reservations until SIGINT or SIGTERM");
-  command.add_option("--listen", options.listen, "Port 0 takes a free one")
+  command.add_option("--listen", options.coordinator.listen, "Port 0 takes a free one")
       ->type_name("HOST:PORT")
       ->capture_default_str();
+  add_token_file(command, options.coordinator.token);
+  command.add_flag("--insecure", options.coordinator.insecure,
+                   "Listen beyond loopback without a token");
+  command
+      .add_option("--metrics", options.coordinator.metrics, "Serve /metrics and /healthz over HTTP")
+      ->type_name("HOST:PORT");
+  CLI::Option* etcd =
+      command
+          .add_option("--etcd", options.etcd, "Stand by until elected through this etcd cluster")
+          ->type_name("URL")
+          ->delimiter(',');
+  command
+      .add_option("--election", options.election, "The name that one fleet's coordinators share")
+      ->capture_default_str()
+      ->needs(etcd);
+  command
+      .add_option("--etcd-lease", options.etcd_lease_s, "How long a silent leader keeps its place")
+      ->type_name("SECONDS")
+      ->capture_default_str()
+      ->check(CLI::Range(1.0, 3600.0).description(""))
+      ->needs(etcd);
   command.callback([&] { run_coordinator(options); });
 }
 
@@ -136,7 +168,10 @@ void add_status(CLI::App& app, StatusOptions& options) {
           "Show one request, with all its pages")
       ->type_name("ID");
   add_timeout(command, options.timeout_s, "How long to wait for the answer");
-  command.add_flag("--json", options.json, "Write JSON");
+  add_token_file(command, options.token);
+  CLI::Option* json = command.add_flag("--json", options.json, "Write JSON");
+  command.add_flag("--watch", options.watch, "Keep the table up to date until interrupted")
+      ->excludes(json);
   command.callback([&] { run_status(options); });
 }
 
@@ -151,7 +186,7 @@ int run_command_line(int argc, char** argv) {
   app.require_subcommand(0, 1);
 
   bench::Settings settings;
-  CoordinatorOptions coordinator;
+  ServeOptions coordinator;
   StatusOptions status;
   add_demo(app, settings);
   add_bench(app, settings);

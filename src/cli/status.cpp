@@ -86,7 +86,7 @@ std::string format_requests(const core::Status& status, size_t max_runs) {
 
 void run_status(const StatusOptions& options) {
   const core::Status status = coordinator::query_status(options.coordinator, options.request_id,
-                                                        Seconds(options.timeout_s));
+                                                        Seconds(options.timeout_s), options.token);
   if (options.request_id && status.requests.empty()) {
     throw std::runtime_error(
         fmt::format("the coordinator knows no request {}: none was made, or it ended long ago",
