@@ -4,9 +4,13 @@
 
 #include "kernels/copy.h"
 
-// The two back ends of the copy. Everything but their tests goes through copy.h.
+// The two back ends. Everything but their tests goes through copy.h, move.h, store.h and indices.h.
 
 namespace kvferry::kernels {
+
+struct Expansion;
+struct Move;
+struct Store;
 
 namespace cpu {
 
@@ -29,6 +33,13 @@ namespace cuda {
 void load_copy();
 
 void run(const Copy& copy, const Executor& executor);
+void run(const Move& move, const Executor& executor);
+void run(const Store& store, const Executor& executor);
+void run(const Expansion& expansion, const Executor& executor);
+
+/// On the current GPU.
+uint32_t* out_of_range_flag();
+bool take_out_of_range(Stream stream);
 
 }  // namespace cuda
 

@@ -3,7 +3,7 @@
 
 #include "kernels/backends.h"
 #include "kernels/copy_kernel.cuh"
-#include "kernels/cuda_check.h"
+#include "kernels/launch.cuh"
 
 namespace kvferry::kernels::cuda {
 namespace {
@@ -17,14 +17,6 @@ static_assert(sizeof(LargeLaunch) <= 4096, "the most that every toolkit allows a
 
 constexpr int kBlockThreads = 128;
 constexpr int64_t kMaxTiles = kMaxSlots;
-
-__device__ uint32_t out_of_range;
-
-uint32_t* out_of_range_flag() {
-  void* address = nullptr;
-  check(cudaGetSymbolAddress(&address, out_of_range), "loading the kernels");
-  return static_cast<uint32_t*>(address);
-}
 
 /// Fills launches with stacks, and sends each off when it is full.
 template <class Launch>
@@ -81,10 +73,7 @@ class LaunchBuilder {
     int64_t blocks = divide_up(launch_.tiles, threads / kWarpSize);
     if (budgeted) blocks = std::min<int64_t>(blocks, executor_.max_sms);
 
-    void* parameters[] = {&launch_};
-    check(cudaLaunchKernel(copy_tiles<Launch>, static_cast<unsigned>(blocks), threads, parameters,
-                           0, executor_.stream),
-          "launching a copy");
+    launch_kernel(copy_tiles<Launch>, dim3(blocks), threads, launch_, executor_.stream);
     launch_.tiles = stacks_ = addresses_ = 0;
   }
 
