@@ -1,0 +1,225 @@
+#include "ops/cache_copy.h"
+
+#include <algorithm>
+#include <iterator>
+#include <numeric>
+
+#include "core/pool.h"
+#include "core/require.h"
+#include "core/text.h"
+#include "kernels/indices.h"
+#include "ops/listed_copy.h"
+
+namespace kvferry {
+namespace ops {
+namespace {
+
+/// One side of a copy. Staging has no cache, and its slots are the tokens' numbers.
+struct End {
+  Device device;
+  const KvCache* cache = nullptr;
+  PlacedSlots slots = {};
+  const char* slots_name = "slots";
+
+  bool has_gpu_slots() const { return slots.device.is_cuda(); }
+
+  std::vector<int32_t> host_slots(size_t tokens) const {
+    if (cache != nullptr) return core::Pool::of(*cache).checked(slots.slots);
+    std::vector<int32_t> numbers(tokens);
+    std::iota(numbers.begin(), numbers.end(), 0);
+    return numbers;
+  }
+
+  kernels::SlotList list_at(Site& site) const {
+    if (cache == nullptr) return {};
+    const auto capacity = static_cast<int32_t>(cache->num_slots());
+    if (has_gpu_slots()) return {{slots.slots.data(), 1, slots.slots.is_int64()}, capacity};
+    const std::vector<int32_t> checked = host_slots(slots.slots.size());
+    return {{site.upload(checked.data(), std::ssize(checked) * sizeof(int32_t), slots_name)}};
+  }
+};
+
+Crossing crossing_of(std::span<const kernels::PlanePair> pairs, Device source, Device destination) {
+  KVFERRY_REQUIRE(!source.is_cuda() || !destination.is_cuda() || source == destination,
+                  "the source is on {}, but the destination is on {}", to_string(source),
+                  to_string(destination));
+  const auto memory = [&](Device device, Plane kernels::PlanePair::*side) {
+    const auto is_pinned = [side](const kernels::PlanePair& pair) {
+      return kernels::is_gpu_addressable((pair.*side).base);
+    };
+    return Memory{device, source != destination && !device.is_cuda() &&
+                              std::all_of(pairs.begin(), pairs.end(), is_pinned)};
+  };
+  return {.source = memory(source, &kernels::PlanePair::source),
+          .destination = memory(destination, &kernels::PlanePair::destination),
+          .stacks = kernels::stack_up(pairs)};
+}
+
+void require_disjoint(std::vector<int32_t> read, std::span<const int32_t> written) {
+  std::sort(read.begin(), read.end());
+  for (const int32_t slot : written) {
+    KVFERRY_REQUIRE(slot < 0 || !std::binary_search(read.begin(), read.end(), slot),
+                    "slot {} is in both src_slots and dst_slots of one pool", slot);
+  }
+}
+
+void copy_planes(std::span<const kernels::PlanePair> pairs, const End& source,
+                 const End& destination, size_t tokens, const CopyOptions& options) {
+  require_in_range("max_sms", options.max_sms, 0);
+  require_in_range("the number of slots", static_cast<int64_t>(tokens), 0);
+  if (tokens == 0) return;
+  const Crossing crossing = crossing_of(pairs, source.device, destination.device);
+  const CurrentStream stream = [&](Device) { return options.stream; };
+
+  if (!source.has_gpu_slots() && !destination.has_gpu_slots()) {
+    const std::vector<int32_t> from = source.host_slots(tokens);
+    const std::vector<int32_t> to = destination.host_slots(tokens);
+    const auto in_place = [](const kernels::PlanePair& pair) {
+      return pair.source.base == pair.destination.base;
+    };
+    if (std::any_of(pairs.begin(), pairs.end(), in_place)) require_disjoint(from, to);
+    crossing.run(stream, from, to, options.max_sms, source.slots_name);
+    return;
+  }
+
+  for (const End* end : {&source, &destination}) {
+    KVFERRY_REQUIRE(
+        !end->has_gpu_slots() || (crossing.is_direct() && end->slots.device == crossing.device()),
+        "{} is on {}, so one side must be there too, and the other there or pinned",
+        end->slots_name, to_string(end->slots.device));
+  }
+  Site site(stream, crossing.device());
+  site.limit_sms(options.max_sms);
+  crossing.run(site, {source.list_at(site), destination.list_at(site)},
+               static_cast<int64_t>(tokens));
+}
+
+const Part& matching_part(const Part& part, const CacheLayout& destination) {
+  const auto found = std::find_if(destination.parts.begin(), destination.parts.end(),
+                                  [&](const Part& other) { return other.name == part.name; });
+  const std::string name = core::quote(part.name);
+  KVFERRY_REQUIRE(found != destination.parts.end(), "src has the part {}, but dst does not", name);
+  const auto require_same = [&](const char* field, const auto& in_src, const auto& in_dst) {
+    KVFERRY_REQUIRE(in_src == in_dst, "{} of part {} differs: src has {}, dst has {}", field, name,
+                    in_src, in_dst);
+  };
+  require_same("dtype", part.dtype, found->dtype);
+  require_same("head_bytes", part.head_bytes, found->head_bytes);
+  require_same("heads", part.heads, found->heads);
+  require_same("the number of layers", part.planes.size(), found->planes.size());
+  return *found;
+}
+
+PlacedSlots placed(Slots slots) { return {slots, kernels::device_holding(slots.data())}; }
+
+Staging placed(std::span<const std::byte> staging) {
+  return {staging.data(), staging.size(), kernels::device_holding(staging.data())};
+}
+
+}  // namespace
+
+void copy_staged(Direction direction, const KvCache& cache, const PlacedSlots& slots,
+                 const Staging& staging, const CopyOptions& options) {
+  const bool gathers = direction == Direction::kGather;
+  const size_t tokens = slots.slots.size();
+  KVFERRY_REQUIRE(staging.bytes >= staging_bytes(cache, tokens),
+                  "{} has {} bytes, but {} tokens of this cache take {}",
+                  gathers ? "out" : "staging", staging.bytes, tokens, staging_bytes(cache, tokens));
+
+  struct LayerPart {
+    int layer;
+    const Part* part;
+    const Plane* plane;
+  };
+  std::vector<LayerPart> order;
+  for (const Part& part : cache.layout().parts) {
+    for (const auto& [layer, plane] : part.planes) order.push_back({layer, &part, &plane});
+  }
+  std::sort(order.begin(), order.end(), [](const LayerPart& a, const LayerPart& b) {
+    return std::tie(a.layer, a.part) < std::tie(b.layer, b.part);
+  });
+
+  std::vector<kernels::PlanePair> pairs;
+  pairs.reserve(order.size());
+  auto* next = const_cast<std::byte*>(staging.data);
+  for (const auto& [layer, part, plane] : order) {
+    const int64_t row_bytes = part->heads * part->head_bytes;
+    const Plane dense{next, row_bytes, 0, part->head_bytes};
+    pairs.push_back(
+        gathers
+            ? kernels::PlanePair{*plane, dense, part->page_size, 1, part->head_bytes, part->heads}
+            : kernels::PlanePair{dense, *plane, 1, part->page_size, part->head_bytes, part->heads});
+    next += tokens * row_bytes;
+  }
+  const End paged{cache.layout().device, &cache, slots};
+  const End flat{staging.device};
+  copy_planes(pairs, gathers ? paged : flat, gathers ? flat : paged, tokens, options);
+}
+
+void copy_between(const KvCache& src, const PlacedSlots& src_slots, const KvCache& dst,
+                  const PlacedSlots& dst_slots, const CopyOptions& options) {
+  const CacheLayout& from = src.layout();
+  const CacheLayout& to = dst.layout();
+  KVFERRY_REQUIRE(src_slots.slots.size() == dst_slots.slots.size(),
+                  "src_slots has {} entries, but dst_slots has {}", src_slots.slots.size(),
+                  dst_slots.slots.size());
+  KVFERRY_REQUIRE(from.format == to.format, "format differs: src has {}, dst has {}",
+                  core::quote(from.format), core::quote(to.format));
+  KVFERRY_REQUIRE(from.parts.size() == to.parts.size(), "src has {} parts, but dst has {}",
+                  from.parts.size(), to.parts.size());
+
+  std::vector<kernels::PlanePair> pairs;
+  for (const Part& part : from.parts) {
+    const Part& other = matching_part(part, to);
+    for (const auto& [layer, plane] : part.planes) {
+      const auto target = other.planes.find(layer);
+      KVFERRY_REQUIRE(target != other.planes.end(), "src has layer {} of part {}, but dst does not",
+                      layer, core::quote(part.name));
+      pairs.push_back(
+          {plane, target->second, part.page_size, other.page_size, part.head_bytes, part.heads});
+    }
+  }
+  copy_planes(pairs, {from.device, &src, src_slots, "src_slots"},
+              {to.device, &dst, dst_slots, "dst_slots"}, src_slots.slots.size(), options);
+}
+
+}  // namespace ops
+
+size_t staging_bytes(const KvCache& cache, size_t tokens) {
+  size_t token_bytes = 0;
+  for (const Part& part : cache.layout().parts) {
+    token_bytes += part.planes.size() * part.heads * part.head_bytes;
+  }
+  size_t bytes = 0;
+  KVFERRY_REQUIRE(!__builtin_mul_overflow(token_bytes, tokens, &bytes),
+                  "{} tokens of this cache take more bytes than 64 bits can count", tokens);
+  return bytes;
+}
+
+void gather(const KvCache& cache, Slots slots, std::span<std::byte> out,
+            const CopyOptions& options) {
+  ops::copy_staged(ops::Direction::kGather, cache, ops::placed(slots), ops::placed(out), options);
+}
+
+void scatter(std::span<const std::byte> staging, const KvCache& cache, Slots slots,
+             const CopyOptions& options) {
+  ops::copy_staged(ops::Direction::kScatter, cache, ops::placed(slots), ops::placed(staging),
+                   options);
+}
+
+void copy(const KvCache& src, Slots src_slots, const KvCache& dst, Slots dst_slots,
+          const CopyOptions& options) {
+  ops::copy_between(src, ops::placed(src_slots), dst, ops::placed(dst_slots), options);
+}
+
+void check_indices(Device device, Stream stream) {
+  const kernels::DeviceScope scope(device);
+  KVFERRY_REQUIRE(!device.is_cuda() || !kernels::is_capturing(stream),
+                  "check_indices waits for the GPU, so no CUDA graph can capture it");
+  if (!kernels::take_out_of_range({device, stream})) return;
+  throw std::out_of_range(
+      fmt::format("a kernel on {} was given an index outside its buffer, and left that token out",
+                  ops::to_string(device)));
+}
+
+}  // namespace kvferry

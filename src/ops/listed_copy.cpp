@@ -1,0 +1,284 @@
+#include "ops/listed_copy.h"
+
+#include <algorithm>
+#include <memory>
+#include <numeric>
+
+#include "core/require.h"
+#include "kernels/store.h"
+
+namespace kvferry::ops {
+namespace {
+
+/// The most that waits in a dense buffer between two memories, unless one token is more.
+constexpr int64_t kBounceBytes = int64_t{16} << 20;
+
+void run_stacks(std::span<const kernels::Stack> stacks, const kernels::Conversion& conversion,
+                const kernels::ListedRoutes& routes, int64_t tokens,
+                const kernels::Executor& executor) {
+  if (conversion.keeps_bits()) {
+    kernels::run(kernels::Copy{stacks, routes, tokens}, executor);
+    return;
+  }
+  std::vector<kernels::ConvertedStack> converted;
+  for (const kernels::Stack& stack : stacks) converted.push_back({stack, conversion});
+  kernels::run(kernels::Store{converted, routes, tokens, /*last_wins=*/false}, executor);
+}
+
+kernels::SlotList list_at(Site& site, std::span<const int32_t> slots, const char* name) {
+  if (!site.on_gpu()) return {{slots.data()}};
+  return {{site.upload(slots.data(), static_cast<int64_t>(slots.size_bytes()), name)}};
+}
+
+/// The two halves of a crossing, which meet in a dense buffer of the destination's dtype.
+class Bounce {
+ public:
+  Bounce(const Crossing& crossing, const char* slots_name)
+      : crossing_(crossing), slots_name_(slots_name) {
+    for (const kernels::Stack& stack : crossing.stacks) {
+      token_bytes_ += stack.layers * stack.heads * converted(stack.head_bytes);
+    }
+  }
+
+  int64_t token_bytes() const { return token_bytes_; }
+
+  void gather(Site site, std::span<const int32_t> slots, std::byte* on_host) const {
+    const int64_t bytes = token_bytes_ * std::ssize(slots);
+    const kernels::ListedRoutes routes{.source = list_at(site, slots, slots_name_)};
+    std::optional<kernels::Scratch> on_gpu;
+    if (site.on_gpu()) on_gpu.emplace(bytes, site.executor());
+
+    std::vector<kernels::Stack> stacks = crossing_.stacks;
+    std::byte* next = on_gpu ? on_gpu->data() : on_host;
+    for (kernels::Stack& stack : stacks) stack.destination = dense(stack, std::ssize(slots), next);
+    run_stacks(stacks, crossing_.conversion, routes, std::ssize(slots), site.executor());
+    if (!on_gpu) return;
+    kernels::memcpy_async(on_host, on_gpu->data(), bytes, site.executor().stream);
+    kernels::synchronize(site.executor().stream);
+  }
+
+  void scatter(Site site, std::span<const int32_t> slots, const std::byte* on_host) const {
+    const kernels::ListedRoutes routes{.destination = list_at(site, slots, slots_name_)};
+    const std::byte* next =
+        site.on_gpu() ? site.upload(on_host, token_bytes_ * std::ssize(slots), slots_name_)
+                      : on_host;
+    std::vector<kernels::Stack> stacks = crossing_.stacks;
+    for (kernels::Stack& stack : stacks) {
+      stack.source = dense(stack, std::ssize(slots), next);
+      stack.head_bytes = converted(stack.head_bytes);
+    }
+    run_stacks(stacks, {}, routes, std::ssize(slots), site.executor());
+  }
+
+ private:
+  int64_t converted(int64_t bytes) const {
+    return bytes / kernels::bytes_of(crossing_.conversion.from) *
+           kernels::bytes_of(crossing_.conversion.to);
+  }
+
+  /// Gives a stack its share of the buffer, from `next` on.
+  template <class Byte>
+  kernels::Planes dense(const kernels::Stack& stack, int64_t tokens, Byte*& next) const {
+    const int64_t head_bytes = converted(stack.head_bytes);
+    const int64_t layer_bytes = tokens * stack.heads * head_bytes;
+    const Byte* start = std::exchange(next, next + stack.layers * layer_bytes);
+    return {.origin = reinterpret_cast<uint64_t>(start),
+            .layer_stride = layer_bytes,
+            .page_stride = stack.heads * head_bytes,
+            .head_stride = head_bytes};
+  }
+
+  const Crossing& crossing_;
+  const char* slots_name_;
+  int64_t token_bytes_ = 0;
+};
+
+/// Joins stacks that differ only in where they start, as those of a list of layers do.
+std::vector<kernels::Stack> restacked(std::span<const kernels::Stack> stacks) {
+  const auto plane = [](const kernels::Planes& planes, int64_t layer) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return Plane{reinterpret_cast<void*>(planes.origin + layer * planes.layer_stride),
+                 planes.page_stride, planes.token_stride, planes.head_stride};
+  };
+  std::vector<kernels::PlanePair> pairs;
+  for (const kernels::Stack& stack : stacks) {
+    KVFERRY_REQUIRE(stack.heads <= kernels::kMaxRowBytes, "a row is wider than the limit of 1 GiB");
+    for (int64_t layer = 0; layer < stack.layers; ++layer) {
+      pairs.push_back({plane(stack.source, layer), plane(stack.destination, layer),
+                       stack.source.page_size, stack.destination.page_size, stack.head_bytes,
+                       static_cast<int>(stack.heads)});
+    }
+  }
+  return kernels::stack_up(pairs);
+}
+
+Memory memory_of(const Tensor& tensor, const Tensor& other) {
+  return {tensor.device, !tensor.device.is_cuda() && other.device.is_cuda() &&
+                             kernels::is_gpu_addressable(tensor.data)};
+}
+
+kernels::ListedRoutes checked_routes(const SlotPairs& pairs, int32_t source_capacity,
+                                     int32_t destination_capacity) {
+  return {{{pairs.sources.data(), 1, true}, source_capacity, pairs.negative},
+          {{pairs.destinations.data(), 1, true}, destination_capacity, pairs.negative}};
+}
+
+/// A set of slots that is emptied in the time that it took to fill.
+class SlotSet {
+ public:
+  explicit SlotSet(int32_t capacity) : present_(static_cast<size_t>(capacity)) {}
+
+  bool contains(int32_t slot) const { return present_[static_cast<size_t>(slot)]; }
+  std::span<const int32_t> in_order() const { return slots_; }
+
+  void add(int32_t slot) {
+    present_[static_cast<size_t>(slot)] = true;
+    slots_.push_back(slot);
+  }
+
+  void clear() {
+    for (const int32_t slot : slots_) present_[static_cast<size_t>(slot)] = false;
+    slots_.clear();
+  }
+
+ private:
+  std::vector<bool> present_;
+  std::vector<int32_t> slots_;
+};
+
+}  // namespace
+
+bool Crossing::is_direct() const {
+  return source.device == destination.device || source.pinned || destination.pinned;
+}
+
+void Crossing::run(const Site& site, const kernels::ListedRoutes& routes, int64_t tokens) const {
+  kernels::Executor executor = site.executor();
+  if (executor.max_sms == 0 && source.device != destination.device) executor.max_sms = kHostLinkSms;
+  run_stacks(stacks, conversion, routes, tokens, executor);
+}
+
+void Crossing::run(const CurrentStream& current_stream, std::span<const int32_t> source_slots,
+                   std::span<const int32_t> destination_slots, int max_sms,
+                   const char* slots_name) const {
+  const int64_t tokens = std::ssize(source_slots);
+  if (tokens == 0 || stacks.empty()) return;
+  if (is_direct()) {
+    Site site(current_stream, device());
+    site.limit_sms(max_sms);
+    run(site,
+        {list_at(site, source_slots, slots_name), list_at(site, destination_slots, slots_name)},
+        tokens);
+    return;
+  }
+
+  const Bounce bounce(*this, slots_name);
+  const int64_t step = std::clamp<int64_t>(kBounceBytes / bounce.token_bytes(), 1, tokens);
+  const auto dense = std::make_unique_for_overwrite<std::byte[]>(step * bounce.token_bytes());
+  for (int64_t first = 0; first < tokens; first += step) {
+    const int64_t count = std::min(step, tokens - first);
+    bounce.gather({current_stream, source.device}, source_slots.subspan(first, count), dense.get());
+    bounce.scatter({current_stream, destination.device}, destination_slots.subspan(first, count),
+                   dense.get());
+  }
+}
+
+std::vector<int64_t> read_indices(const CurrentStream& current_stream, const Tensor& tensor) {
+  kernels::Indices indices = tensor.as_indices();
+  std::vector<int64_t> downloaded;
+  if (tensor.device.is_cuda() && !tensor.empty()) {
+    const Site site(current_stream, tensor.device);
+    const Stream stream = site.executor().stream;
+    KVFERRY_REQUIRE(!kernels::is_capturing(stream),
+                    "{} is read on the host during the call, so no CUDA graph can capture it",
+                    tensor.name);
+    downloaded.resize(kernels::divide_up(tensor.span_bytes(), sizeof(int64_t)));
+    kernels::memcpy_async(downloaded.data(), tensor.data, tensor.span_bytes(), stream);
+    kernels::synchronize(stream);
+    indices.data = downloaded.data();
+  }
+  std::vector<int64_t> values(tensor.numel());
+  for (int64_t position = 0; position < std::ssize(values); ++position) {
+    values[position] = indices[position];
+  }
+  return values;
+}
+
+OrderedCopy::Overlap OrderedCopy::overlap_of(const Rows& source, const Rows& destination) {
+  const auto end_of = [](const Rows& rows) {
+    const auto last = static_cast<int64_t>(rows.capacity - 1);
+    return rows.row.data + last / rows.page_size * rows.page_stride +
+           (rows.page_size - 1) * rows.token_stride + rows.row.span_bytes();
+  };
+  if (source.row.device != destination.row.device || source.capacity == 0 ||
+      destination.capacity == 0 || end_of(source) <= destination.row.data ||
+      end_of(destination) <= source.row.data) {
+    return Overlap::kNone;
+  }
+  const auto layout = [](const Rows& rows) {
+    return std::tie(rows.row.data, rows.row.dtype, rows.row.axes, rows.page_size, rows.page_stride,
+                    rows.token_stride);
+  };
+  return layout(source) == layout(destination) ? Overlap::kSlotForSlot : Overlap::kUnknown;
+}
+
+void OrderedCopy::add(const Rows& source, const Rows& destination) {
+  const Group wanted{
+      {memory_of(source.row, destination.row), memory_of(destination.row, source.row),
+       conversion_between(source.row, destination.row)},
+      static_cast<int32_t>(source.capacity),
+      static_cast<int32_t>(destination.capacity),
+      overlap_of(source, destination)};
+  const auto key = [](const Group& group) {
+    const Crossing& crossing = group.crossing;
+    return std::tie(crossing.source, crossing.destination, crossing.conversion.from,
+                    crossing.conversion.to, group.source_capacity, group.destination_capacity,
+                    group.overlap);
+  };
+  auto group = std::find_if(groups_.begin(), groups_.end(),
+                            [&](const Group& candidate) { return key(candidate) == key(wanted); });
+  if (group == groups_.end()) group = groups_.insert(group, wanted);
+  pair_rows(source, destination, group->crossing.stacks);
+}
+
+void OrderedCopy::run(const CurrentStream& current_stream, const SlotPairs& pairs) const {
+  const int64_t count = require_in_range(pairs.source_name, std::ssize(pairs.sources), 0);
+  for (const Group& group : groups_) {
+    require_in_bounds(checked_routes(pairs, group.source_capacity, group.destination_capacity),
+                      count, pairs.source_name, pairs.destination_name);
+  }
+  for (Group group : groups_) {
+    Crossing& crossing = group.crossing;
+    if (crossing.conversion.keeps_bits()) crossing.stacks = restacked(crossing.stacks);
+    run_in_waves(current_stream, group, pairs);
+  }
+}
+
+// A wave is a stretch of pairs that do not depend on each other. Usually all are one wave.
+void OrderedCopy::run_in_waves(const CurrentStream& current_stream, const Group& group,
+                               const SlotPairs& pairs) {
+  const auto routes = checked_routes(pairs, group.source_capacity, group.destination_capacity);
+  const int32_t capacity = std::max(group.source_capacity, group.destination_capacity);
+  SlotSet read(capacity);
+  SlotSet written(capacity);
+  const auto run_wave = [&] {
+    group.crossing.run(current_stream, read.in_order(), written.in_order(), 0, pairs.source_name);
+    read.clear();
+    written.clear();
+  };
+
+  const bool in_place = group.overlap == Overlap::kSlotForSlot;
+  for (int32_t pair = 0; pair < std::ssize(pairs.sources); ++pair) {
+    const auto [source, destination] = routes(pair);
+    if (in_place && source == destination) continue;
+    if (written.contains(destination) || group.overlap == Overlap::kUnknown ||
+        (in_place && (written.contains(source) || read.contains(destination)))) {
+      run_wave();
+    }
+    read.add(source);
+    written.add(destination);
+  }
+  run_wave();
+}
+
+}  // namespace kvferry::ops

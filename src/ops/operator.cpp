@@ -1,0 +1,56 @@
+#include "ops/operator.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace kvferry::ops {
+
+Operator::Operator(std::string_view name, std::string_view names, std::initializer_list<Kind> kinds,
+                   Call call)
+    : name_(name), call_(call) {
+  for (const Kind kind : kinds) {
+    std::string_view word = names.substr(0, names.find(' '));
+    names.remove_prefix(std::min(word.size() + 1, names.size()));
+    const bool written = word.ends_with('!');
+    if (written) word.remove_suffix(1);
+    parameters_.push_back({std::string(word), kind, written});
+  }
+  if (!names.empty() || parameters_.back().name.empty()) {
+    throw std::logic_error(name_ + " needs one name for each parameter");
+  }
+}
+
+std::string Operator::schema() const {
+  constexpr const char* kTypes[] = {"Tensor", "Tensor", "SymInt", "float", "bool", "str"};
+  std::string list;
+  char alias = 'a';
+  for (const auto& [name, kind, written] : parameters_) {
+    list += fmt::format("{}{}{}{} {}", list.empty() ? "" : ", ", kTypes[static_cast<int>(kind)],
+                        written ? fmt::format("({}!)", alias++) : "",
+                        kind == Kind::kTensorList ? "[]" : "", name);
+  }
+  return fmt::format("{}({}) -> ()", name_, list);
+}
+
+const std::vector<Operator>& operators() {
+  static const std::vector<Operator> kAll = [] {
+    std::vector<Operator> all;
+    for (const auto family : {flashinfer_operators, lmcache_operators, paged_operators,
+                              sglang_operators, sglang_hicache_operators}) {
+      for (Operator& entry : family()) all.push_back(std::move(entry));
+    }
+    return all;
+  }();
+  return kAll;
+}
+
+const Operator& operator_named(std::string_view name) {
+  for (const Operator& entry : operators()) {
+    if (entry.name() == name) return entry;
+  }
+  throw std::logic_error(fmt::format("there is no operator {}", name));
+}
+
+}  // namespace kvferry::ops

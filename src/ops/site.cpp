@@ -1,0 +1,128 @@
+#include "ops/site.h"
+
+#include <algorithm>
+
+#include "core/require.h"
+#include "kernels/indices.h"
+
+namespace kvferry::ops {
+namespace {
+
+Device choose_device(Site::Tensors buffers, Site::Tensors indices, Site::Tensors tables,
+                     Device fallback) {
+  const Tensor* first = nullptr;
+  for (const Site::Tensors tensors : {buffers, indices, tables}) {
+    for (const Tensor& tensor : tensors) {
+      if (!tensor.device.is_cuda()) continue;
+      if (first == nullptr) first = &tensor;
+      KVFERRY_REQUIRE(tensor.device == first->device, "{} is on {}, but {} is on {}", tensor.name,
+                      to_string(tensor.device), first->name, to_string(first->device));
+    }
+  }
+  if (first != nullptr) return first->device;
+
+  for (const Tensor& table : tables) {
+    if (table.empty()) continue;
+    require_table(table, 1);
+    const Device device = kernels::device_holding(*reinterpret_cast<void* const*>(table.data));
+    if (device.is_cuda()) return device;
+  }
+  return fallback;
+}
+
+}  // namespace
+
+Site::Site(const CurrentStream& current_stream, Device device)
+    : executor_{device, device.is_cuda() ? current_stream(device) : nullptr}, scope_(device) {}
+
+Site::Site(const CurrentStream& current_stream, Tensors buffers, Tensors indices, Tensors tables,
+           Device fallback)
+    : Site(current_stream, choose_device(buffers, indices, tables, fallback)) {
+  if (!on_gpu()) return;
+  for (const Tensor& buffer : buffers) {
+    if (buffer.device.is_cuda() || buffer.empty()) continue;
+    KVFERRY_REQUIRE(kernels::is_gpu_addressable(buffer.data),
+                    "{} is in pageable host memory, which a kernel on {} cannot reach; pin it",
+                    buffer.name, to_string(executor_.device));
+    executor_.max_sms = kHostLinkSms;
+  }
+}
+
+const std::byte* Site::reachable(const Tensor& tensor) {
+  if (tensor.device == executor_.device || tensor.empty() ||
+      kernels::is_gpu_addressable(tensor.data)) {
+    return tensor.data;
+  }
+  return upload(tensor.data, tensor.span_bytes(), tensor.name);
+}
+
+kernels::Indices Site::indices(const Tensor& tensor) {
+  kernels::Indices indices = tensor.as_indices();
+  indices.data = reachable(tensor);
+  return indices;
+}
+
+const uint64_t* Site::addresses(const Tensor& table, int64_t count) {
+  require_table(table, count);
+  return reinterpret_cast<const uint64_t*>(reachable(table));
+}
+
+const std::byte* Site::upload(const void* data, int64_t bytes, const char* name) {
+  // A replay would read the host memory long after it has gone.
+  KVFERRY_REQUIRE(!kernels::is_capturing(executor_.stream),
+                  "{} is read on the host during the call, so no CUDA graph can capture it", name);
+  std::byte* const copy = uploads_.emplace_back(bytes, executor_).data();
+  kernels::memcpy_async(copy, data, static_cast<size_t>(bytes), executor_.stream);
+  return copy;
+}
+
+void Site::check_routes(const kernels::Routes& routes, int64_t tokens, const char* source_name,
+                        const char* destination_name) const {
+  if (!on_gpu()) require_in_bounds(routes, tokens, source_name, destination_name);
+}
+
+void require_table(const Tensor& table, int64_t count) {
+  KVFERRY_REQUIRE(table.dtype == kUint64 || table.dtype == kInt64,
+                  "{} holds addresses, so it must be uint64 or int64, not {}", table.name,
+                  table.dtype.name());
+  KVFERRY_REQUIRE(table.numel() >= count, "{} has {} addresses, but {} are needed", table.name,
+                  table.numel(), count);
+  Tensor entries = table;
+  entries.dtype = kInt64;
+  KVFERRY_REQUIRE(entries.as_indices().stride == 1, "{} must be contiguous", table.name);
+}
+
+void require_in_bounds(const kernels::Routes& routes, int64_t tokens, const char* source_name,
+                       const char* destination_name) {
+  const std::optional<int32_t> token = kernels::first_out_of_range(routes, tokens);
+  if (!token) return;
+  const auto* listed = std::get_if<kernels::ListedRoutes>(&routes);
+  if (listed == nullptr) {
+    throw std::out_of_range(
+        fmt::format("{}: token {} lies outside the buffer", destination_name, *token));
+  }
+  const bool in_source = (*listed)(*token).source == kernels::kOutOfRange;
+  const kernels::SlotList& list = in_source ? listed->source : listed->destination;
+  const std::string limit = list.capacity == kernels::kMaxSlots
+                                ? ""
+                                : fmt::format(": the buffer has room for {}", list.capacity);
+  throw std::out_of_range(fmt::format("{} has {}, which is out of range{}",
+                                      in_source ? source_name : destination_name,
+                                      list.indices[*token], limit));
+}
+
+void Batch::add(const Rows& source, const Rows& destination) {
+  stacks_.reserve(2);
+  pair_rows(source, destination, stacks_);
+  source_capacity_ = static_cast<int32_t>(std::min<int64_t>(source_capacity_, source.capacity));
+  destination_capacity_ =
+      static_cast<int32_t>(std::min<int64_t>(destination_capacity_, destination.capacity));
+}
+
+void Batch::run(const Site& site, const kernels::Routes& routes, int64_t tokens,
+                const char* source_name, const char* destination_name) const {
+  site.check_routes(routes, tokens, source_name, destination_name);
+  kernels::run(kernels::Copy{stacks_, routes, tokens}, site.executor());
+}
+
+}  // namespace kvferry::ops

@@ -1,0 +1,174 @@
+"""Every operator against its reference, over whole buffers and bit for bit."""
+
+import os
+
+import pytest
+import torch
+
+from kvferry.ops import flashinfer, paged, sglang
+from ops.cases import ALL, DIRECT, FP8, HALVES, KERNELS
+from ops.twins import BUFFER, CACHE, Table, Twins, moved, places
+
+ROUNDS = int(os.environ.get("KVFERRY_TEST_ROUNDS", "25"))
+
+
+def agrees(case, place, seed, **options):
+    twins = Twins(place, seed, **options)
+    twins.call(*case(twins))
+    try:
+        twins.check()
+    except AssertionError as error:
+        raise AssertionError(f"seed {seed}: {error}") from None
+
+
+@pytest.mark.parametrize("place", places("cpu", "cuda", "pinned", "host-indices", "all-pinned"))
+@pytest.mark.parametrize("name", ALL)
+def test_an_operator_does_what_its_reference_does(name, place):
+    for seed in range(ROUNDS):
+        agrees(ALL[name], place, seed)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", DIRECT)
+def test_a_direct_copy_also_takes_pageable_memory(name):
+    for seed in range(ROUNDS):
+        agrees(DIRECT[name], "pageable", seed)
+
+
+@pytest.mark.parametrize("place", places("cpu", "cuda"))
+@pytest.mark.parametrize("name", ALL)
+def test_empty_input_does_nothing(name, place):
+    for seed in range(3):
+        agrees(ALL[name], place, seed, tokens=0)
+
+
+@pytest.mark.parametrize("place", places("cpu", "cuda"))
+@pytest.mark.parametrize("tokens", [64, 65, 256, 513, 2048, 2049, 9000])
+def test_the_move_is_safe_in_place_for_any_number_of_slots(tokens, place):
+    for seed in range(3):
+        agrees(KERNELS["move_in_place-func"], place, seed, tokens=tokens)
+
+
+@pytest.mark.parametrize("place", places("cpu", "cuda"))
+def test_the_later_token_wins_however_far_apart(place):
+    t = Twins(place, plain=True)
+    slots = t.repeating(48, 10_000)
+    slots[0], slots[1], slots[4095], slots[4096], slots[-1] = 48, 50, 49, 49, 48
+    new, cache = t.buffer(BUFFER, len(slots), 1, 8), t.buffer(CACHE, 2, 4, 1, 16, 8)
+    for slot, token in {slot: token for token, slot in enumerate(slots)}.items():
+        cache[:, slot // 16, :, slot % 16] = new[token]
+    t.call(paged.reshape_and_cache, new, new, cache[0], cache[1], t.indices(slots))
+    t.check()
+
+
+@pytest.mark.parametrize("place", places("cpu", "cuda", "pinned"))
+@pytest.mark.parametrize("row_bytes", [1, 2, 6, 66, 132, 576, 584, 656, 1152])
+def test_odd_rows_at_odd_addresses_are_exact(row_bytes, place):
+    t = Twins(place, tokens=37)
+    for offset in (0, 1, 2, 4, 8):
+        src = t.buffer(BUFFER, 48, row_bytes, dtype=torch.uint8, offset=offset)
+        dst = t.buffer(CACHE, 48, row_bytes, dtype=torch.uint8, offset=8 - offset)
+        read, written = t.distinct(48), t.distinct(48)
+        lists = t.indices(read), t.indices(written)
+        dst[written] = src[read]
+        t.call(sglang.transfer_kv_per_layer_mla, src, dst, *lists, "kernel", 1, row_bytes)
+        t.check()
+        src[read] = src[written]
+        strides = t.indices([row_bytes])
+        t.call(sglang.copy_all_layer_kv_cache_tiled, Table([src]), strides, *lists, 37, 64, 128)
+        t.check()
+
+
+def same_numbers(actual, expected):
+    """Bit for bit, except that any NaN is as good as another."""
+    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[expected.dtype.itemsize]
+    actual = actual.cpu()
+    both_nan = actual.float().isnan() & expected.float().isnan()
+    return bool((both_nan | (actual.view(bits) == expected.view(bits))).all())
+
+
+def every_value(dtype):
+    if dtype in FP8:
+        return torch.arange(256, dtype=torch.uint8).view(dtype).view(1, 1, -1)
+    return torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(1, 1, -1)
+
+
+@pytest.mark.parametrize("source", HALVES + FP8)
+@pytest.mark.parametrize("stored", [*HALVES, *FP8, torch.float32])
+def test_every_small_float_converts_as_in_torch(source, stored, device):
+    values = every_value(source)
+    cache = torch.zeros(2, 1, 1, 1, values.numel(), dtype=stored, device=device)
+    scale = 0.37 if source in HALVES else 1.0
+    new = values.to(device)
+    paged.reshape_and_cache(new, new, *cache, torch.tensor([0], device=device), "auto", 1.0, scale)
+    for actual, expected in zip(
+        cache, (values, values * scale if scale != 1 else values), strict=True
+    ):
+        # Torch's versions differ on whether e4m3 saturates.
+        limit = 448 if stored == torch.float8_e4m3fn else torch.inf
+        assert same_numbers(actual, expected.float().clamp(-limit, limit).to(stored))
+
+
+@pytest.mark.parametrize("source", HALVES)
+@pytest.mark.parametrize("stored", FP8)
+@pytest.mark.parametrize("offset", [0, 1])
+def test_every_half_is_divided_and_saturated(source, stored, offset, device):
+    values = every_value(source)
+    count, largest = values.numel(), torch.finfo(stored).max
+    cache = torch.zeros(2, 1, 1, 1, count + 16, dtype=stored, device=device)
+    cache = cache[..., offset : offset + count]
+    new, slots = values.to(device), torch.tensor([0], device=device)
+    paged.reshape_and_cache_fp8(new, new, *cache, slots, "fp8", 0.37, 1.0)
+    for actual, scale in zip(cache, (0.37, 1.0), strict=True):
+        quotients = values.float() / torch.full(values.shape, scale)
+        assert same_numbers(actual, quotients.clamp(-largest, largest).to(stored))
+
+
+def test_auto_stores_the_input_and_ignores_the_scales(device):
+    new = torch.randn(1, 2, 8, device=device)
+    cache = torch.zeros(2, 1, 2, 1, 8, device=device)
+    paged.reshape_and_cache_fp8(new, new, *cache, torch.tensor([0], device=device), "auto", 2, 3)
+    assert torch.equal(cache[:, 0, :, 0], new.expand(2, 2, 8))
+
+
+def test_block_pairs_apply_in_order_under_both_names(device):
+    for copy_blocks in (paged.copy_blocks, paged.copy_blocks_pytorch):
+        keys, values = torch.arange(8.0, device=device).view(2, 4, 1)
+        copy_blocks([keys], [values], [(0, 1), (1, 2)])
+        assert keys.flatten().tolist() == [0, 0, 0, 3]
+        assert values.flatten().tolist() == [4, 4, 4, 7]
+    assert paged.swap_blocks_pytorch is paged.swap_blocks
+    assert paged.reshape_and_cache_pytorch is paged.reshape_and_cache
+
+
+def test_slots_of_any_integer_type_are_taken_where_upstream_takes_them(device):
+    src, dst = torch.arange(4.0, device=device), torch.zeros(4, device=device)
+    lists = torch.tensor([[3, 1], [0, 2]], dtype=torch.int16)
+    sglang.transfer_kv_per_layer_mla(src, dst, *lists, "direct", 1, 1)
+    assert dst.tolist() == [3, 0, 1, 0]
+
+
+def test_pages_of_one_are_their_own_offsets(device):
+    pages, starts, lengths = (
+        torch.tensor(values, dtype=torch.int32, device=device) for values in ([5, 2], [0, 2], [2])
+    )
+    offsets = torch.zeros_like(pages)
+    expand = flashinfer.block_sparse_indices_to_vector_sparse_offsets
+    assert expand(pages, starts, offsets, starts, lengths, 1, 1, 1) is pages
+    assert expand(pages, starts, offsets, starts, lengths, 3, 1, 1).tolist() == [15, 6]
+    assert not offsets.any()
+    assert expand(pages, starts, offsets, starts, lengths, 3, 1, 2) is offsets
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("memory", ["cpu", "pinned"])
+def test_a_large_swap_has_reached_the_host_when_it_returns(memory):
+    src = torch.randint(256, (40, 2**20), dtype=torch.uint8, device="cuda")
+    expected, order = src.cpu(), torch.randperm(40)
+    dst = moved(torch.zeros_like(expected), memory)
+    mapping = torch.stack([order, torch.arange(40)], dim=1)
+    torch.cuda._sleep(20_000_000)
+    paged.swap_blocks(src, dst, mapping)
+    assert torch.equal(dst, expected[order])
+    paged.swap_blocks(dst, src.zero_(), mapping.flip(1))
+    assert torch.equal(src.cpu(), expected)

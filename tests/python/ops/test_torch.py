@@ -1,0 +1,133 @@
+"""The operators as torch sees them: schemas, compilation, streams and graphs."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kvferry import _native
+from kvferry.ops import ArgumentError
+from ops.cases import ALL, DIRECT, KERNELS
+from ops.twins import Twins, places
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        if function.namespace == "kvferry":
+            self.calls.append((function, arguments))
+        return function(*arguments, **options or {})
+
+
+def prepared(name, place, seed=1):
+    twins = Twins(place, seed, tokens=5, plain=True)
+    function, *arguments = ALL[name](twins)
+    return twins, function, twins.actual(arguments)
+
+
+def one_case_per_operator(place):
+    """By operator: a case's name, its twins, and the call that reached the dispatcher."""
+    found = {}
+    for name in ALL:
+        twins, function, arguments = prepared(name, place)
+        with Recorder() as recorder:
+            function(*arguments)
+        twins.check()
+        [(operator, recorded)] = recorder.calls
+        found.setdefault(operator.name(), (name, twins, operator, recorded))
+    return found
+
+
+@pytest.mark.parametrize("place", places("cpu", "cuda"))
+def test_every_operator_passes_opcheck(place):
+    found = one_case_per_operator(place)
+    assert set(found) == {f"kvferry::{op.name}" for op in _native.operators(torch.Tensor)}
+    for _, _, operator, arguments in found.values():
+        torch.library.opcheck(operator, arguments)
+
+
+@pytest.mark.parametrize(
+    ("place", "backend"),
+    [("cpu", "aot_eager"), pytest.param("cuda", "inductor", marks=pytest.mark.gpu)],
+)
+def test_every_operator_runs_in_one_compiled_graph(place, backend):
+    cases = [prepared(name, place) for name, *_ in one_case_per_operator(place).values()]
+
+    @torch.compile(backend=backend, fullgraph=True)
+    def call_all(calls):
+        for function, arguments in calls:
+            function(*arguments)
+
+    call_all([(function, arguments) for _, function, arguments in cases])
+    for twins, _, _ in cases:
+        twins.check()
+
+
+def test_kvferry_imports_without_torch_and_its_operators_say_that_they_need_it():
+    program = "import sys; sys.modules['torch'] = None; import kvferry; import kvferry.ops"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "kvferry.ops needs torch" in result.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("place", ["cuda", "pinned"])
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_kernel_runs_when_its_graph_is_replayed_and_not_before(name, place):
+    twins, function, arguments = prepared(name, place)
+    untouched = Twins(place, 1, tokens=5, plain=True)
+    ALL[name](untouched)
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        graph.capture_begin()
+        function(*arguments)
+        graph.capture_end()
+    torch.cuda.synchronize()
+    assert all(map(torch.equal, twins.snapshot(), untouched.snapshot()))
+    graph.replay()
+    twins.check()
+
+
+@pytest.mark.gpu
+def test_a_move_that_needs_scratch_memory_can_be_captured():
+    twins = Twins("cuda", 2, tokens=3000)
+    function, *arguments = KERNELS["move_in_place-tiled"](twins)
+    arguments = twins.actual(arguments)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        function(*arguments)
+    graph.replay()
+    twins.check()
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize("place", ["cuda", "host-indices"])
+@pytest.mark.parametrize("name", ["sglang_direct-per_layer", "paged_copy_blocks"])
+def test_indices_that_the_host_reads_are_refused_during_a_capture(name, place):
+    _, function, arguments = prepared(name, place)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(ArgumentError, match="graph"):
+        function(*arguments)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", DIRECT)
+def test_a_direct_copy_follows_the_work_in_the_current_stream(name):
+    twins, function, arguments = prepared(name, "host-indices")
+    on_gpu = [tensor for tensor in twins.allocations() if tensor.is_cuda]
+    saved = [tensor.clone() for tensor in on_gpu]
+    for tensor in on_gpu:
+        tensor.zero_()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10_000_000)
+        for tensor, contents in zip(on_gpu, saved, strict=True):
+            tensor.copy_(contents)
+        function(*arguments)
+    torch.cuda.synchronize()
+    twins.check()
