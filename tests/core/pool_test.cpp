@@ -1,0 +1,144 @@
+// What is refused at the call: layouts, slots and pushes. And how staging is shared.
+
+#include "core/pool.h"
+
+#include <gtest/gtest.h>
+
+#include <atomic>
+#include <thread>
+
+#include "core/expectations.h"
+#include "core/limits.h"
+#include "core/offer.h"
+#include "core/shard.h"
+#include "core/staging.h"
+#include "support/test_pool.h"
+
+namespace kvferry::test {
+namespace {
+
+using core::Access;
+
+std::string claim_refusal(core::Ledger& ledger, const std::vector<int32_t>& slots, Access access) {
+  return refusal_of([&] { ledger.claim(slots, access); });
+}
+
+TEST(Ledger, ManyMayReadASlotOrOneWriteIt) {
+  core::Ledger ledger(8);
+  ledger.claim(std::vector{1, 2, 2, -1}, Access::kRead);
+  ledger.claim(std::vector{2, 3}, Access::kRead);
+  ledger.claim(std::vector{-1, 4, -1}, Access::kWrite);
+  EXPECT_EQ(ledger.claimed(), 4);
+  EXPECT_EQ(claim_refusal(ledger, {0, 1, 4}, Access::kRead),
+            "slot 4 is being written by a pending transfer");
+  EXPECT_EQ(claim_refusal(ledger, {0, 4}, Access::kWrite),
+            "slot 4 is being written by a pending transfer");
+  EXPECT_EQ(claim_refusal(ledger, {5, 6, 5}, Access::kWrite), "slot 5 is repeated");
+  EXPECT_EQ(ledger.claimed(), 4);
+
+  ledger.release(std::vector{1, 2, 2, -1}, Access::kRead);
+  EXPECT_EQ(claim_refusal(ledger, {1, 2}, Access::kWrite),
+            "slot 2 is being read by a pending transfer");
+  ledger.release(std::vector{2, 3}, Access::kRead);
+  ledger.release(std::vector{4}, Access::kWrite);
+  EXPECT_EQ(ledger.claimed(), 0);
+  ledger.claim(numbers(0, 8), Access::kWrite);
+}
+
+TEST(Ledger, ThreadsNeverWriteASlotTogether) {
+  core::Ledger ledger(2);
+  int64_t guarded = 0;
+  std::atomic<int64_t> granted = 0;
+  const auto compete = [&](const std::vector<int32_t>& slots) {
+    for (int round = 0; round < 5000; ++round) {
+      if (claim_refusal(ledger, slots, Access::kWrite) != "(not refused)") continue;
+      ++guarded;
+      granted.fetch_add(1, std::memory_order_relaxed);
+      ledger.release(slots, Access::kWrite);
+    }
+  };
+  std::thread other(compete, std::vector{1, 0});
+  compete({0, 1});
+  other.join();
+  EXPECT_EQ(guarded, granted);
+  EXPECT_EQ(ledger.claimed(), 0);
+}
+
+TEST(Pool, SlotsAreCheckedBeforeTheyAreNarrowed) {
+  const TestPool memory(Model::mla(1), {}, {.page_size = 4, .num_pages = 2});
+  const core::Pool& pool = core::Pool::of(memory.cache());
+  EXPECT_EQ(pool.checked(std::vector<int64_t>{99, 7, INT64_MIN, 0}, 1),
+            (std::vector{-1, 7, -1, 0}));
+  EXPECT_EQ(refusal_of([&] {
+              pool.checked(std::vector{0, 8});
+            }),
+            "slot 8 is out of range: the cache has 8 slots");
+  EXPECT_TRUE(
+      says(refusal_of([&] { pool.checked(std::vector{int64_t{1} << 32}); }), "slot 4294967296"));
+  EXPECT_TRUE(says(refusal_of([&] { pool.checked(std::vector<int32_t>(core::kMaxTokens + 1)); }),
+                   "more than the limit"));
+}
+
+TEST(Pool, AnInconsistentLayoutIsRefusedByField) {
+  using Layout = CacheLayout;
+  const std::vector<std::pair<void (*)(Layout&), const char*>> cases{
+      {[](Layout& l) { l.parts.clear(); }, "at least one layer"},
+      {[](Layout& l) { l.tp_rank = 2; }, "tp_rank 2 is out of range"},
+      {[](Layout& l) { l.tp_size = core::kMaxTpSize + 1; }, "tp_size 1025"},
+      {[](Layout& l) { l.total_layers = 1; }, "layer 1 is out of range"},
+      {[](Layout& l) { l.format.resize(core::kMaxNameBytes + 1); }, "format is 1025 bytes long"},
+      {[](Layout& l) { l.parts[1].name = "k"; }, "given twice"},
+      {[](Layout& l) { l.parts[0].heads = 3; }, "rank 0 holds 2"},
+      {[](Layout& l) { l.parts[0].head_bytes = 0; }, "heads of 0 bytes"},
+      {[](Layout& l) { l.parts[0].page_size = 0; }, "has no slots"},
+      {[](Layout& l) { l.parts[0].num_pages = INT64_MAX; }, "the limit is 2147483647 slots"},
+      {[](Layout& l) { l.parts[0].planes[1].base = nullptr; }, "null address in layer 1"},
+      {[](Layout& l) { l.parts[0].planes[-1] = l.parts[0].planes[0]; }, "layer -1"},
+  };
+  const TestPool pool(Model::gqa(2, 4, 16), {0, 2});
+  for (const auto& one : cases) {
+    Layout layout = pool.cache().layout();
+    one.first(layout);
+    EXPECT_TRUE(says(refusal_of([&] { return KvCache(layout); }), one.second));
+  }
+}
+
+TEST(Pool, OneOfSeveralRanksNeedsAnInstanceName) {
+  for (const Rank& rank : {Rank{0, 2}, Rank{0, 1, 0, 1}}) {
+    const TestPool pool(Model::mla(2), rank);
+    EXPECT_TRUE(
+        says(refusal_of([&] { core::describe(pool.caches(), core::Role::kSender, {}, "", ""); }),
+             "instance is required"));
+  }
+}
+
+TEST(Offer, ClaimsEachTokenOnceAndRefusesARepeat) {
+  const auto layers = [](int32_t first, int32_t end) { return core::RangeSet({first, end}); };
+  core::Offer offer;
+  offer.add({0, layers(0, 2), 2, {12, 13}});
+  EXPECT_EQ(offer.new_slots({0, layers(2, 3), 0, {10, 11, 12, 13, -1}}), (std::vector{10, 11, -1}));
+  EXPECT_EQ(refusal_of([&] {
+              offer.new_slots({0, layers(1, 3), 3, {13, 14}});
+            }),
+            "tokens 3 of layer 1 were pushed before");
+  EXPECT_TRUE(says(refusal_of([&] {
+                     offer.new_slots({0, layers(2, 3), 2, {12, 7}});
+                   }),
+                   "token 3 is pushed with slot 7"));
+  EXPECT_EQ(offer.slots(), (std::vector{-1, -1, 12, 13}));
+}
+
+TEST(Staging, EachStalledPeerTakesAtMostHalfOfWhatIsLeft) {
+  core::StagingSlots staging(core::ByLane<int32_t>{{24, 0, 0}});
+  std::vector<int> taken(6);
+  for (uint64_t peer = 0; peer < taken.size(); ++peer) {
+    while (staging.take(core::Lane::kHost, core::NodeId{peer})) ++taken[peer];
+  }
+  EXPECT_EQ(taken, (std::vector{8, 8, 4, 2, 1, 1}));
+  EXPECT_FALSE(staging.take(core::Lane::kDevice, {}));
+  staging.give_back({core::Lane::kHost, 3}, {});
+  EXPECT_EQ(staging.take(core::Lane::kHost, core::NodeId{9}).value().index, 3);
+}
+
+}  // namespace
+}  // namespace kvferry::test

@@ -1,0 +1,76 @@
+#include "core/samples.h"
+
+namespace kvferry::test {
+
+std::vector<std::pair<std::string, core::Message>> sample_messages() {
+  using std::chrono::milliseconds;
+  const core::NodeId node{0x0123456789abcdef};
+  const core::ClaimId claim{0x100000007};
+  const core::ChunkId chunk{0x200000009};
+  const core::Route route{{node, claim}, {core::NodeId{0xfedcba9876543210}, core::ClaimId{8}}};
+  const core::Failure failure{ErrorCode::kPeerLost, "prefill/tp1 is gone"};
+  const std::vector<core::Want> wants{{"full", 4096, 100}, {"state", 2, 1}};
+  const core::PageList pages{"full", {7, 3, 70000}};
+  const std::string bytes("\0\xff opaque", 9);
+  core::RangeSet ranges({1, 3});
+  ranges.add({5, 6});
+  const auto role = core::Role::kReceiver;
+  const core::Shard shard{role,
+                          "llama",
+                          "decode",
+                          true,
+                          1,
+                          4,
+                          {{"full",
+                            "e4m3",
+                            32,
+                            true,
+                            {{"k", "uint8", 192, 8, ranges}, {"v", "int8", 128, 4, ranges}}}}};
+  const core::Status status{
+      {{node, role, "decode/tp1", "llama", "[::1]:7", 2, 30}},
+      {{"r", "failed", "why", 1.5, {{node, "decode/tp1", role, "released", {pages}}}}},
+      12};
+  return {
+      {"Heartbeat", core::Heartbeat{}},
+      {"Hello", core::Hello{1,
+                            3,
+                            node,
+                            shard,
+                            milliseconds(5000),
+                            "10.0.0.1:7000",
+                            {{4096, 8192, 1 << 20}},
+                            "ucx",
+                            true,
+                            core::Compression::kOn}},
+      {"Refusal", core::Refusal{failure}},
+      {"Claim", core::Claim{claim, "请求-1", wants, milliseconds(30000)}},
+      {"Hold", core::Hold{claim, pages}},
+      {"Outcome", core::Outcome{claim, failure}},
+      {"Cancel", core::Cancel{"r", failure}},
+      {"Extend", core::Extend{"r", milliseconds(2500)}},
+      {"Leave", core::Leave{}},
+      {"Pair", core::Pair{claim, route.to, "10.0.0.1:7000"}},
+      {"Unneeded", core::Unneeded{claim, wants}},
+      {"Fail", core::Fail{claim, failure, node}},
+      {"Query", core::Query{""}},
+      {"Status", status},
+      {"Signal", core::Signal{2, bytes}},
+      {"Established", core::Established{{{"ucx/tcp", "ucx/cuda_ipc", "mapped"}}}},
+      {"Bind", core::Bind{route, wants, "r"}},
+      {"Accept", core::Accept{route, bytes}},
+      {"Ready", core::Ready{route, ranges, {2, 5}, core::RangeSet({3, 4}), {40, -1, 9}}},
+      {"Seal", core::Seal{route, 33}},
+      {"Grant", core::Grant{route, chunk, {{4, 8}, ranges}}},
+      {"Landed", core::Landed{route, chunk}},
+      {"Confirm", core::Confirm{route, chunk}},
+      {"Release", core::Release{route, int64_t{5} << 32}},
+      {"Abort", core::Abort{route, failure}},
+      {"Outcome/done", core::Outcome{claim}},
+      {"Fail/nobody-lost", core::Fail{claim, failure}},
+      {"Query/all", core::Query{}},
+      {"Accept/no-payload", core::Accept{route}},
+      {"Accept/empty-payload", core::Accept{route, ""}},
+  };
+}
+
+}  // namespace kvferry::test

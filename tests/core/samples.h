@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/messages.h"
+
+namespace kvferry::test {
+
+/// Every type of message by name, with no field at its default; then some with their optional
+/// fields left out. frames/ holds their encodings, so a sample never changes: a new field gets a
+/// new one.
+std::vector<std::pair<std::string, core::Message>> sample_messages();
+
+}  // namespace kvferry::test
