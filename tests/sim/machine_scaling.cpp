@@ -1,0 +1,137 @@
+// What the three state machines cost per hand-over as more are pending at once. No byte moves and
+// no message is encoded. Prints the thread's CPU time, as the best of five runs.
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <ctime>
+#include <stdexcept>
+
+#include "core/coordinator_machine.h"
+#include "core/receiver_machine.h"
+#include "core/sender_machine.h"
+#include "support/shards.h"
+
+namespace kvferry::core {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr int kModelLayers = 32;
+constexpr int kTokens = 16;
+
+NodeConfig config_of(Role role) {
+  NodeConfig config{{}, {{16, 0, 0}}, {kTokens}};
+  config.hello.node = NodeId{number(role) + 1U};
+  config.hello.shard = test::shard_of(test::Model::gqa(kModelLayers, 8, 256), {}, role, "instance");
+  config.hello.lease = 5s;
+  config.hello.chunk_bytes[Lane::kHost] = 1 << 20;
+  return config;
+}
+
+class Trio {
+ public:
+  Trio() {
+    for (Node* const node : nodes_) {
+      coordinator_.on_message(LinkId{number(node->hello().node)}, node->hello());
+      node->on_coordinator_up();
+    }
+    sender_.on_peer_up(receiver_.hello(), {{"none"}});
+    receiver_.on_peer_up(sender_.hello(), {{"none"}});
+  }
+
+  /// All are paired before the first is pushed or cancelled.
+  void hand_over(uint64_t first, uint64_t count, bool cancelled) {
+    const std::vector<int32_t> slots = test::numbers(0, kTokens);
+    for (uint64_t index = first; index < first + count; ++index) {
+      sender_.open(ClaimId{index}, {std::to_string(index), 30s, {kTokens}});
+      receiver_.reserve(ClaimId{index}, std::to_string(index), 30s, {slots});
+      receiver_.on_writable(ClaimId{index});
+      settle();
+    }
+    done_ = 0;
+    for (uint64_t index = first; index < first + count; ++index) {
+      if (cancelled) receiver_.cancel(std::to_string(index));
+      sender_.push(ClaimId{index}, {0, RangeSet({0, kModelLayers}), 0, slots});
+      settle();
+    }
+    if (done_ != (cancelled ? 0 : 2 * count) || coordinator_.pending_claims() > 0) {
+      throw std::logic_error("the hand-overs did not end as they should");
+    }
+  }
+
+ private:
+  void settle() {
+    for (bool busy = true; std::exchange(busy, false);) {
+      for (Node* const node : nodes_) {
+        for (const Action& action : node->take_actions()) {
+          perform(*node, action);
+          busy = true;
+        }
+        if (node->next_timer() <= Time()) node->on_timer();
+      }
+      for (const Delivery& delivery : coordinator_.take_deliveries()) {
+        nodes_.at(number(delivery.link) - 1)->on_coordinator_message(delivery.message.value());
+        busy = true;
+      }
+    }
+  }
+
+  void perform(Node& node, const Action& action) {
+    const NodeId id = node.hello().node;
+    std::visit(Overloaded{
+                   [&](const action::ToCoordinator& a) {
+                     coordinator_.on_message(LinkId{number(id)}, a.message);
+                   },
+                   [&](const action::ToPeer& a) {
+                     nodes_.at(number(a.peer) - 1)->on_peer_message(id, a.message);
+                   },
+                   [&](const action::Copy& a) { node.on_copied(a.key, {}); },
+                   [&](const action::Carry& a) {
+                     if (&node == &receiver_) return;
+                     receiver_.on_carried({id, a.key.chunk}, true);
+                     sender_.on_carried(a.key, true);
+                   },
+                   [&](const action::End& a) { done_ += a.failure ? 0 : 1; },
+                   [](const auto&) {},
+               },
+               action);
+  }
+
+  SenderMachine sender_{config_of(Role::kSender)};
+  ReceiverMachine receiver_{config_of(Role::kReceiver)};
+  std::array<Node*, 2> nodes_{&sender_, &receiver_};
+  CoordinatorMachine coordinator_;
+  uint64_t done_ = 0;
+};
+
+double cpu_seconds() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) * 1e-9;
+}
+
+double microseconds_each(uint64_t pending, bool cancelled) {
+  Trio trio;
+  double best_s = 1e9;
+  for (uint64_t run = 0; run < 5; ++run) {
+    const double start_s = cpu_seconds();
+    trio.hand_over(run * pending, pending, cancelled);
+    best_s = std::min(best_s, cpu_seconds() - start_s);
+  }
+  return best_s * 1e6 / static_cast<double>(pending);
+}
+
+}  // namespace
+}  // namespace kvferry::core
+
+int main() {
+  using kvferry::core::microseconds_each;
+  std::puts("pending  done (us each)  cancelled (us each)");
+  for (const uint64_t pending : {655, 6553, 65530}) {
+    std::puts(fmt::format("{:7}  {:14.1f}  {:19.1f}", pending, microseconds_each(pending, false),
+                          microseconds_each(pending, true))
+                  .c_str());
+  }
+}

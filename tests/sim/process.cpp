@@ -1,0 +1,275 @@
+// The caller of a simulated rank, which checks what it is promised.
+
+#include "sim/process.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "sim/world.h"
+
+namespace kvferry::sim {
+namespace {
+
+namespace action = core::action;
+
+/// An end waits only for copies that are running, and for the engine to get round to it.
+constexpr Duration kEndingTime = kSlowWork + 2 * kStep;
+
+}  // namespace
+
+Process::Process(World& world, int station)
+    : world_(world),
+      network_(world.network()),
+      random_(world.random()),
+      scenario_(world.scenario()),
+      index_(station),
+      station_(scenario_.stations[station]) {
+  core::NodeConfig config = station_.config;
+  config.hello.node = core::NodeId{random_.next()};
+  for (const core::Lane lane : core::kEveryLane) staging_[lane].resize(config.staging_slots[lane]);
+  name = config.hello.shard.name();
+  if (station_.role() == Role::kSender) {
+    node_ = std::make_unique<core::SenderMachine>(std::move(config));
+  } else {
+    node_ = std::make_unique<core::ReceiverMachine>(std::move(config));
+  }
+  network_.add(*this);
+  join();
+}
+
+bool Process::idle() const {
+  return node_->pending_transfers() == 0 && node_->staging_in_use() == 0 && carries_.empty() &&
+         std::all_of(transfers_.begin(), transfers_.end(),
+                     [](const Transfer& one) { return one.ended; });
+}
+
+void Process::lose_memory() {
+  for (const Transfer& held : transfers_) {
+    for (const std::vector<int32_t>& slots : held.slots) {
+      for (const int32_t slot : slots) pages_.overwrite(slot, kForeign);
+    }
+  }
+  for (auto& lane : staging_) {
+    for (std::vector<Stamp>& slot : lane) slot.clear();
+  }
+}
+
+core::Node& Process::node() {
+  node_->set_time(network_.clock_of(*this));
+  return *node_;
+}
+
+void Process::on_timer() {
+  node().on_timer();
+  act_now();
+}
+
+void Process::act() {
+  if (!random_.percent(scenario_.batching)) return act_now();
+  network_.set_timer(*this, node_->next_timer());
+  network_.after(up_to(random_, kStep), this, [this] { act_now(); });
+}
+
+void Process::act_now() {
+  for (core::Action& next : node().take_actions()) {
+    std::visit([this](auto& action) { perform(action); }, next);
+  }
+  network_.set_timer(*this, node_->next_timer());
+}
+
+// ---- Calls ----
+
+void Process::start(int request) {
+  if (std::any_of(transfers_.begin(), transfers_.end(),
+                  [&](const Transfer& one) { return one.request == request; })) {
+    return;
+  }
+  const Request& wish = scenario_.requests[request];
+  Transfer& started = transfers_.emplace_back(Transfer{request, {}, time_awake() + wish.timeout});
+  const core::ClaimId claim{transfers_.size()};
+  if (network_.tracing())
+    network_.trace(*this, fmt::format("claim {} is {}", transfers_.size(), wish.id));
+  for (const int group : station_.groups) {
+    for (int32_t& slot : started.slots.emplace_back(wish.tokens[group].fates.size())) {
+      slot = pages_.take(claim);
+    }
+  }
+  station_.role() == Role::kSender ? offer(claim) : reserve(claim);
+  world_.haunt(index_);
+  act();
+}
+
+void Process::offer(core::ClaimId claim) {
+  const Request& request = scenario_.requests[transfer(claim).request];
+  core::Opening opening{request.id, request.timeout, {}, {}, request.payload_later};
+  if (!request.payload_later) opening.payload = request.id;
+  for (const std::vector<int32_t>& slots : transfer(claim).slots) {
+    opening.num_tokens.emplace_back();
+    if (!request.adopts_count) opening.num_tokens.back() = static_cast<int32_t>(slots.size());
+  }
+  sender().open(claim, std::move(opening));
+  push(claim, 0);
+}
+
+/// Computes and pushes one portion, and the next a little later.
+void Process::push(core::ClaimId claim, size_t index) {
+  const Transfer& outgoing = transfer(claim);
+  const Request& request = scenario_.requests[outgoing.request];
+  if (outgoing.ended) return;
+  if (index == request.pushes.size()) {
+    if (request.finishes) sender().finish(claim, request.id);
+    return;
+  }
+  network_.after(
+      up_to(random_, kStep), this,
+      [this, claim = static_cast<uint32_t>(claim), next = static_cast<uint32_t>(index + 1)] {
+        push(core::ClaimId{claim}, next);
+        act();
+      });
+
+  const test::Portion& portion = request.pushes[index];
+  const core::Shard& shard = station_.config.hello.shard;
+  const core::GroupShape* const shape = shard.find(*portion.group);
+  if (shape == nullptr) return;
+  core::Push pushed{static_cast<int32_t>(shape - shard.groups.data()), {}, portion.first_token, {}};
+  const int group = station_.groups[pushed.group];
+  for (int token = portion.first_token; token < portion.end_token; ++token) {
+    const bool absent = request.tokens[group].fates[token] == test::Fate::kAbsent;
+    pushed.slots.push_back(absent ? -1 : outgoing.slots[pushed.group][token]);
+  }
+  for (const int layer : *portion.layers) {
+    if (!shape->parts[0].layers.contains({layer, layer + 1})) continue;
+    pushed.layers.add({layer, layer + 1});
+    for (int part = 0; part < std::ssize(shape->parts); ++part) {
+      for (const int head : station_.heads[shape->parts[part].total_heads]) {
+        for (int token = portion.first_token; token < portion.end_token; ++token) {
+          const int32_t slot = pushed.slots[token - portion.first_token];
+          if (slot < 0) continue;
+          pages_.at(slot, layer, part, head) =
+              stamp_of(outgoing.request, group, layer, part, head, token);
+        }
+      }
+    }
+  }
+  if (!pushed.layers.empty()) sender().push(claim, pushed);
+}
+
+void Process::reserve(core::ClaimId claim) {
+  const Request& request = scenario_.requests[transfer(claim).request];
+  std::vector<std::vector<int32_t>> slots = transfer(claim).slots;
+  for (size_t index = 0; index < slots.size(); ++index) {
+    const std::vector<test::Fate>& fates = request.tokens[station_.groups[index]].fates;
+    for (size_t token = 0; token < fates.size(); ++token) {
+      if (fates[token] != test::Fate::kWanted) slots[index][token] = -1;
+    }
+  }
+  receiver().reserve(claim, request.id, request.timeout, std::move(slots));
+  network_.after(up_to(random_, random_.pick({kStep, 10 * kStep})), this, [this, claim] {
+    Transfer& incoming = transfer(claim);
+    for (const std::vector<int32_t>& list : incoming.slots) {
+      for (const int32_t slot : list) pages_.overwrite(slot, kBlank);
+    }
+    incoming.writable = true;
+    receiver().on_writable(claim);
+    act();
+  });
+}
+
+void Process::cancel(int request) {
+  network_.trace(*this, "cancels");
+  for (Transfer& one : transfers_) {
+    if (one.request == request) one.due = std::min(one.due, time_awake());
+  }
+  node().cancel(scenario_.requests[request].id);
+  act();
+}
+
+void Process::extend(int request, Duration duration) {
+  allow_until(scenario_.requests[request].id, duration);
+  node().extend(scenario_.requests[request].id, duration);
+  act();
+}
+
+void Process::allow_until(const std::string& request, Duration duration) {
+  for (Transfer& one : transfers_) {
+    if (scenario_.requests[one.request].id != request) continue;
+    one.due = std::max(one.due, time_awake() + duration);
+  }
+}
+
+// ---- Promises ----
+
+/// Returns how many bytes were wanted in the layer.
+int64_t Process::check_layer(const Transfer& arrived, int layer) {
+  const Request& request = scenario_.requests[arrived.request];
+  int64_t bytes = 0;
+  for (size_t index = 0; index < arrived.slots.size(); ++index) {
+    const int group = station_.groups[index];
+    const std::vector<test::ModelPart>& parts = scenario_.model.groups[group].parts;
+    if (std::count(parts[0].layers.begin(), parts[0].layers.end(), layer) == 0) continue;
+    for (int token = 0; token < std::ssize(arrived.slots[index]); ++token) {
+      const bool wanted = request.tokens[group].fates[token] == test::Fate::kWanted;
+      for (int part = 0; part < std::ssize(parts); ++part) {
+        for (const int head : station_.heads[parts[part].total_heads]) {
+          const Stamp untouched = arrived.writable ? kBlank : kForeign;
+          const Stamp right =
+              wanted ? stamp_of(arrived.request, group, layer, part, head, token) : untouched;
+          const Stamp found = pages_.at(arrived.slots[index][token], layer, part, head);
+          KVFERRY_INSIST(found == right, "{} took wrong bytes for {}: {:#x}, not {:#x}", name,
+                         request.id, found, right);
+          if (wanted) bytes += parts[part].head_bytes;
+        }
+      }
+    }
+  }
+  return bytes;
+}
+
+void Process::perform(const action::Reserved& reserved) {
+  const Request& request = scenario_.requests[transfer(reserved.claim).request];
+  for (const int group : station_.groups) {
+    const std::vector<test::Fate>& fates = request.tokens[group].fates;
+    const int64_t skip = reserved.skip_tokens.at(scenario_.model.groups[group].name);
+    KVFERRY_INSIST(
+        skip <= std::find(fates.begin(), fates.end(), test::Fate::kWanted) - fates.begin(),
+        "{} was told to skip a token of {} that is wanted", name, request.id);
+  }
+}
+
+void Process::perform(const action::LayerArrived& arrived) {
+  Transfer& incoming = transfer(arrived.claim);
+  const uint32_t bit = 1U << arrived.layer;
+  KVFERRY_INSIST(!incoming.ended && (incoming.arrived_layers & bit) == 0,
+                 "{} heard of layer {} twice, or after the end", name, arrived.layer);
+  incoming.arrived_layers |= bit;
+  check_layer(incoming, arrived.layer);
+}
+
+void Process::perform(const action::End& end) {
+  Transfer& over = transfer(end.claim);
+  const std::string& request = scenario_.requests[over.request].id;
+  if (network_.tracing())
+    network_.trace(*this, request + " ends: " + (end.failure ? end.failure->message : "done"));
+  KVFERRY_INSIST(!std::exchange(over.ended, true), "{} ended {} twice", name, request);
+  KVFERRY_INSIST(time_awake() <= over.due + kEndingTime, "{} held {} past its deadline", name,
+                 request);
+
+  if (!end.failure && station_.role() == Role::kReceiver) {
+    int64_t bytes = 0;
+    for (int layer = station_.rank.first_layer; layer < station_.rank.end_layer; ++layer) {
+      bytes += check_layer(over, layer);
+      KVFERRY_INSIST((over.arrived_layers >> layer & 1) == 1, "{} never heard of layer {}", name,
+                     layer);
+    }
+    KVFERRY_INSIST(end.report.payload_bytes == bytes, "{} moved {} bytes of {}, not {}", name,
+                   end.report.payload_bytes, request, bytes);
+    KVFERRY_INSIST(end.payload == request, "{} got the wrong payload for {}", name, request);
+  }
+  for (const std::vector<int32_t>& slots : std::exchange(over.slots, {})) {
+    for (const int32_t slot : slots) pages_.release(slot);
+  }
+  world_.on_end(index_, over.request, end);
+}
+
+}  // namespace kvferry::sim

@@ -1,0 +1,168 @@
+#include "sim/scenario.h"
+
+#include <algorithm>
+
+#include "support/shards.h"
+
+namespace kvferry::sim {
+namespace {
+
+/// Long enough to sit out every stalled neighbour and a lost coordinator.
+constexpr Duration kAmpleTimeout = 12 * kLease;
+
+test::Model draw_small_model(Random& random) {
+  test::Model model{random.between(1, kMostLayers), {}};
+  const auto add_group = [&](const char* name, const std::vector<int>& layers) {
+    test::ModelGroup group{name, {}};
+    for (const char* const part : {"k", "v"}) {
+      // Two to sixteen heads fill the smallest chunk.
+      group.parts.push_back(
+          {part, "bfloat16", random.pick({256, 600, 2048}), random.between(1, kMostHeads), layers});
+      if (random.percent(50)) break;
+    }
+    model.groups.push_back(std::move(group));
+  };
+  add_group("full", test::numbers(0, model.total_layers));
+  if (random.percent(20)) add_group("state", {random.between(0, model.total_layers - 1)});
+  return model;
+}
+
+void add_instance(Scenario& scenario, Random& random, Role role, int instance, bool on_gpu) {
+  const test::CaseLimits limits{.tp_size = random.pick({1, 2, 3}), .stages = 2};
+  for (const test::Rank& rank : test::draw_ranks(random, scenario.model.total_layers, limits)) {
+    Station station{instance, rank, {}, {}};
+    for (int total = 1; total <= kMostHeads; ++total) station.heads[total] = rank.heads(total);
+    core::Hello& hello = station.config.hello;
+    hello.shard = test::shard_of(scenario.model, rank, role, "i" + std::to_string(instance));
+    hello.lease = kLease;
+    hello.address = std::to_string(scenario.stations.size());
+    for (core::GroupShape& group : hello.shard.groups) {
+      group.on_gpu = on_gpu && (group.name == "full" || instance % 2 == 0 || random.percent(50));
+      station.groups.push_back(group.name == "full" ? 0 : 1);
+      station.config.page_sizes.push_back(1);
+    }
+    for (const core::Lane lane : core::kEveryLane) {
+      hello.chunk_bytes[lane] = random.pick({4096, 16384, 65536});
+      station.config.staging_slots[lane] = random.pick({1, 2, 4, 8});
+    }
+    scenario.stations.push_back(std::move(station));
+  }
+}
+
+Request draw_request(const Scenario& scenario, Random& random, int senders, int receivers) {
+  Request request{"r" + std::to_string(scenario.requests.size()), up_to(random, 15ms),
+                  kAmpleTimeout};
+  request.instances = {random.between(0, senders - 1), senders + random.between(0, receivers - 1)};
+  const int rival = random.between(0, senders + receivers - 1);
+  if (rival != request.instances[0] && rival != request.instances[1] && random.percent(40)) {
+    request.instances.push_back(rival);
+    request.promise = Promise::kOneWins;
+  }
+  for (const test::ModelGroup& group : scenario.model.groups) {
+    const auto count =
+        static_cast<int>(request.tokens.emplace_back(test::draw_tokens(random, 6)).fates.size());
+    if (random.percent(50)) {
+      request.pushes.push_back(
+          {group.name, 0, count, test::numbers(0, scenario.model.total_layers)});
+    } else {
+      test::draw_pushes(random, group.name, count, scenario.model.total_layers, request.pushes);
+    }
+  }
+  random.shuffle(request.pushes);
+  request.adopts_count = random.percent(30);
+  request.payload_later = random.percent(20);
+  request.finishes = request.payload_later || random.percent(50);
+  return request;
+}
+
+/// Each run has a few kinds of trouble, not a little of all, so that none hides another.
+Weather draw_weather(Random& random) {
+  Weather weather;
+  if (random.percent(40)) weather.slow = random.pick({5, 30});
+  if (random.percent(55)) return weather;
+  for (int* const chance :
+       {&weather.lost, &weather.stuck, &weather.given_up, &weather.failed_copy}) {
+    if (random.percent(25)) *chance = random.pick({1, 3, 10});
+  }
+  for (int* const chance : {&weather.repeated, &weather.overtaken, &weather.stray}) {
+    if (random.percent(40)) *chance = random.pick({3, 10, 40});
+  }
+  return weather;
+}
+
+Fault draw_fault(const Scenario& scenario, Random& random) {
+  using enum Fault::Kind;
+  Fault fault;
+  fault.kind = random.pick({kKill, kKill, kKill, kPowerLoss, kPause, kPartition, kCancel, kCancel,
+                            kCancel, kExtend, kWrongPair});
+  fault.request = random.between(0, static_cast<int>(scenario.requests.size()) - 1);
+  fault.start = scenario.requests[fault.request].start + up_to(random, random.pick({6ms, 12ms}));
+  fault.length = up_to(random, random.pick<Duration>({2ms, kLease / 2, 2 * kLease}));
+  if (fault.kind <= kPartition && random.percent(30)) return fault;
+  do {
+    fault.station = random.between(0, static_cast<int>(scenario.stations.size()) - 1);
+  } while (!scenario.takes_part(*fault.station, fault.request) ||
+           (fault.kind == kWrongPair && scenario.stations[*fault.station].role() == Role::kSender));
+  return fault;
+}
+
+Promise promise_for(const Scenario& scenario, int request) {
+  using enum Fault::Kind;
+  if (!scenario.weather.harmless()) return Promise::kNone;
+  Promise promise = scenario.requests[request].promise;
+  for (const Fault& fault : scenario.faults) {
+    if (fault.kind == kExtend) continue;
+    if (fault.kind == kCancel) {
+      if (fault.request != request) continue;
+      // A rival's cancel is ignored or not, depending on who came first.
+      if (promise == Promise::kOneWins) return Promise::kNone;
+      promise = Promise::kPrompt;
+    } else if (fault.station ? scenario.takes_part(*fault.station, request)
+                             : fault.kind == kPartition) {
+      return Promise::kNone;
+    }
+  }
+  return scenario.forgetful && promise != Promise::kDone ? Promise::kNone : promise;
+}
+
+}  // namespace
+
+bool Scenario::takes_part(int station, int request) const {
+  const std::vector<int>& instances = requests[request].instances;
+  return std::find(instances.begin(), instances.end(), stations[station].instance) !=
+         instances.end();
+}
+
+Scenario draw_scenario(Random& random) {
+  Scenario scenario;
+  scenario.model = draw_small_model(random);
+  scenario.paths[core::Lane::kHost] = "host";
+  if (random.percent(50)) scenario.paths[core::Lane::kDevice] = "device";
+  if (random.percent(50)) scenario.paths[core::Lane::kDirect] = "direct";
+
+  const int senders = random.pick({1, 1, 1, 2});
+  const int receivers = random.pick({1, 1, 2});
+  for (int instance = 0; instance < senders + receivers; ++instance) {
+    add_instance(scenario, random, instance < senders ? Role::kSender : Role::kReceiver, instance,
+                 random.percent(80));
+  }
+  for (int count = random.between(1, 4); count > 0; --count) {
+    scenario.requests.push_back(draw_request(scenario, random, senders, receivers));
+  }
+
+  scenario.weather = draw_weather(random);
+  scenario.framed = random.percent(5);
+  scenario.batching = random.pick({0, 0, 30});
+  for (int count = random.pick({0, 1, 1, 2, 3, 5}); count > 0; --count) {
+    if (!scenario.faults.emplace_back(draw_fault(scenario, random)).station)
+      scenario.forgetful = true;
+  }
+  for (int index = 0; index < std::ssize(scenario.requests); ++index) {
+    Request& request = scenario.requests[index];
+    request.promise = promise_for(scenario, index);
+    if (request.promise == Promise::kNone) request.timeout = 3ms + up_to(random, 2 * kLease);
+  }
+  return scenario;
+}
+
+}  // namespace kvferry::sim
