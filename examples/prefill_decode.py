@@ -45,7 +45,12 @@ class Model:
         else:
             net = hf.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
             self.tokenizer = hf.AutoTokenizer.from_pretrained(args.model)
-            self.prompt = self.tokenizer.encode(args.prompt)
+            text = args.prompt
+            if self.tokenizer.chat_template:
+                text = self.tokenizer.apply_chat_template(
+                    [{"role": "user", "content": text}], tokenize=False, add_generation_prompt=True
+                )
+            self.prompt = self.tokenizer.encode(text)
         self.net: Any = net.to(args.device).eval()
         self.new_cache: Any = hf.DynamicCache
 
@@ -166,7 +171,7 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--prompt",
         default="The ferry Marigold leaves Oban at seven and reaches the island of Barra at noon. "
-        "Question: which ferry goes to Barra, and when does it arrive? Answer:",
+        "What is the name of the ferry that goes to Barra?",
     )
     for side in ("prefill", "decode"):
         add(f"--{side}-axes", default=" ".join(AXES), help="the pool's axes, in memory order")

@@ -93,9 +93,11 @@ class _Entry:
         else:
             view = self._checked(tensors)
             views = [view]
+            # A view may claim any shape, and the engine's own limit is checked only after this loop.
+            count = integer("the number of layers", self._size(view, "layer"), bits=17)
             self.layers = [
                 (view, layer * self._stride(view, "layer")) if all(view.shape) else None
-                for layer in range(self._size(view, "layer"))
+                for layer in range(count)
             ]
         self.views = [view for view in views if view and all(view.shape)]
         for view in self.views:

@@ -6,7 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, Generic, TypeVar
 
 from kvferry import _native
-from kvferry._arguments import Slots, Stream, duration, flag, integer, payload_bytes, text, token_counts
+from kvferry._arguments import (
+    Slots,
+    Stream,
+    duration,
+    flag,
+    integer,
+    payload_bytes,
+    text,
+    token_counts,
+)
 from kvferry._cache import KvCache
 from kvferry._lifetime import Lifetime
 from kvferry._transfer import LATER, Groups, Incoming, Later, Outgoing, Transfer
@@ -18,8 +27,8 @@ _TransferT = TypeVar("_TransferT", bound=Transfer)
 _Self = TypeVar("_Self", bound="_Closing")
 
 
-def _token(token: str | None) -> str:
-    return "" if token is None else text("token", token)
+def _optional(name: str, value: str | None) -> str:
+    return "" if value is None else text(name, value)
 
 
 def _addresses(coordinator: str | Sequence[str]) -> str:
@@ -47,14 +56,22 @@ class Coordinator(_Closing):
 
     Args:
         listen: `host:port` or `[v6]:port`. Port 0 takes a free one.
-        token, insecure: As for a sender or receiver.
+        token, insecure, metrics: As for a sender or receiver.
     """
 
     def __init__(
-        self, listen: str = _ANY_LOOPBACK_PORT, *, token: str | None = None, insecure: bool = False
+        self,
+        listen: str = _ANY_LOOPBACK_PORT,
+        *,
+        token: str | None = None,
+        insecure: bool = False,
+        metrics: str | None = None,
     ) -> None:
         self._handle = _native.Coordinator(
-            text("listen", listen), _token(token), flag("insecure", insecure)
+            text("listen", listen),
+            _optional("token", token),
+            flag("insecure", insecure),
+            _optional("metrics", metrics),
         )
         self._lifetime = Lifetime(self._handle)
 
@@ -85,6 +102,7 @@ class _Node(_Closing, Generic[_TransferT]):
         compression: str = "auto",
         token: str | None = None,
         insecure: bool = False,
+        metrics: str | None = None,
     ) -> None:
         """
         Args:
@@ -104,13 +122,14 @@ class _Node(_Closing, Generic[_TransferT]):
             token: Authenticates and encrypts the control links. By default KVFERRY_TOKEN, or what
                 the file named by KVFERRY_TOKEN_FILE holds.
             insecure: Allows listening beyond loopback without a token.
+            metrics: Where to serve /metrics and /healthz over HTTP, to anyone who can reach it.
         """
         self._groups = Groups(cache)
         self._check_caches()
         options = _native.Options(
             coordinator=_addresses(coordinator),
             model=text("model", model),
-            instance="" if instance is None else text("instance", instance),
+            instance=_optional("instance", instance),
             transport=text("transport", transport),
             listen=text("listen", listen),
             lease=duration("lease", lease),
@@ -118,8 +137,9 @@ class _Node(_Closing, Generic[_TransferT]):
             max_sms=integer("max_sms", max_sms or 0),
             checksum=flag("checksum", checksum),
             compression=text("compression", compression),
-            token=_token(token),
+            token=_optional("token", token),
             insecure=flag("insecure", insecure),
+            metrics=_optional("metrics", metrics),
         )
         caches = {name: cache._native for name, cache in self._groups.caches.items()}
         self._handle = self._handle_type(caches, options)

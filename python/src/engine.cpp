@@ -147,7 +147,7 @@ void bind_incoming(nb::module_& module) {
 void make_options(Options* self, std::string coordinator, std::string model, std::string instance,
                   std::string transport, std::string listen, double lease, int64_t staging_bytes,
                   int max_sms, bool checksum, std::string compression, std::string token,
-                  bool insecure) {
+                  bool insecure, std::string metrics) {
   new (self) Options{.coordinator = std::move(coordinator),
                      .model = std::move(model),
                      .instance = std::move(instance),
@@ -159,7 +159,8 @@ void make_options(Options* self, std::string coordinator, std::string model, std
                      .checksum = checksum,
                      .compression = std::move(compression),
                      .token = std::move(token),
-                     .insecure = insecure};
+                     .insecure = insecure,
+                     .metrics = std::move(metrics)};
 }
 
 /// What Sender and Receiver have in common.
@@ -223,7 +224,7 @@ void bind_engine(nb::module_& module) {
   nb::class_<Options>(module, "Options")
       .def("__init__", &make_options, "coordinator"_a, "model"_a, "instance"_a, "transport"_a,
            "listen"_a, "lease"_a, "staging_bytes"_a, "max_sms"_a, "checksum"_a, "compression"_a,
-           "token"_a, "insecure"_a);
+           "token"_a, "insecure"_a, "metrics"_a);
 
   bind_node<Sender>(module, "Sender")
       .def("send", &start_send, "request_id"_a, "slots"_a.none(), "timeout"_a, "stream"_a,
@@ -238,10 +239,12 @@ void bind_engine(nb::module_& module) {
   nb::class_<Coordinator>(module, "Coordinator")
       .def(
           "__init__",
-          [](Coordinator* self, std::string listen, std::string token, bool insecure) {
-            new (self) Coordinator({std::move(listen), std::move(token), insecure});
+          [](Coordinator* self, std::string listen, std::string token, bool insecure,
+             std::string metrics) {
+            new (self)
+                Coordinator({std::move(listen), std::move(token), insecure, std::move(metrics)});
           },
-          "listen"_a, "token"_a, "insecure"_a, Blocking())
+          "listen"_a, "token"_a, "insecure"_a, "metrics"_a, Blocking())
       .def_prop_ro("address", &Coordinator::address)
       .def("close", &Coordinator::close, Blocking());
 

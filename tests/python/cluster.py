@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import socket
 import time
 
 import kvferry as kf
@@ -25,6 +26,12 @@ def until(condition):
     return result
 
 
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
 def failure_of(transfer):
     try:
         transfer.wait(WAIT_S)
@@ -40,9 +47,9 @@ def _groups(rank):
 class Cluster(contextlib.ExitStack):
     """A coordinator and the nodes of one test. A rank is a Pool, or a dict of them by group."""
 
-    def __init__(self):
+    def __init__(self, **coordinator_options):
         super().__init__()
-        self.coordinator = self.enter_context(kf.Coordinator())
+        self.coordinator = self.enter_context(kf.Coordinator(**coordinator_options))
         self._numbers = itertools.count()
 
     def sender(self, rank, **options):
@@ -98,10 +105,20 @@ class Cluster(contextlib.ExitStack):
 class Pair:
     """A sender and a receiver, each with a plain pool of 192 slots."""
 
-    def __init__(self, cluster, device="cpu"):
+    def __init__(self, cluster, device="cpu", **options):
         self.source, self.target = (Pool(plain(MHA), Place(device=device)) for _ in range(2))
-        self.sender, self.receiver = cluster.sender(self.source), cluster.receiver(self.target)
+        self.sender = cluster.sender(self.source, **options)
+        self.receiver = cluster.receiver(self.target, **options)
 
     def prepare(self, request, source_slots, target_slots):
         self.source.write(request, source_slots)
         self.target.expect(request, target_slots)
+
+    def move(self, request="request", slots=range(100)):
+        """Checks the destination pool, and returns the receiver's report."""
+        self.prepare(request, slots, slots)
+        transfers = self.sender.send(request, slots), self.receiver.receive(request, slots)
+        for transfer in transfers:
+            transfer.wait(WAIT_S)
+        self.target.check()
+        return transfers[1].report

@@ -220,6 +220,8 @@ def test_wrong_arguments_are_named(pair):
         ({"coordinator": "no port"}, "no port"),
         ({"listen": "127.0.0.1:99999"}, "99999"),
         ({"transport": "pigeon"}, "pigeon"),
+        ({"compression": "zip"}, "zip"),
+        ({"coordinator": []}, "coordinator"),
         ({"lease": 0}, "lease"),
         ({"staging_bytes": -1}, "staging_bytes"),
     ],

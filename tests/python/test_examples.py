@@ -42,13 +42,24 @@ def test_a_random_model_decodes_the_same_tokens(device):
     run_example("--model", "random", "--device", device, *(UNLIKE_SIDES if device != "cpu" else []))
 
 
-def test_the_python_samples_of_the_api_page_run():
-    samples = re.findall(r"```python\n(.*?)```", (DOCS / "api.md").read_text(), re.DOTALL)
-    assert len(samples) >= 3
+def samples_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+PAGES = [
+    page for page in sorted([*DOCS.glob("*.md"), *DOCS.parent.glob("*.md")]) if samples_of(page)
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_python_samples_of_a_page_run_one_after_another(page):
     names = {}
-    exec(compile("\n".join(samples), "api.md", "exec"), names)
-    for node in ("sender", "receiver", "coordinator"):
-        names[node].close()
+    try:
+        exec(compile(samples_of(page), page.name, "exec"), names)
+    finally:
+        for value in names.values():
+            if isinstance(value, kf.Sender | kf.Receiver | kf.Coordinator):
+                value.close()
 
 
 def test_the_error_codes_are_those_of_the_header_and_the_docs():

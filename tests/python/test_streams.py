@@ -21,6 +21,12 @@ def delay():
     torch.cuda._sleep(100_000_000)
 
 
+@pytest.fixture(params=["auto", "ucx"])
+def transport(request):
+    """The receiver's copy reads the pool itself, or a gather and a scatter go through staging."""
+    return request.param
+
+
 def ordered_by(way):
     """A stream, the context in which to call kvferry, and the arguments that name the stream."""
     if way == "default stream":
@@ -33,8 +39,8 @@ def ordered_by(way):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_slots_are_read_after_the_work_queued_before(cluster, way):
-    pair = Pair(cluster, "cuda")
+def test_slots_are_read_after_the_work_queued_before(cluster, transport, way):
+    pair = Pair(cluster, "cuda", transport=transport)
     stream, context, named = ordered_by(way)
     returned_early = []
     for number in range(ROUNDS):
@@ -61,8 +67,8 @@ def test_slots_are_read_after_the_work_queued_before(cluster, way):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_received_data_survives_a_fill_queued_before(cluster, way):
-    pair = Pair(cluster, "cuda")
+def test_received_data_survives_a_fill_queued_before(cluster, transport, way):
+    pair = Pair(cluster, "cuda", transport=transport)
     stream, context, named = ordered_by(way)
     layers = [layer for layers in pair.target.tensors["parts"].values() for layer in layers]
     returned_early = []
@@ -90,8 +96,8 @@ def test_staging_is_not_reused_while_a_busy_gpu_delays_gather_and_scatter(cluste
     source_slots, target_slots = source.shuffled_slots(1000, 1), target.shuffled_slots(1000, 2)
     source.write("request", source_slots)
     target.expect("request", target_slots)
-    sender = cluster.sender(source, staging_bytes=1 << 20)
-    receiver = cluster.receiver(target, staging_bytes=1 << 20)
+    sender = cluster.sender(source, transport="ucx", staging_bytes=1 << 20)
+    receiver = cluster.receiver(target, transport="ucx", staging_bytes=1 << 20)
     load = torch.ones(1 << 28, device="cuda")
     sender.send("connect", [])
     receiver.receive("connect", []).wait(WAIT_S)
@@ -107,8 +113,11 @@ def test_staging_is_not_reused_while_a_busy_gpu_delays_gather_and_scatter(cluste
 
 
 @pytest.mark.parametrize("node_starts", ["before", "during"])
-def test_a_graph_is_captured_while_transfers_and_a_new_connection_proceed(cluster, node_starts):
-    pair, newcomer = Pair(cluster, "cuda"), Pool(plain(MHA), Place(device="cuda"))
+def test_a_graph_is_captured_while_transfers_and_a_new_connection_proceed(
+    cluster, transport, node_starts
+):
+    pair = Pair(cluster, "cuda", transport=transport)
+    newcomer = Pool(plain(MHA), Place(device="cuda"))
     pair.prepare("warm-up", range(8), range(8))
     pair.prepare("known peer", range(8, 80), range(8, 80))
     newcomer.write("new peer", range(72))

@@ -29,7 +29,7 @@ def test_a_request_arrives_and_is_reported(pair):
         assert (transfer.state, transfer.error) == (kf.State.DONE, None)
         assert transfer.report.wire_bytes >= transfer.report.payload_bytes
         assert transfer.report.payload_bytes == pair.target.payload_bytes(40)
-        assert transfer.report.path.startswith("ucx")
+        assert transfer.report.path == "mapped/host"
         assert 0 < transfer.report.seconds < WAIT_S
     assert incoming.payload is None
     assert repr(incoming) == "<kvferry.Incoming 'request' done>"

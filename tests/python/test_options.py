@@ -1,0 +1,106 @@
+"""Transports, coding, tokens, lists of coordinators and draining."""
+
+import threading
+
+import pytest
+import torch
+
+import kvferry as kf
+from cluster import WAIT_S, Cluster, Pair, failure_of, free_address
+from oracle import Pool
+from shapes import MHA, plain
+
+
+@pytest.fixture(autouse=True)
+def without_a_token_in_the_environment(monkeypatch):
+    for name in ("KVFERRY_TOKEN", "KVFERRY_TOKEN_FILE"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.mark.parametrize("transport", ["auto", "mapped"])
+def test_one_machine_maps(cluster, device, transport):
+    path = Pair(cluster, device, transport=transport).move().path
+    assert path == {"cpu": "mapped/host", "cuda": "mapped/gpu"}[device]
+
+
+def test_ucx_is_taken_when_asked_for(cluster, device):
+    assert Pair(cluster, device, transport="ucx").move().path.startswith("ucx/")
+
+
+def test_ucx_obeys_its_own_variables(cluster, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    assert Pair(cluster, transport="ucx").move().path == "ucx/tcp"
+
+
+def test_sides_with_no_transport_in_common_fail(cluster):
+    cluster.sender(Pool(plain(MHA)), transport="ucx").send("request", [0])
+    receiver = cluster.receiver(Pool(plain(MHA)), transport="mapped")
+    error = failure_of(receiver.receive("request", [0]))
+    assert error.code is kf.ErrorCode.MISMATCH
+    assert "transport" in str(error)
+
+
+def test_checksums_travel_with_the_bytes(cluster, device):
+    report = Pair(cluster, device, checksum=True).move()
+    assert report.payload_bytes < report.wire_bytes < 1.01 * report.payload_bytes
+
+
+@pytest.mark.parametrize(("compression", "most", "least"), [("on", 0.8, 0.6), ("off", 1, 1)])
+def test_compression_loses_nothing(cluster, device, compression, most, least):
+    source = torch.randn(2, 512, 8, 64, generator=torch.manual_seed(0)).to(device, torch.bfloat16)
+    target = torch.zeros_like(source)
+    cluster.sender(kf.KvCache(source, "kv slot head dim")).send("request", range(512))
+    receiver = cluster.receiver(kf.KvCache(target, "kv slot head dim"), compression=compression)
+    incoming = receiver.receive("request", range(512))
+    incoming.wait(WAIT_S)
+    assert torch.equal(source, target)
+    assert least <= incoming.report.wire_bytes / incoming.report.payload_bytes <= most
+
+
+def test_a_token_comes_as_an_argument_a_variable_or_a_file(monkeypatch, tmp_path):
+    with Cluster(token="open sesame") as cluster:
+        Pair(cluster, token="open sesame").move("argument")
+        (tmp_path / "token").write_bytes(b"\xef\xbb\xbfopen sesame\r\n")
+        monkeypatch.setenv("KVFERRY_TOKEN_FILE", str(tmp_path / "token"))
+        Pair(cluster).move("file")
+        monkeypatch.setenv("KVFERRY_TOKEN_FILE", str(tmp_path / "absent"))
+        monkeypatch.setenv("KVFERRY_TOKEN", "open sesame")
+        Pair(cluster).move("variable")
+
+
+@pytest.mark.parametrize("token", ["open barley", None])
+def test_a_node_without_the_token_is_told_so_and_not_the_token(token):
+    with Cluster(token="open sesame") as cluster:
+        receiver = cluster.receiver(Pool(plain(MHA)), token=token)
+        message = str(failure_of(receiver.receive("request", [0], timeout=1)))
+    assert "token" in message
+    assert "open " not in message
+
+
+def test_listening_beyond_loopback_is_refused_without_a_token(cluster):
+    for start in (kf.Coordinator, lambda **options: cluster.sender(Pool(plain(MHA)), **options)):
+        with pytest.raises(ValueError, match=r"token.*insecure"):
+            start(listen="0.0.0.0:0")
+        with pytest.raises(TypeError, match="insecure"):
+            start(listen="0.0.0.0:0", insecure="false")
+
+
+def test_the_coordinator_that_serves_is_found_in_a_list(cluster):
+    Pair(cluster, coordinator=[free_address(), cluster.coordinator.address]).move()
+
+
+def test_closing_with_a_drain_lets_a_transfer_finish(pair):
+    pair.prepare("request", range(8), range(8))
+    incoming = pair.receiver.receive("request", range(8))
+    late_sender = threading.Timer(0.1, pair.sender.send, ["request", range(8)])
+    late_sender.start()
+    pair.receiver.close(drain=WAIT_S)
+    late_sender.join()
+    assert incoming.state is kf.State.DONE
+
+
+def test_a_drain_that_runs_out_cancels_the_rest(pair):
+    incoming = pair.receiver.receive("request", range(8))
+    pair.receiver.close(drain=0.1)
+    assert incoming.state is kf.State.CANCELLED
+    assert incoming.report.seconds >= 0.1
