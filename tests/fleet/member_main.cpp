@@ -1,0 +1,241 @@
+// One process of a test's fleet: a prefill node, a decode node or a coordinator. It obeys the
+// socket that is its standard input, and checks its own pool.
+
+#include <malloc.h>
+#include <unistd.h>
+
+#include <map>
+#include <mutex>
+#include <thread>
+
+#ifdef KVFERRY_WITH_CUDA
+#include <cuda_runtime_api.h>
+#endif
+
+#include "fleet/commands.h"
+#include "kvferry/kvferry.h"
+#include "support/test_pool.h"
+
+namespace kvferry::test {
+namespace {
+
+void report(const Event& event) { send_packet(STDIN_FILENO, event); }
+
+void require_same(const std::string& difference, const std::string& when) {
+  if (!difference.empty()) throw std::runtime_error(when + ", " + difference);
+}
+
+int64_t used_gpu_bytes([[maybe_unused]] Device device) {
+  size_t free = 0;
+  size_t total = 0;
+#ifdef KVFERRY_WITH_CUDA
+  const kernels::DeviceScope scope(device);
+  if (device.is_cuda() && cudaMemGetInfo(&free, &total) != cudaSuccess) {
+    throw std::runtime_error("cannot ask how much of the GPU is free");
+  }
+#endif
+  return static_cast<int64_t>(total - free);
+}
+
+/// Runs a wait whose outcome the transfer's state will tell.
+template <typename Wait>
+void quietly(Wait wait) {
+  try {
+    wait();
+  } catch (const TransferError&) {  // NOLINT(bugprone-empty-catch)
+  } catch (const TimeoutError&) {   // NOLINT(bugprone-empty-catch)
+  }
+}
+
+/// Each thread takes a command and sees it through. The moment that a transfer ends, its pages are
+/// overwritten and become the next to be given out, so a late read or write finds other bytes.
+class Node {
+ public:
+  explicit Node(const Setup& setup)
+      : device_(setup.memory.device),
+        pool_(Model::gqa(kLayers, kHeads, setup.head_bytes), setup.rank, setup.memory, getpid()) {
+    const Options options{.coordinator = setup.coordinators.str(),
+                          .model = "fleet",
+                          .instance = setup.instance.str(),
+                          .transport = setup.transport.str(),
+                          .listen = setup.listen.str(),
+                          .lease = setup.lease,
+                          .staging_bytes = setup.staging_bytes,
+                          .token = setup.token.str()};
+    if (setup.duty == Duty::kPrefill) {
+      sender_.emplace(pool_.caches(), options);
+    } else {
+      receiver_.emplace(pool_.caches(), options);
+    }
+  }
+
+  void serve() {
+    while (const std::optional<Command> command = receive_packet<Command>(STDIN_FILENO)) {
+      try {
+        obey(*command);
+      } catch (const std::exception& error) {
+        report({.kind = Event::Kind::kBroken, .text = std::string(error.what())});
+      }
+    }
+  }
+
+ private:
+  struct Held {
+    Outgoing outgoing;
+    std::vector<int32_t> slots;
+  };
+
+  void obey(const Command& command) {
+    switch (command.kind) {
+      case Command::Kind::kTransfer:
+        return report(transfer(command));
+      case Command::Kind::kCancel:
+        return cancel(request_name(command.request));
+      case Command::Kind::kResume:
+        return resume(command.request);
+      case Command::Kind::kAudit:
+        return report(audit());
+      case Command::Kind::kClose:
+        sender_ ? sender_->close(command.timeout) : receiver_->close(command.timeout);
+        require_nothing_claimed();
+        shutdown(STDIN_FILENO, SHUT_RD);
+    }
+  }
+
+  void cancel(const std::string& id) { sender_ ? sender_->cancel(id) : receiver_->cancel(id); }
+
+  Event transfer(const Command& command) {
+    const std::string id = request_name(command.request);
+    std::this_thread::sleep_for(command.delay);
+    if (command.cancel == Cancel::kInstead) {
+      cancel(id);
+      return {Event::Kind::kEnded, command.request, State::kCancelled, ErrorCode::kCancelled};
+    }
+    const SlotLists slots = take_pages(id, command.tokens);
+    const Transfer ended = sender_ ? send(id, command, slots) : receive(id, command, slots);
+    give_pages_back(ended, command, slots);
+    const std::optional<TransferError> error = ended.error();
+    return {Event::Kind::kEnded, command.request, ended.state(), error ? error->code() : ErrorCode{},
+            error ? std::string(error->what()) : ended.report().path};
+  }
+
+  SlotLists take_pages(const std::string& id, int tokens) {
+    const std::lock_guard lock(mutex_);
+    SlotLists slots = pool_.allocate(tokens);
+    require_same(pool_.first_difference(slots), "in free pages");
+    if (sender_) pool_.fill(id, slots);
+    return slots;
+  }
+
+  void give_pages_back(const Transfer& ended, const Command& command, const SlotLists& slots) {
+    const std::lock_guard lock(mutex_);
+    held_.erase(command.request);
+    const Portion wanted{.first_token = command.skip_tokens};
+    if (receiver_ && ended.state() == State::kDone) {
+      pool_.expect(ended.request_id(), slots, wanted);
+      require_same(pool_.first_difference(slots), ended.request_id() + " is done, but");
+    }
+    pool_.fill("after " + ended.request_id(), slots, receiver_ ? wanted : Portion{});
+    pool_.release(slots);
+  }
+
+  Transfer send(const std::string& id, const Command& command, const SlotLists& slots) {
+    if (!command.layer_time && !command.hold) {
+      return await_end(sender_->send(id, views_of(slots), {command.timeout, nullptr, id}), command);
+    }
+    const Outgoing outgoing = sender_->open(id, {command.tokens, command.timeout, id});
+    if (command.hold) {
+      const std::lock_guard lock(mutex_);
+      held_.emplace(command.request, Held{outgoing, slots.at("kv")});
+    }
+    for (int layer = 0; layer < (command.hold ? 1 : kLayers); ++layer) {
+      outgoing.push(slots.at("kv"), {.layers = std::vector{layer}});
+      quietly([&] { outgoing.wait(command.layer_time.value_or(Seconds::zero())); });
+      if (command.cancel == Cancel::kAtLayer && layer == command.cancel_layer) outgoing.cancel(true);
+    }
+    return await_end(outgoing, command);
+  }
+
+  void resume(uint64_t request) {
+    const std::lock_guard lock(mutex_);
+    const auto held = held_.find(request);
+    if (held == held_.end()) return;
+    held->second.outgoing.push(held->second.slots, {.layers = numbers(1, kLayers)});
+  }
+
+  Transfer receive(const std::string& id, const Command& command, const SlotLists& slots) {
+    const Incoming incoming =
+        receiver_->receive(id, views_of(slots), {command.skip_tokens, command.timeout});
+    if (command.hold) {
+      quietly([&] {
+        incoming.wait_layer(0);
+        report({Event::Kind::kMidway, command.request});
+      });
+    }
+    if (command.cancel == Cancel::kAtLayer) {
+      quietly([&] { incoming.wait_layer(command.cancel_layer); });
+      incoming.cancel(true);
+    }
+    await_end(incoming, command);
+    if (incoming.state() == State::kDone && incoming.payload() != id) {
+      throw std::runtime_error(id + " came with the payload " + incoming.payload().value_or("(none)"));
+    }
+    return incoming;
+  }
+
+  static Transfer await_end(const Transfer& transfer, const Command& command) {
+    if (command.cancel == Cancel::kAfterDelay) {
+      quietly([&] { transfer.wait(command.cancel_delay); });
+      transfer.cancel(true);
+    }
+    quietly([&] { transfer.wait(); });
+    return transfer;
+  }
+
+  void require_nothing_claimed() const {
+    const int64_t claimed = pool_.claimed_slots();
+    if (claimed != 0) throw std::runtime_error(std::to_string(claimed) + " slots are still claimed");
+  }
+
+  Event audit() {
+    const std::lock_guard lock(mutex_);
+    require_nothing_claimed();
+    require_same(pool_.first_difference(), "in the whole pool");
+    malloc_trim(0);  // so that what is resident is what is in use
+    return {.kind = Event::Kind::kAudited, .gpu_bytes = used_gpu_bytes(device_)};
+  }
+
+  Device device_;
+  std::mutex mutex_;  // of the pool's image and of `held_`
+  TestPool pool_;
+  std::optional<Sender> sender_;
+  std::optional<Receiver> receiver_;
+  std::map<uint64_t, Held> held_;
+};
+
+void run(const Setup& setup) {
+  if (setup.duty == Duty::kCoordinator) {
+    const Coordinator coordinator({.listen = setup.listen.str(), .token = setup.token.str()});
+    report({Event::Kind::kReady});
+    receive_packet<Command>(STDIN_FILENO);
+    return;
+  }
+  Node node(setup);
+  std::array<std::jthread, kMemberThreads> threads;
+  for (std::jthread& thread : threads) thread = std::jthread([&] { node.serve(); });
+  report({Event::Kind::kReady});
+}
+
+}  // namespace
+}  // namespace kvferry::test
+
+int main() {
+  using namespace kvferry::test;
+  try {
+    run(receive_packet<Setup>(STDIN_FILENO).value());
+    return 0;
+  } catch (const std::exception& error) {
+    report({.kind = Event::Kind::kBroken, .text = std::string(error.what())});
+    return 1;
+  }
+}
