@@ -21,6 +21,11 @@ struct StatusOptions {
   bool watch = false;
 };
 
+struct DoctorOptions {
+  double timeout_s = 20;
+  bool json = false;
+};
+
 struct ServeOptions {
   CoordinatorOptions coordinator;
   /// With any, it serves only while it holds the election of that name.
@@ -32,6 +37,7 @@ struct ServeOptions {
 /// Serves until SIGINT or SIGTERM.
 void run_coordinator(const ServeOptions& options);
 void run_status(const StatusOptions& options);
+void run_doctor(const DoctorOptions& options);
 void run_demo(const bench::Settings& settings);
 void run_bench(const bench::Settings& settings);
 /// Obeys the `demo` or `bench` that started this process, whose socket is standard input.

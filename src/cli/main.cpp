@@ -37,8 +37,9 @@ Device parse_device(const std::string& text) {
   return Device::cuda(index);
 }
 
-void add_timeout(CLI::App& command, double& seconds, const std::string& description) {
-  command.add_option("--timeout", seconds, description)
+void add_seconds(CLI::App& command, const std::string& name, double& seconds,
+                 const std::string& description) {
+  command.add_option(name, seconds, description)
       ->type_name("SECONDS")
       ->capture_default_str()
       ->check([](const std::string& text) {
@@ -62,8 +63,9 @@ void add_transfer_options(CLI::App& command, bench::Settings& settings) {
       ->check(CLI::Range(1, core::kMaxTokens).description(""));
   bench::Tuning& tuning = settings.tuning;
   command.add_option("--transport", tuning.transport, "The engine's transport")
+      ->check(CLI::IsMember({"auto", "mapped", "ucx", "nccl"}))
       ->capture_default_str();
-  command.add_flag("--tcp", tuning.tcp_only, "Confine UCX to TCP");
+  command.add_flag("--tcp", tuning.tcp_only, "Use UCX, confined to TCP");
   command
       .add_option("--staging-bytes", tuning.staging_bytes,
                   "Staging memory of each rank, such as 256MiB (default: the engine's choice)")
@@ -74,7 +76,23 @@ void add_transfer_options(CLI::App& command, bench::Settings& settings) {
       .add_option("--max-sms", tuning.max_sms,
                   "Multiprocessors for one gather or scatter (default: the engine's choice)")
       ->check(CLI::Range(0, 65535).description(""));
-  add_timeout(command, tuning.timeout_s, "The longest that one step may take");
+  command.add_flag("--checksum", tuning.checksum, "Check every chunk from pages to pages");
+  command.add_option("--compression", tuning.compression, "Lossless coding")
+      ->check(CLI::IsMember({"auto", "off", "on"}))
+      ->capture_default_str();
+  command
+      .add_option("--data", settings.data,
+                  "Raw bf16 KV to fill the pools from, wherever compression is the subject")
+      ->type_name("FILE");
+  add_seconds(command, "--timeout", tuning.timeout_s, "The longest that one step may take");
+}
+
+void settle_transport(bench::Tuning& tuning) {
+  if (!tuning.tcp_only) return;
+  if (tuning.transport != "auto" && tuning.transport != "ucx") {
+    throw CLI::ValidationError("--tcp", "it means UCX, not --transport " + tuning.transport);
+  }
+  tuning.transport = "ucx";
 }
 
 void require_one_shape(const bench::Settings& settings) {
@@ -87,6 +105,7 @@ void add_demo(CLI::App& app, bench::Settings& settings) {
   add_transfer_options(demo, settings);
   demo.callback([&] {
     require_one_shape(settings);
+    settle_transport(settings.tuning);
     run_demo(settings);
   });
 }
@@ -99,6 +118,11 @@ void add_bench(CLI::App& app, bench::Settings& settings) {
           ->delimiter(',')
           ->check(one_of(bench::kSections));
   add_transfer_options(command, settings);
+  add_seconds(command, "--seconds", settings.seconds, "Timed work behind each figure");
+  command
+      .add_option("--link-gbps", settings.link_gbps,
+                  "The rate to which loopback has been shaped, for the section \"link\"")
+      ->check(CLI::Range(0.01, 1e4).description(""));
   CLI::Option* trace =
       command
           .add_option("--trace", settings.trace,
@@ -110,8 +134,12 @@ void add_bench(CLI::App& app, bench::Settings& settings) {
       ->check(CLI::Range(1, 1'000'000'000).description(""))
       ->needs(trace);
   command.add_flag("--json", settings.json, "Write JSON, and the table to standard error");
+  command
+      .add_option("--output", settings.output, "Keep JSON in a file, renewed after each section")
+      ->type_name("FILE");
   command.callback([&] {
     if (settings.trace) require_one_shape(settings);
+    settle_transport(settings.tuning);
     run_bench(settings);
   });
 }
@@ -167,12 +195,20 @@ void add_status(CLI::App& app, StatusOptions& options) {
           "--request", [&](const std::string& id) { options.request_id = id; },
           "Show one request, with all its pages")
       ->type_name("ID");
-  add_timeout(command, options.timeout_s, "How long to wait for the answer");
+  add_seconds(command, "--timeout", options.timeout_s, "How long to wait for the answer");
   add_token_file(command, options.token);
   CLI::Option* json = command.add_flag("--json", options.json, "Write JSON");
   command.add_flag("--watch", options.watch, "Keep the table up to date until interrupted")
       ->excludes(json);
   command.callback([&] { run_status(options); });
+}
+
+void add_doctor(CLI::App& app, DoctorOptions& options) {
+  CLI::App& command =
+      *app.add_subcommand("doctor", "Check this machine, try each path, and say what to mend");
+  add_seconds(command, "--timeout", options.timeout_s, "The longest that one step may take");
+  command.add_flag("--json", options.json, "Write JSON");
+  command.callback([&] { run_doctor(options); });
 }
 
 int fail(int status, const std::string& message) {
@@ -188,10 +224,12 @@ int run_command_line(int argc, char** argv) {
   bench::Settings settings;
   ServeOptions coordinator;
   StatusOptions status;
+  DoctorOptions doctor;
   add_demo(app, settings);
   add_bench(app, settings);
   add_coordinator(app, coordinator);
   add_status(app, status);
+  add_doctor(app, doctor);
   app.add_subcommand("worker")->group("")->callback(run_worker);
 
   try {

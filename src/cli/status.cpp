@@ -1,8 +1,12 @@
 #include <fmt/core.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
 #include <limits>
 #include <stdexcept>
+#include <thread>
 #include <vector>
 
 #include "cli/commands.h"
@@ -82,9 +86,7 @@ std::string format_requests(const core::Status& status, size_t max_runs) {
   return errors.empty() ? text : text + '\n' + errors;
 }
 
-}  // namespace
-
-void run_status(const StatusOptions& options) {
+std::string fetch_and_format(const StatusOptions& options) {
   const core::Status status = coordinator::query_status(options.coordinator, options.request_id,
                                                         Seconds(options.timeout_s), options.token);
   if (options.request_id && status.requests.empty()) {
@@ -92,12 +94,44 @@ void run_status(const StatusOptions& options) {
         fmt::format("the coordinator knows no request {}: none was made, or it ended long ago",
                     core::quote(*options.request_id)));
   }
-  if (options.json) {
-    write(stdout, to_json(status) + '\n');
-    return;
-  }
+  if (options.json) return to_json(status) + '\n';
   const size_t max_runs = options.request_id ? std::numeric_limits<size_t>::max() : 6;
-  write(stdout, format_nodes(status) + '\n' + format_requests(status, max_runs));
+  return format_nodes(status) + '\n' + format_requests(status, max_runs);
+}
+
+/// On a terminal, draws `text` over the last frame, cut to the window. Elsewhere frames follow one
+/// another.
+std::string frame_of(std::string_view text) {
+  winsize window{};
+  if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &window) != 0) return std::string(text) + '\n';
+  // Lines do not wrap within a frame. No mode outlasts it, so a signal leaves nothing to restore.
+  std::string frame = "\x1b[H\x1b[?7l";
+  for (int row = 1; !text.empty() && row != window.ws_row; ++row) {
+    const size_t end = text.find('\n') + 1;
+    frame += fmt::format("\x1b[2K{}", text.substr(0, end));
+    text.remove_prefix(end);
+  }
+  return frame + "\x1b[?7h\x1b[J";
+}
+
+[[noreturn]] void watch(const StatusOptions& options) {
+  for (;; std::this_thread::sleep_for(std::chrono::seconds(1))) {
+    std::string text;
+    try {
+      text = fetch_and_format(options);
+    } catch (const std::runtime_error& error) {
+      // The coordinator may come back, and the request may yet be made.
+      text = core::printable(error.what()) + '\n';
+    }
+    write(stdout, frame_of(text));
+  }
+}
+
+}  // namespace
+
+void run_status(const StatusOptions& options) {
+  if (options.watch) watch(options);
+  write(stdout, fetch_and_format(options));
 }
 
 }  // namespace kvferry::cli

@@ -9,7 +9,7 @@ def test_version(kvferry):
 
 def test_no_command_lists_the_commands(kvferry):
     listed = re.findall(r"^  ([a-z]+) ", kvferry(status=2).stderr, re.MULTILINE)
-    assert listed == ["demo", "bench", "coordinator", "status"]
+    assert listed == ["demo", "bench", "coordinator", "status", "doctor"]
 
 
 @pytest.mark.parametrize(
