@@ -69,8 +69,6 @@ TlsKey::TlsKey(const std::string& token)
   }
   SSL_CTX_set_psk_use_session_callback(context, offer_key);
   SSL_CTX_set_psk_find_session_callback(context, find_key);
-  // No certificate is trusted, so a server that shows one in place of the key is turned down.
-  SSL_CTX_set_verify(context, SSL_VERIFY_PEER, nullptr);
   SSL_CTX_set_mode(context, SSL_MODE_RELEASE_BUFFERS);
 }
 
@@ -83,10 +81,12 @@ Tls::Tls(std::shared_ptr<const TlsKey> key, Side side)
   SSL_set_bio(ssl, BIO_new(BIO_s_mem()), BIO_new(BIO_s_mem()));
   if (SSL_get_rbio(ssl) == nullptr || SSL_get_wbio(ssl) == nullptr) throw_last_error();
   if (side == Side::kServer) {
-    SSL_set_accept_state(ssl);
-  } else if (SSL_get_error(ssl, SSL_connect(ssl)) != SSL_ERROR_WANT_READ) {
-    throw_last_error();
+    SSL_set_accept_state(ssl);  // without a certificate, it can only finish with the key
+    return;
   }
+  // No certificate is trusted, so a server that shows one in place of the key is turned down.
+  SSL_set_verify(ssl, SSL_VERIFY_PEER, nullptr);
+  if (SSL_get_error(ssl, SSL_connect(ssl)) != SSL_ERROR_WANT_READ) throw_last_error();
 }
 
 void Tls::receive(std::span<const uint8_t> received, std::vector<uint8_t>& plain) {

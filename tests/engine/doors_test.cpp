@@ -1,0 +1,152 @@
+// Who gets in, and what a bad client or peer can do.
+
+#include <list>
+
+#include "coordinator/query.h"
+#include "core/wire.h"
+#include "engine/harness.h"
+#include "engine/raw_socket.h"
+#include "engine/valve.h"
+#include "transport/signals.h"
+
+namespace kvferry::test {
+namespace {
+
+std::string address_of_sender(const Coordinator& coordinator, const std::string& token = "") {
+  std::string address;
+  EXPECT_TRUE(eventually([&] {
+    for (const auto& node :
+         coordinator::query_status(coordinator.address(), {}, kPatience, token).nodes) {
+      if (node.role == core::Role::kSender) address = node.address;
+    }
+    return !address.empty();
+  }));
+  return address;
+}
+
+std::string frame_of(const core::Message& message) {
+  std::vector<uint8_t> bytes;
+  core::append_frame(message, bytes);
+  return {bytes.begin(), bytes.end()};
+}
+
+TEST(Doors, EverythingListensOnLoopbackUnlessToldOtherwise) {
+  const Coordinator coordinator;
+  Pair pair({options_for(coordinator.address(), "ucx")});
+  pair.move("opens UCX's ports", 10);
+  const std::vector<std::string> hosts = listening_hosts();
+  EXPECT_GE(hosts.size(), 4);
+  for (const std::string& host : hosts) EXPECT_EQ(host, "127.0.0.1");
+}
+
+TEST(Doors, ListeningBeyondLoopbackNeedsATokenOrAnOptOut) {
+  const TestPool pool(small_model());
+  Options options = options_for("127.0.0.1:1");
+  options.listen = "0.0.0.0:0";
+  EXPECT_TRUE(refuses([&] { Sender(pool.cache(), options); }, "set a token"));
+  EXPECT_TRUE(refuses([&] { Receiver(pool.cache(), options); }, "set a token"));
+  EXPECT_TRUE(refuses([] { Coordinator({.listen = "[::]:0"}); }, "set a token"));
+  EXPECT_NO_THROW(transport::check_exposure({"0.0.0.0", 0}, nullptr, true));
+  EXPECT_NO_THROW(transport::check_exposure({"0.0.0.0", 0}, transport::find_key("token"), false));
+}
+
+TEST(Doors, WrongOrMissingTokenIsRefusedWhileTheRightOneWorks) {
+  const Coordinator coordinator({.token = "right"});
+  Options options = options_for(coordinator.address());
+  options.token = "right";
+  Pair pair({options});
+  TestPool pool(small_model());
+  for (const auto& [token, words] :
+       {std::pair("wrong", "tokens differ"), {"", "only one end has a token"}}) {
+    options.token = token;
+    const Incoming stranger =
+        Receiver(pool.cache(), options).receive("a", views_of(pool.allocate(4)));
+    EXPECT_TRUE(ends_with(stranger, ErrorCode::kRefused, {words}));
+    EXPECT_TRUE(refuses(
+        [&] { coordinator::query_status(coordinator.address(), {}, kPatience, options.token); },
+        words));
+  }
+  pair.move("a", 100);
+
+  // A sender's own port asks for the token too.
+  RawSocket stranger(address_of_sender(coordinator, "right"));
+  stranger.write(frame_of(core::Heartbeat{}));
+  EXPECT_NE(stranger.read_to_end().find("only one end has a token"), std::string::npos);
+}
+
+TEST(Doors, TokenKeepsMessagesOffTheWire) {
+  for (const bool with_token : {false, true}) {
+    const Coordinator coordinator({.token = with_token ? "token" : ""});
+    const Relay relay(coordinator.address());
+    Options options = options_for(coordinator.address());
+    options.token = with_token ? "token" : "";
+    PairSetup setup{options};
+    setup.receiving.coordinator = relay.address();
+    Pair(setup).move("a secret prompt's id", 4);
+    EXPECT_EQ(relay.overheard().find("a secret prompt's id") == std::string::npos, with_token);
+  }
+}
+
+TEST(Doors, BadClientsAreDroppedWhileAGoodOneGoesOn) {
+  const Coordinator coordinator;
+  Options options = options_for(coordinator.address());
+  options.lease = 2s;
+  Pair pair({options});
+  const std::string heartbeat = frame_of(core::Heartbeat{});
+  std::list<RawSocket> clients;
+  for (const std::string& address : {coordinator.address(), address_of_sender(coordinator)}) {
+    for (const std::string& bytes :
+         {std::string(), heartbeat.substr(0, 9), heartbeat, std::string(64, '\xff'),
+          std::string("\x10\0\0\0not a flatbuffer", 20), std::string("GET / HTTP/1.1\r\n\r\n")}) {
+      clients.emplace_back(address).write(bytes);
+    }
+  }
+  pair.move("meanwhile", 100);
+  for (RawSocket& client : clients) EXPECT_NO_THROW(client.read_to_end());
+  pair.move("afterwards", 100);
+}
+
+TEST(Doors, NewerProtocolIsRefusedWithBothVersions) {
+  const Coordinator coordinator;
+  Pair pair({options_for(coordinator.address())});
+  core::Hello hello =
+      engine::Settings(core::Role::kReceiver, pair.target.caches(), options_for("127.0.0.1:1"))
+          .node.hello;
+  hello.oldest_version = hello.newest_version = 2;
+  for (const std::string& address : {coordinator.address(), address_of_sender(coordinator)}) {
+    RawSocket newer(address);
+    newer.write(frame_of(hello));
+    EXPECT_NE(newer.read_to_end().find("speaks 2 to 2, the other 1 to 1"), std::string::npos);
+  }
+}
+
+/// A hand-over from a sender whose signals are changed on their way out.
+void expect_forgery_refused(const std::function<void(transport::signal::BodyUnion&)>& forge,
+                            ErrorCode code, std::string_view words) {
+  const Coordinator coordinator;
+  Valve valve;
+  valve.rewrite_signals([&](std::string& bytes) {
+    transport::signal::BodyUnion body = transport::signal::decode(bytes);
+    forge(body);
+    bytes = transport::signal::encode(std::move(body));
+  });
+  Pair pair({.sending = options_for(coordinator.address(), "mapped"), .sender_tap = valve.tap()});
+  const Placed request = pair.place("forged", 4);
+  pair.send(request);
+  EXPECT_TRUE(ends_with(pair.receive(request), code, {words}));
+}
+
+TEST(Doors, SendersWordForAnAddressIsChecked) {
+  for (const int64_t offset : {int64_t{-256}, kSmallStaging, INT64_MAX - 255}) {
+    expect_forgery_refused(
+        [&](auto& body) {
+          if (auto* const ready = body.AsChunkReady()) ready->offset = offset;
+        },
+        ErrorCode::kPeerLost, "outside its staging memory");
+  }
+  expect_forgery_refused([](auto& body) { body.AsMapOffer()->descriptor = 1; },
+                         ErrorCode::kTransport, "not on one machine");
+}
+
+}  // namespace
+}  // namespace kvferry::test

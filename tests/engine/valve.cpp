@@ -1,0 +1,100 @@
+#include "engine/valve.h"
+
+#include <deque>
+#include <thread>
+#include <utility>
+
+namespace kvferry::test {
+
+using transport::Pace;
+
+class Valve::Channel final : public transport::Channel {
+ public:
+  using Open = std::function<std::unique_ptr<transport::Channel>(transport::Outbox&)>;
+
+  Channel(Valve& valve, transport::Outbox& outbox, const Open& open)
+      : valve_(valve), outbox_(outbox), real_(open(inbox_)) {}
+
+  void on_signal(std::string_view bytes) override { real_->on_signal(bytes); }
+  std::optional<core::Paths> paths() const override { return real_->paths(); }
+  std::string shortfall() const override { return real_->shortfall(); }
+  std::shared_ptr<const transport::MappedPools> pools() const override { return real_->pools(); }
+  void send(const transport::Chunk& chunk) override { real_->send(chunk); }
+  void receive(const transport::Chunk& room) override { real_->receive(room); }
+  void withdraw(core::ChunkId id) override { real_->withdraw(id); }
+  void consumed(core::ChunkId id) override { real_->consumed(id); }
+  bool closed() const override {
+    return real_->closed() && inbox_.carried.empty() && held_.empty();
+  }
+
+  void close() override {
+    closing_ = true;
+    real_->close();
+  }
+
+  Pace poll() override {
+    const Pace pace = real_->poll();
+    transport::Outbox news = std::exchange(inbox_, {});
+    for (std::string& signal : news.signals) {
+      if (valve_.rewrite_) valve_.rewrite_(signal);
+      outbox_.signals.push_back(std::move(signal));
+    }
+    if (news.fault) outbox_.fault = news.fault;
+    for (transport::Carried& carried : news.carried) {
+      if (carried.whole) {
+        held_.push_back(std::move(carried));
+        ++valve_.held_;
+      } else {
+        outbox_.carried.push_back(std::move(carried));
+      }
+    }
+    while (!held_.empty() && (closing_ || valve_.passed_ + 1 < valve_.hold_from_)) pass_first();
+    return held_.empty() ? pace : std::max(pace, Pace::kWaiting);
+  }
+
+ private:
+  void pass_first() {
+    const int number = ++valve_.passed_;
+    while ((valve_.frozen_ = number >= valve_.freeze_at_)) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    if (valve_.meddle_) valve_.meddle_(number, held_.front());
+    outbox_.carried.push_back(std::move(held_.front()));
+    held_.pop_front();
+    --valve_.held_;
+  }
+
+  Valve& valve_;
+  transport::Outbox& outbox_;
+  transport::Outbox inbox_;
+  std::unique_ptr<transport::Channel> real_;
+  std::deque<transport::Carried> held_;
+  bool closing_ = false;
+};
+
+class Valve::Transport final : public transport::Transport {
+ public:
+  Transport(Valve& valve, std::unique_ptr<transport::Transport> real)
+      : valve_(valve), real_(std::move(real)) {}
+
+  std::unique_ptr<transport::Channel> open(transport::EventLoop& loop, const core::Hello& peer,
+                                           bool direct, transport::Outbox& outbox) override {
+    return std::make_unique<Channel>(valve_, outbox, [&](transport::Outbox& inbox) {
+      return real_->open(loop, peer, direct, inbox);
+    });
+  }
+
+ private:
+  Valve& valve_;
+  std::unique_ptr<transport::Transport> real_;
+};
+
+transport::Tap Valve::tap() {
+  return [this](transport::Transports& transports) {
+    for (std::unique_ptr<transport::Transport>& real : transports.usable) {
+      if (real) real = std::make_unique<Transport>(*this, std::move(real));
+    }
+  };
+}
+
+}  // namespace kvferry::test
