@@ -51,7 +51,7 @@ class CoordinatorMachine {
 
   bool is_member(LinkId link) const { return members_.contains(link); }
   size_t pending_claims() const { return pending_claims_; }
-  Status status(const std::optional<std::string>& request) const;
+  Status status(const std::optional<std::string>& only) const;
 
  private:
   struct Identity {

@@ -54,9 +54,9 @@ class Node {
   void on_coordinator_down(std::string reason);
   void on_coordinator_message(const Message& message);
 
-  void on_peer_up(const Hello& hello, Paths paths);
-  void on_peer_down(NodeId peer, const Failure& failure);
-  void on_peer_message(NodeId peer, const Message& message);
+  void on_peer_up(const Hello& theirs, Paths paths);
+  void on_peer_down(NodeId id, const Failure& failure);
+  void on_peer_message(NodeId from, const Message& message);
 
   virtual void on_copied(ChunkKey key, const Copied& copied) = 0;
   virtual void on_carried(ChunkKey key, bool whole) = 0;
@@ -128,7 +128,7 @@ class Node {
   void fail_protocol(Flow& flow, const Peer& peer, std::string_view what);
 
   /// `peer_slots` is by token, and only for the direct lane.
-  void start_copy(Flow& flow, ChunkKey key, StagingSlot staging, const Plan& plan,
+  void start_copy(Flow& flow, ChunkKey key, StagingSlot slot, const Plan& plan,
                   const Region& region, std::span<const int32_t> peer_slots = {});
   /// Returns the flow if it is still live.
   Flow* finish_copy(ClaimId claim, const std::optional<Failure>& failure);

@@ -198,9 +198,9 @@ void ReceiverMachine::on_confirm(Flow& flow, Strand& strand, ChunkId id) {
   for (const Piece& piece : region.of(strand.peer->plan)) {
     const int64_t bytes = piece.row_bytes * region.tokens.count();
     source.unconfirmed_bytes -= bytes;
-    if ((in.missing_bytes.at(piece.layer) -= bytes) == 0) {
-      emit(action::LayerArrived{flow.id, piece.layer});
-    }
+    int64_t& missing = in.missing_bytes.at(piece.layer);
+    missing -= bytes;
+    if (missing == 0) emit(action::LayerArrived{flow.id, piece.layer});
   }
   release_if_whole(flow, strand);
 }

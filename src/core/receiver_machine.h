@@ -74,7 +74,7 @@ class ReceiverMachine final : public Node {
   void on_confirm(Flow& flow, Strand& strand, ChunkId id);
   void check_finished(Flow& flow, const Strand& strand);
   void release_if_whole(Flow& flow, Strand& strand);
-  bool grant_next(NodeId peer, std::deque<ClaimId>& turn);
+  bool grant_next(NodeId id, std::deque<ClaimId>& turn);
   static void keep_slots(Source& source, int32_t group, const Ready& ready);
   std::optional<std::string> find_unannounced(const Flow& flow, const Strand& strand) const;
   std::string name_tokens(const RangeSet& tokens, const Piece& piece) const;

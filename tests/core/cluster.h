@@ -151,7 +151,7 @@ class Cluster {
   void join(Member& member);
   void to_coordinator(Member& from, const core::Message& message);
   void deliver();
-  void perform(Member& member, core::Action action);
+  void perform(Member& one, core::Action action);
   void dial(Member& receiver, Member& sender);
   void carry(Member& sender, core::ChunkKey key);
   void cut(Member& a, Member& b);

@@ -52,9 +52,9 @@ TEST(Simulator, NoPageIsWrongOrStrandedWhateverFails) {
   const Seeds seeds = chosen_seeds();
   const Tally tally = simulate(seeds);
   std::string summary = fmt::format("seeds {}-{}: {} done", seeds.first, seeds.last, tally.ends[0]);
-  for (uint8_t code = 1; code < tally.ends.size(); ++code) {
+  for (size_t code = 1; code < tally.ends.size(); ++code) {
     if (tally.ends[code] > 0)
-      summary += fmt::format(", {} {}", tally.ends[code], to_string(ErrorCode{code}));
+      summary += fmt::format(", {} {}", tally.ends[code], to_string(static_cast<ErrorCode>(code)));
   }
   std::puts(summary.c_str());
 }
