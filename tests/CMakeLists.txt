@@ -12,7 +12,7 @@ function(kvferry_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endfunction()
 
-foreach(folder support core sim kernels transport engine ops mpi cli docs)
+foreach(folder support core sim fuzz kernels transport engine ops fleet mpi cli docs)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()
