@@ -42,7 +42,7 @@ macro(kvferry_find_libraries)
     list(APPEND missing flatc)
   endif()
   find_path(KVFERRY_ucx_INCLUDE ucp/api/ucp_version.h VALIDATOR kvferry_is_recent_ucx
-            HINTS ${KVFERRY_DEPS_DIR}/ucx/libucx/include)
+            HINTS ${KVFERRY_DEPS_DIR}/ucx PATH_SUFFIXES libucx/include)
   if(NOT KVFERRY_ucx_INCLUDE)
     list(APPEND missing "the headers of UCX 1.19 or newer")
   endif()
@@ -50,7 +50,10 @@ endmacro()
 
 kvferry_find_libraries()
 if(missing AND KVFERRY_FETCH)
-  execute_process(COMMAND ${PROJECT_SOURCE_DIR}/scripts/fetch-libraries ${KVFERRY_DEPS_DIR})
+  set(wanted ${missing})
+  list(TRANSFORM wanted REPLACE "^.*UCX.*$" ucx)
+  list(TRANSFORM wanted REPLACE "^(.*\\.h(pp)?|flatc)$" libraries)
+  execute_process(COMMAND ${PROJECT_SOURCE_DIR}/scripts/fetch-libraries ${KVFERRY_DEPS_DIR} ${wanted})
   foreach(library ${header_libraries})
     unset(KVFERRY_${library}_INCLUDE CACHE)
   endforeach()
@@ -74,5 +77,8 @@ target_compile_definitions(third_party::spdlog INTERFACE SPDLOG_FMT_EXTERNAL)
 target_link_libraries(third_party::spdlog INTERFACE third_party::fmt)
 target_link_libraries(third_party::ucx INTERFACE ${CMAKE_DL_LIBS})
 
-# The UCX that a program from this build falls back on, where the system has none that will do.
-cmake_path(SET KVFERRY_UCX_LIBRARY_DIR NORMALIZE ${KVFERRY_ucx_INCLUDE}/../lib)
+# The UCX that a program from this build falls back on, where the system has none that will do. A
+# wheel leaves this machine, and its package names the UCX that pip has installed beside it.
+if(NOT SKBUILD)
+  cmake_path(SET KVFERRY_UCX_LIBRARY_DIR NORMALIZE ${KVFERRY_ucx_INCLUDE}/../lib)
+endif()
