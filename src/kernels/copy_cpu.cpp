@@ -17,8 +17,12 @@ namespace kvferry::kernels::cpu {
 namespace {
 
 constexpr int64_t kLineBytes = 64;
-/// How far the prefetches lead the loads: enough to cover a miss in the TLB as well as the cache.
-constexpr int64_t kPrefetchBytes = 4096;
+constexpr int64_t kPageBytes = 4096;
+/// How far the prefetches lead the loads within a run.
+constexpr int64_t kLeadBytes = 512;
+/// Runs are scouted this many at a time, and this many ahead.
+constexpr size_t kScoutedRuns = 8;
+constexpr int64_t kScoutedBytes = 8 * kPageBytes;
 
 /// Offsets from the starts of two planes.
 struct Run {
@@ -36,63 +40,77 @@ struct Pass {
   const std::byte* next_source;
 };
 
-/// Walks the source ahead of the copy, across runs and into the next plane. The processor's own
-/// prefetcher cannot guess the next page.
-class Prefetcher {
- public:
-  explicit Prefetcher(const Pass& pass)
-      : runs_(pass.runs), plane_(pass.source), next_plane_(pass.next_source) {}
+void touch(const std::byte* address) {
+  __builtin_prefetch(address, 0, 2);
+  // Or GCC takes a function that only prefetches for one without effect, and drops the call.
+  asm volatile("");
+}
 
-  void fetch_line() {
-    if (line_ >= end_ && !enter_next_run()) return;
-    __builtin_prefetch(reinterpret_cast<const void*>(line_), 0, 2);
-    line_ += kLineBytes;
-  }
-
- private:
-  bool enter_next_run() {
-    if (next_run_ == runs_.size()) {
-      if (next_plane_ == nullptr) return false;
-      plane_ = std::exchange(next_plane_, nullptr);
-      next_run_ = 0;
+/// Starts the misses of runs that are yet to come, which the processor cannot guess. Those in the
+/// TLB cost the most, and they overlap only if they are issued together.
+void scout(const Pass& pass, size_t first) {
+  const size_t count = pass.runs.size();
+  for (size_t number = first; number < std::min(first + kScoutedRuns, 2 * count); ++number) {
+    const bool is_next = number >= count;
+    if (is_next && pass.next_source == nullptr) return;
+    const Run& run = pass.runs[is_next ? number - count : number];
+    const std::byte* const source = (is_next ? pass.next_source : pass.source) + run.source;
+    for (int64_t at = 0; at < std::min(run.bytes, kScoutedBytes); at += kPageBytes) {
+      touch(source + at);
     }
-    const Run& run = runs_[next_run_++];
-    const auto start = reinterpret_cast<uintptr_t>(plane_ + run.source);
-    line_ = start - start % kLineBytes;
-    end_ = start + static_cast<uintptr_t>(run.bytes);
-    return true;
+    for (int64_t at = kLineBytes; at < run.bytes && run.bytes <= 2 * kLeadBytes; at += kLineBytes) {
+      touch(source + at);
+    }
+    if (is_next || number == 0) continue;
+    const Run& previous = pass.runs[number - 1];
+    if (previous.destination + previous.bytes == run.destination) continue;
+    for (int64_t at = 0; at < std::min(run.bytes, kScoutedBytes); at += kPageBytes) {
+      touch(pass.destination + run.destination + at);
+    }
   }
+}
 
-  std::span<const Run> runs_;
-  const std::byte* plane_;
-  const std::byte* next_plane_;
-  size_t next_run_ = 0;
-  uintptr_t line_ = 0;
-  uintptr_t end_ = 0;
-};
+/// Copies the two halves of a stretch side by side, since one core gets more from memory in two
+/// streams than in one. Near their ends it prefetches those of `next`, a stretch of the same size.
+template <class Line>
+void copy_halves(std::byte* to, const std::byte* from, int64_t half_bytes, const std::byte* next) {
+  for (int64_t at = 0; at < half_bytes; at += 2 * kLineBytes) {
+    const int64_t lead = at + kLeadBytes;
+    const std::byte* const ahead = lead < half_bytes ? from + lead : next + (lead - half_bytes);
+#pragma GCC unroll 4
+    for (const int64_t line : {int64_t{0}, kLineBytes, half_bytes, half_bytes + kLineBytes}) {
+      __builtin_prefetch(ahead + line);
+      Line::copy(to + at + line, from + at + line);
+    }
+  }
+}
 
 /// `Line::copy` moves one cache line to an aligned destination.
 template <class Line>
 void copy_lines(const Pass& pass) {
-  Prefetcher ahead(pass);
-  for (int64_t lead = 0; lead < kPrefetchBytes; lead += kLineBytes) ahead.fetch_line();
-
-  for (const Run& run : pass.runs) {
+  for (size_t number = 0; number < pass.runs.size(); ++number) {
+    if (number % kScoutedRuns == 0) {
+      scout(pass, std::min(number + kScoutedRuns, pass.runs.size()));
+    }
+    const Run& run = pass.runs[number];
     const std::byte* from = pass.source + run.source;
     std::byte* to = pass.destination + run.destination;
     int64_t left = run.bytes;
+    const auto advance = [&](int64_t bytes) { from += bytes, to += bytes, left -= bytes; };
     const auto copy_part_of_line = [&](int64_t bytes) {
       if (bytes == 0) return;
-      ahead.fetch_line();
       std::memcpy(to, from, static_cast<size_t>(bytes));
-      from += bytes, to += bytes, left -= bytes;
+      advance(bytes);
     };
 
     copy_part_of_line(std::min<int64_t>(left, -reinterpret_cast<uintptr_t>(to) % kLineBytes));
-    for (; left >= kLineBytes; from += kLineBytes, to += kLineBytes, left -= kLineBytes) {
-      ahead.fetch_line();
-      Line::copy(to, from);
+    if (left > 2 * kLeadBytes) {
+      const Run& next = pass.runs[std::min(number + 1, pass.runs.size() - 1)];
+      const int64_t half_bytes = left / (4 * kLineBytes) * (2 * kLineBytes);
+      copy_halves<Line>(to, from, half_bytes, pass.source + next.source);
+      advance(2 * half_bytes);
     }
+    for (; left >= kLineBytes; advance(kLineBytes)) Line::copy(to, from);
     copy_part_of_line(left);
   }
 }
