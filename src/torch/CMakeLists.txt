@@ -33,6 +33,8 @@ add_library(third_party::torch INTERFACE IMPORTED GLOBAL)
 # After the system's, because a conda prefix has the headers of other libraries too.
 target_compile_options(third_party::torch INTERFACE -idirafter${KVFERRY_torch_INCLUDE})
 target_link_libraries(third_party::torch INTERFACE ${libtorch})
+# It may need a newer libstdc++ than the compiler's, and then finds its own at run time.
+target_link_options(third_party::torch INTERFACE LINKER:--allow-shlib-undefined)
 
 add_library(kvferry_torch SHARED call.cpp operators.cpp)
 add_library(kvferry::torch ALIAS kvferry_torch)
