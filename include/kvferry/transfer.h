@@ -74,6 +74,8 @@ class KVFERRY_API Transfer {
   const std::shared_ptr<engine::Ticket>& ticket() const { return ticket_; }
 
  private:
+  friend struct engine::Access;
+
   std::shared_ptr<engine::Engine> engine_;
   std::shared_ptr<engine::Ticket> ticket_;
 };

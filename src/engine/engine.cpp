@@ -52,6 +52,7 @@ void Engine::serve(const Tap& tap, std::promise<void> started) {
     if (progress.lends_pools()) {
       log::warn("{} closed while a receiver still maps its pool, which stays allocated", name);
       keep_for_good(settings_.caches);
+      still_lends_pools_ = true;
     }
   } catch (const std::exception& error) {
     if (!running) return started.set_exception(std::current_exception());

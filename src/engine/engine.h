@@ -39,6 +39,8 @@ class Engine {
   void cancel(std::string_view request);
   void extend(std::string_view request, Seconds duration);
   void close(Seconds drain);
+  /// After closing: a receiver was not seen to unmap the caches, so they are kept for good.
+  bool still_lends_pools() const { return still_lends_pools_; }
 
  private:
   void serve(const Tap& tap, std::promise<void> started);
@@ -48,6 +50,7 @@ class Engine {
   Mailbox mailbox_;
   Roster roster_;
   std::atomic<uint64_t> claims_ = 0;
+  std::atomic<bool> still_lends_pools_ = false;
   std::mutex joining_;
   std::thread thread_;
 };

@@ -1,5 +1,7 @@
 #include "engine/ticket.h"
 
+#include <utility>
+
 #include "core/pool.h"
 #include "core/text.h"
 #include "engine/roster.h"
@@ -56,6 +58,14 @@ bool Ticket::wait_for_layer_or_end(int32_t layer, std::optional<core::Duration> 
   });
 }
 
+void Ticket::when_ended(std::function<void()> call) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (state() == State::kPending) return when_ended_.push_back(std::move(call));
+  }
+  call();
+}
+
 void Ticket::amend(const std::function<void(Promise&, std::vector<SlotClaim>*)>& change) {
   const std::lock_guard lock(mutex_);
   change(promise_, state() == State::kPending ? &claims_ : nullptr);
@@ -83,6 +93,7 @@ void Ticket::end(core::action::End end, Roster& roster) {
     roster.retire(*this, [&] { state_.store(state, std::memory_order_release); });
   }
   changed_.notify_all();
+  for (const std::function<void()>& call : std::exchange(when_ended_, {})) call();
 }
 
 }  // namespace kvferry::engine

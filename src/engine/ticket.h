@@ -65,6 +65,9 @@ class Ticket {
   bool wait_for_end(std::optional<core::Duration> timeout) const;
   bool wait_for_layer_or_end(int32_t layer, std::optional<core::Duration> timeout) const;
 
+  /// Runs `call` now if the transfer has ended, and otherwise on the node's thread when it has.
+  void when_ended(std::function<void()> call);
+
   /// Runs `change` with the transfer held still. `claims` is null if it has ended.
   void amend(const std::function<void(Promise& promise, std::vector<SlotClaim>* claims)>& change);
 
@@ -90,6 +93,7 @@ class Ticket {
   core::RangeSet layers_;
   mutable bool layers_awaited_ = false;  // or every layer would wake those who wait for the end
   core::action::End end_;
+  std::vector<std::function<void()>> when_ended_;
 };
 
 }  // namespace kvferry::engine

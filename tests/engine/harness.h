@@ -6,22 +6,9 @@
 #include <functional>
 #include <string>
 
-#include "engine/engine.h"
+#include "engine/hooks.h"
 #include "kvferry/kvferry.h"
 #include "support/test_pool.h"
-
-namespace kvferry::engine {
-
-struct Access {
-  static Sender sender(const CacheGroups& caches, const Options& options, const Tap& tap) {
-    return Sender(Engine::start(core::Role::kSender, caches, options, tap));
-  }
-  static Receiver receiver(const CacheGroups& caches, const Options& options, const Tap& tap) {
-    return Receiver(Engine::start(core::Role::kReceiver, caches, options, tap));
-  }
-};
-
-}  // namespace kvferry::engine
 
 namespace kvferry::test {
 

@@ -122,15 +122,23 @@ class Conformance : public testing::TestWithParam<Way> {
   Options options;
 };
 
-INSTANTIATE_TEST_SUITE_P(, Conformance,
-                         testing::Values(Way{"HostMapped", "mapped", false, false, "mapped/host"},
-                                         Way{"HostUcxShared", "ucx", false, false, "ucx/sysv"},
-                                         Way{"HostUcxTcp", "ucx", false, true, "ucx/tcp"},
-                                         Way{"GpuMapped", "auto", true, false, "mapped/gpu"},
-                                         Way{"GpuUcxIpc", "ucx", true, false, "ucx/cuda_ipc"},
-                                         Way{"GpuUcxTcp", "ucx", true, true, "ucx/tcp"},
-                                         Way{"GpuNccl", "nccl", true, false, "nccl"}),
-                         [](const auto& way) { return way.param.name; });
+std::vector<Way> host_ways() {
+  return {{"HostMapped", "mapped", false, false, "mapped/host"},
+          {"HostUcxShared", "ucx", false, false, "ucx/sysv"},
+          {"HostUcxTcp", "ucx", false, true, "ucx/tcp"}};
+}
+
+std::vector<Way> gpu_ways() {
+  return {{"GpuMapped", "auto", true, false, "mapped/gpu"},
+          {"GpuUcxIpc", "ucx", true, false, "ucx/cuda_ipc"},
+          {"GpuUcxTcp", "ucx", true, true, "ucx/tcp"},
+          {"GpuNccl", "nccl", true, false, "nccl"}};
+}
+
+std::string name_of(const testing::TestParamInfo<Way>& way) { return way.param.name; }
+
+INSTANTIATE_TEST_SUITE_P(Host, Conformance, testing::ValuesIn(host_ways()), name_of);
+INSTANTIATE_TEST_SUITE_P(Gpu, Conformance, testing::ValuesIn(gpu_ways()), name_of);
 
 TEST_P(Conformance, RequestFarLargerThanStagingArrivesByTheNamedPath) {
   End end(!leads, options, memory);
@@ -222,8 +230,11 @@ TEST_P(Conformance, FrozenSenderDelaysNoCancelAndIsWelcomeBack) {
   end.move("afterwards", 4000);
 }
 
-TEST_P(Conformance, PoolOfManyMappingsArrivesByAStagedPath) {
-  if (!way.on_gpu) GTEST_SKIP() << "needs a GPU";
+class GpuConformance : public Conformance {};
+
+INSTANTIATE_TEST_SUITE_P(, GpuConformance, testing::ValuesIn(gpu_ways()), name_of);
+
+TEST_P(GpuConformance, PoolOfManyMappingsArrivesByAStagedPath) {
   const std::string path = way.path == "mapped/gpu" ? "ucx/cuda_ipc" : way.path;
   if (leads) {
     End end(false, options, memory);
