@@ -4,6 +4,7 @@
 #include <malloc.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <thread>
@@ -20,6 +21,10 @@ namespace kvferry::test {
 namespace {
 
 void report(const Event& event) { send_packet(STDIN_FILENO, event); }
+
+void report_broken(const std::exception& error) {
+  report({.kind = Event::Kind::kBroken, .text = std::string(error.what())});
+}
 
 void require_same(const std::string& difference, const std::string& when) {
   if (!difference.empty()) throw std::runtime_error(when + ", " + difference);
@@ -73,10 +78,22 @@ class Node {
     while (const std::optional<Command> command = receive_packet<Command>(STDIN_FILENO)) {
       try {
         obey(*command);
+      } catch (const std::invalid_argument& error) {
+        if (!closing_) report_broken(error);
       } catch (const std::exception& error) {
-        report({.kind = Event::Kind::kBroken, .text = std::string(error.what())});
+        report_broken(error);
       }
     }
+  }
+
+  Event audit() {
+    const std::lock_guard lock(mutex_);
+    if (const int64_t claimed = pool_.claimed_slots(); claimed != 0) {
+      throw std::runtime_error(std::to_string(claimed) + " slots are still claimed");
+    }
+    require_same(pool_.first_difference(), "in the whole pool");
+    malloc_trim(0);  // so that what is resident is what is in use
+    return {.kind = Event::Kind::kAudited, .gpu_bytes = used_gpu_bytes(device_)};
   }
 
  private:
@@ -96,8 +113,8 @@ class Node {
       case Command::Kind::kAudit:
         return report(audit());
       case Command::Kind::kClose:
+        closing_ = true;
         sender_ ? sender_->close(command.timeout) : receiver_->close(command.timeout);
-        require_nothing_claimed();
         shutdown(STDIN_FILENO, SHUT_RD);
     }
   }
@@ -192,20 +209,8 @@ class Node {
     return transfer;
   }
 
-  void require_nothing_claimed() const {
-    const int64_t claimed = pool_.claimed_slots();
-    if (claimed != 0) throw std::runtime_error(std::to_string(claimed) + " slots are still claimed");
-  }
-
-  Event audit() {
-    const std::lock_guard lock(mutex_);
-    require_nothing_claimed();
-    require_same(pool_.first_difference(), "in the whole pool");
-    malloc_trim(0);  // so that what is resident is what is in use
-    return {.kind = Event::Kind::kAudited, .gpu_bytes = used_gpu_bytes(device_)};
-  }
-
   Device device_;
+  std::atomic<bool> closing_ = false;
   std::mutex mutex_;  // of the pool's image and of `held_`
   TestPool pool_;
   std::optional<Sender> sender_;
@@ -221,9 +226,11 @@ void run(const Setup& setup) {
     return;
   }
   Node node(setup);
-  std::array<std::jthread, kMemberThreads> threads;
-  for (std::jthread& thread : threads) thread = std::jthread([&] { node.serve(); });
+  std::array<std::thread, kMemberThreads> threads;
+  for (std::thread& thread : threads) thread = std::thread([&] { node.serve(); });
   report({Event::Kind::kReady});
+  for (std::thread& thread : threads) thread.join();
+  node.audit();
 }
 
 }  // namespace
@@ -235,7 +242,7 @@ int main() {
     run(receive_packet<Setup>(STDIN_FILENO).value());
     return 0;
   } catch (const std::exception& error) {
-    report({.kind = Event::Kind::kBroken, .text = std::string(error.what())});
+    report_broken(error);
     return 1;
   }
 }
