@@ -51,7 +51,7 @@ add_executable(kvferry_cli
   progress.cpp
   status.cpp)
 target_compile_definitions(kvferry_cli PRIVATE KVFERRY_VERSION="${PROJECT_VERSION}")
-target_link_libraries(kvferry_cli PRIVATE kvferry_engine kvferry_pattern third_party::cli11
+target_link_libraries(kvferry_cli PRIVATE kvferry_election kvferry_engine kvferry_pattern third_party::cli11
                                           third_party::fmt third_party::json third_party::ucx)
 if(KVFERRY_WITH_CUDA AND KVFERRY_NCCL_INCLUDE)
   target_sources(kvferry_cli PRIVATE bench/players/nccl.cpp)
@@ -60,7 +60,7 @@ if(KVFERRY_WITH_CUDA AND KVFERRY_NCCL_INCLUDE)
 else()
   target_sources(kvferry_cli PRIVATE bench/players/without_nccl.cpp)
 endif()
-target_link_libraries(kvferry_cli PRIVATE kvferry_doctor)
+target_link_libraries(kvferry_cli PRIVATE kvferry_election kvferry_doctor)
 
 # Nothing here is on a hot path, so it is built for a short compile: the small files as one unit,
 # and the two with a heavy header apart.

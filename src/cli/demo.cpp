@@ -1,7 +1,6 @@
 #include <fmt/core.h>
 
-#include "cli/bench/pool.h"
-#include "cli/bench/sections.h"
+#include "cli/bench/run.h"
 #include "cli/commands.h"
 #include "cli/output.h"
 
@@ -13,7 +12,9 @@ void run_demo(const bench::Settings& settings) {
   const int64_t tokens = run.tokens(shape, 1);
   write(stdout, fmt::format("kvferry {} on {}\n\n", KVFERRY_VERSION, run.machine.describe()));
 
-  run.fleet.deploy(run.scenario(shape, bench::whole_pages(tokens, shape.page_size)));
+  bench::Scenario scenario = run.scenario(shape, tokens);
+  scenario.data = settings.data;
+  run.fleet.deploy(scenario);
   write(stdout, run.fleet.describe());
   write(stdout, fmt::format("\n{} tokens of {}, {:.0f} MB, between shuffled pages of {}:\n", tokens,
                             shape.name, static_cast<double>(tokens * shape.token_bytes()) / 1e6,

@@ -18,21 +18,26 @@ void from_json(const nlohmann::json& json, Shape& shape) {
   shape = shape_named(json.get<std::string>());
 }
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Side, page_size, shuffled, heads_first, tp, pp)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Tuning, transport, tcp_only, staging_bytes, max_sms, timeout_s)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Scenario, shape, device, pool_slots, prefill, decode, tuning)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Batch, tokens, in_flight, prefill_s)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Side, page_size, shuffled, heads_first, tp, pp, expandable)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Tuning, transport, tcp_only, staging_bytes, max_sms, checksum,
+                                   compression, timeout_s)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Scenario, shape, device, pool_slots, prefill, decode, tuning,
+                                   carrier, data)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Batch, tokens, in_flight, prefill_s, late_s, interval_s,
+                                   decode_s)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Assignment, scenario, coordinator, sends, rank)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Order, verb, assignment, batch, start_s)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Order, verb, assignment, greeting, batch, first_request, start_s)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Timing, called_s, returned_s, done_s)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Reply, error, timings, path)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Reply, error, greeting, ready_s, timings, path, wire_bytes,
+                                   decode_step_s, peak_host_bytes)
 
 void to_json(nlohmann::json& json, const Measurement& row) {
   json = {{"section", row.section}, {"case", row.name}, {"shape", row.shape},
           {"tokens", row.tokens},   {"path", row.path}, {"page_size", row.page_size},
           {"value", row.value},     {"unit", row.unit}};
-  if (row.baseline)
+  if (row.baseline) {
     json["baseline"] = {{"name", row.baseline->name}, {"value", row.baseline->value}};
+  }
   if (const auto ratio = row.ratio()) json["ratio"] = *ratio;
   if (row.target) {
     const bool at_least = row.target->kind == Measurement::Target::Kind::kAtLeast;
@@ -99,6 +104,7 @@ std::string to_json(const bench::Results& results) {
   return dump({{"version", KVFERRY_VERSION},
                {"hardware", hardware},
                {"measurements", results.measurements()},
+               {"skipped", results.skipped()},
                {"errors", results.errors()}},
               2);
 }

@@ -2,7 +2,9 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cstring>
+#include <numeric>
 #include <set>
 #include <stdexcept>
 
@@ -37,6 +39,24 @@ class BenchPool : public testing::TestWithParam<Device> {
            slot % part.page_size * plane.token_stride + head * plane.head_stride;
   }
 };
+
+TEST_P(BenchPool, ASampleIsFollowedTokenByTokenAndStillTellsRequestsApart) {
+  constexpr size_t kHeadWords = kSmall.head_bytes / sizeof(uint64_t);
+  constexpr size_t kRingWords = 1000 * kHeadWords;
+  std::vector<uint64_t> sample(kRingWords + 5);
+  std::iota(sample.begin(), sample.end(), 0);
+  Pool pool(kSmall, {.page_size = 4}, 0, kSlots, GetParam());
+  pool.use_sample(sample);
+  const SlotList slots = pool.place(kLengths, 1)[1];
+  pool.fill(7, slots);
+  pool.verify(7, slots);
+  EXPECT_THROW(pool.verify(8, slots), std::runtime_error);
+
+  std::array<uint64_t, 2> words{};
+  copy_bytes(words.data(), head_address(pool.layout().parts[0], 2, slots[0], 0), sizeof words[0]);
+  copy_bytes(&words[1], head_address(pool.layout().parts[0], 2, slots[9], 1), sizeof words[1]);
+  EXPECT_EQ(words[1], (words[0] + (9 * kSmall.heads + 1) * kHeadWords) % kRingWords);
+}
 
 TEST_P(BenchPool, OneFlippedBitIsNoticed) {
   Pool pool(kSmall, {.page_size = 4}, 0, kSlots, GetParam());

@@ -2,11 +2,14 @@
 
 import json
 import os
+import random
 import re
 import signal
+import struct
 from pathlib import Path
 
 import pytest
+from conftest import BIN, ROOT
 
 
 @pytest.mark.parametrize("arguments", [["--device", "host"], ["--tcp"]], ids=["host", "tcp"])
@@ -18,38 +21,121 @@ def test_demo_prints_the_path_and_the_rate(kvferry, arguments):
     assert all(("tcp" in path) == ("--tcp" in arguments) for path in paths)
 
 
-def test_every_section_runs(kvferry):
-    result = kvferry("bench", "--tokens", 33, "--staging-bytes", "16MiB", "--json")
-    report = json.loads(result.stdout)
-    assert report["errors"] == []
-    assert report["hardware"]["cpu"] in result.stderr
-    rows = report["measurements"]
-    shapes = [("llama3-8b", 16), ("llama3-70b-tp8", 16), ("deepseek-v3", 64)]
-    standard = [(shape, page) for shape, usual in shapes for page in (usual, 1)]
-    assert [(r["section"], r["case"], r["shape"], r["page_size"]) for r in rows] == [
-        *[("copy", case, *each) for each in standard for case in ("gather", "scatter")],
-        *[("transfer", "shuffled", *each) for each in standard],
-        ("layout", "shuffled", "llama3-8b", 1),
-        ("layout", "TP2 NHD to TP4 HND", "llama3-8b", 16),
-        ("stream", "last push to DONE", "llama3-8b", 16),
-        *[("call", case, "narrow", page) for page in (16, 1) for case in ("send", "receive")],
-    ]
-    for row in rows:
-        assert row["value"] > 0
-        if row["section"] == "call":
-            assert row["target"] == {"at_most": 300, "met": row["value"] <= 300}
-        else:
-            assert row["ratio"] == pytest.approx(row["value"] / row["baseline"]["value"])
-        if row["section"] == "stream":
-            assert "tcp" in row["path"]
-            assert row["target"] == {"at_most": 0.1, "met": row["ratio"] <= 0.1}
+SHAPES = [("llama3-8b", 16), ("llama3-70b-tp8", 16), ("deepseek-v3", 64)]
+STANDARD = [(shape, page) for shape, usual in SHAPES for page in (usual, 1)]
+QUICK = ["--tokens", 17, "--staging-bytes", "8MiB", "--seconds", 0.001]
 
 
-def test_a_failed_section_does_not_stop_the_next(kvferry):
-    arguments = "--section transfer,copy,call --shape llama3-8b --tokens 16777216 --json"
-    report = json.loads(kvferry("bench", *arguments.split(), status=1).stdout)
-    assert [error.split(":")[0] for error in report["errors"]] == ["copy", "transfer"]
+@pytest.fixture
+def bench(kvferry):
+    """The rows of one section. It skips the test if the section skips itself."""
+
+    def run(section, *arguments):
+        result = kvferry("bench", "--section", section, *QUICK, "--json", *arguments)
+        report = json.loads(result.stdout)
+        assert report["errors"] == []
+        assert report["hardware"]["cpu"] in result.stderr
+        rows = report["measurements"]
+        if not rows:
+            pytest.skip(report["skipped"][0])
+        for row in rows:
+            assert row["section"] == section
+            assert row["value"] > 0
+            if "baseline" in row:
+                assert row["ratio"] == pytest.approx(row["value"] / row["baseline"]["value"])
+            if target := row.get("target"):
+                judged = row.get("ratio", row["value"])
+                met = target.get("at_least", 0) <= judged <= target.get("at_most", judged)
+                assert target["met"] == met
+        return rows
+
+    return run
+
+
+@pytest.fixture
+def real_kv(tmp_path):
+    """A file of normally distributed bf16 values, whose exponents shrink as those of KV do."""
+    draw = random.Random(1)
+    path = tmp_path / "kv.bin"
+    path.write_bytes(b"".join(struct.pack("<f", draw.gauss(0, 1))[2:] for _ in range(50_001)))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("section", "path"),
+    [("mapped", "mapped/"), ("ucx", "ucx/(?!tcp)"), ("nccl", "nccl"), ("tcp", "ucx/tcp")],
+)
+def test_a_path_is_measured_on_every_shape_beside_a_ceiling(bench, section, path):
+    rows = bench(section)
+    beside_gets = STANDARD[:4] if section == "ucx" else []
+    assert [(row["shape"], row["page_size"]) for row in rows] == STANDARD + beside_gets
+    assert all(re.match(path, row["path"]) and "baseline" in row for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("section", "cases"),
+    [
+        ("copy", ["gather", "scatter"]),
+        ("layout", ["shuffled", "TP2 NHD to TP4 HND"]),
+        ("fragments", ["shuffled", "send returns"]),
+        ("expandable", ["mappings of 20 MiB"]),
+        ("stream", ["last push to DONE"]),
+        ("call", ["send", "receive"]),
+        ("latency", ["p50", "p99"]),
+        ("decode", ["arriving", "mean step", "p99 step", "mean step, sender late"]),
+        ("checksum", ["checked"]),
+        ("scale", ["10 times the tokens", "40 requests", "host memory but pools"]),
+        ("startup", ["ready, 60 times the pages", "first request after that"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_section_gives_its_cases(bench, section, cases):
+    assert set(cases) <= {row["case"] for row in bench(section)}
+
+
+def test_real_kv_shrinks_on_every_path_and_random_data_does_not(bench, real_kv):
+    def ratios(*arguments):
+        rows = bench("compression", *arguments)
+        return [row["value"] for row in rows if row["case"] == "payload per wire byte"]
+
+    real = ratios("--data", real_kv)
+    assert len(real) >= 3
+    assert min(real) > 1.2
+    assert ratios("--tcp") == [pytest.approx(1, abs=0.01)]
+
+
+def test_a_shaped_link_bounds_the_rate(start, real_kv):
+    arguments = [1, BIN / "kvferry", *QUICK, "--shape", "llama3-8b", "--data", real_kv, "--json"]
+    process = start(ROOT / "benchmarks/shaped-link", *arguments)
+    output, errors = process.communicate(timeout=60)
+    if process.returncode == 77:
+        pytest.skip(errors)
+    assert process.returncode == 0, errors
+    plain, _, real = json.loads(output)["measurements"]
+    assert plain["baseline"] == real["baseline"] == {"name": "1 Gb/s", "value": 0.125}
+    assert plain["ratio"] < 1.1
+
+
+def test_a_failed_section_does_not_stop_the_next(kvferry, tmp_path):
+    arguments = "--section mapped,copy,link,call --shape llama3-8b --tokens 16777216 --output"
+    kvferry("bench", *arguments.split(), tmp_path / "results.json", status=1)
+    report = json.loads((tmp_path / "results.json").read_text())
+    assert [error.split(":")[0] for error in report["errors"]] == ["copy", "mapped"]
+    assert [reason.split(":")[0] for reason in report["skipped"]] == ["link"]
     assert {row["section"] for row in report["measurements"]} == {"call"}
+
+
+def test_files_that_cannot_serve_are_refused_before_anything_moves(kvferry, tmp_path):
+    (tmp_path / "short").write_bytes(bytes(1000))
+    for option, name, cause in [
+        ("--data", "short", "too short"),
+        ("--data", "absent", "No such file"),
+        ("--data", ".", "Is a directory"),
+        ("--output", "absent/results.json", "No such file"),
+    ]:
+        result = kvferry("bench", option, tmp_path / name, status=1)
+        assert cause in result.stderr
+        assert "CASE" not in result.stdout
 
 
 def is_running(pid):

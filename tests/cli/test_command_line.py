@@ -24,8 +24,10 @@ def test_no_command_lists_the_commands(kvferry):
         ("demo --shape narrow,llama3-8b", "--shape: give only one"),
         ("demo --staging-bytes -1", "--staging-bytes"),
         ("bench --shape gpt", "llama3-8b"),
-        ("bench --section speed", "transfer"),
+        ("bench --section speed", "mapped"),
         ("bench --requests 5", "--trace"),
+        ("demo --transport pigeon", "pigeon"),
+        ("demo --transport nccl --tcp", "--tcp"),
     ],
 )
 def test_misuse_names_the_cause(kvferry, arguments, cause):
@@ -37,7 +39,6 @@ def test_misuse_names_the_cause(kvferry, arguments, cause):
     [
         ("demo --device cuda:99", "there is no GPU 99"),
         ("demo --tokens 16777216", "do not fit"),
-        ("demo --tokens 16 --transport pigeon", "pigeon"),
         ("coordinator --listen nowhere", "nowhere"),
     ],
 )

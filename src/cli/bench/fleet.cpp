@@ -15,7 +15,7 @@ namespace kvferry::bench {
 namespace {
 
 /// Time for every worker to get its order, and for receivers to be waiting, before senders begin.
-constexpr double kHeadStartS = 0.005;
+constexpr double kHeadStartS = 0.01;
 /// A transfer's own deadline passes this much earlier than ours, since its error says more.
 constexpr double kGraceS = 2;
 
@@ -25,7 +25,7 @@ std::string Fleet::Member::name() const {
   return fmt::format("{} rank {} (process {})", sends ? "prefill" : "decode", rank, process->pid());
 }
 
-void Fleet::deploy(const Scenario& scenario) {
+double Fleet::deploy(const Scenario& scenario) {
   withdraw();
   scenario_ = scenario;
   coordinator_.emplace();
@@ -35,11 +35,16 @@ void Fleet::deploy(const Scenario& scenario) {
     if (i == std::ssize(processes)) processes.emplace_back(scenario.tuning.tcp_only);
     members_.push_back({&processes[i], i < senders, i < senders ? i : i - senders});
   }
-  command({.verb = Order::Verb::kJoin});
+  const std::vector<Reply> replies = command({.verb = Order::Verb::kJoin});
+  if (scenario.carrier != Carrier::kEngine) {
+    command({.verb = Order::Verb::kMeet}, {replies.at(1).greeting, replies.at(0).greeting});
+  }
+  return std::ranges::max(replies, {}, &Reply::ready_s).ready_s;
 }
 
 Outcome Fleet::run(const Batch& batch) {
-  command({.verb = Order::Verb::kLoad, .batch = batch});
+  command({.verb = Order::Verb::kLoad, .batch = batch, .first_request = next_request_});
+  next_request_ += batch.tokens.size();
   const std::vector<Reply> replies =
       command({.verb = Order::Verb::kRun, .start_s = now_s() + kHeadStartS});
   command({.verb = Order::Verb::kVerify});
@@ -69,8 +74,13 @@ Outcome Fleet::run(const Batch& batch) {
     outcome.send_call_s.push_back(send_call_s);
     outcome.receive_call_s.push_back(receive_call_s);
   }
-  outcome.seconds = last_done_s - first_call_s;
+  for (size_t i = 0; i < members_.size(); ++i) {
+    outcome.peak_host_bytes += replies[i].peak_host_bytes;
+    if (!members_[i].sends) outcome.wire_bytes += replies[i].wire_bytes;
+  }
+  outcome.seconds = std::max(last_done_s - first_call_s, 0.0);
   outcome.path = replies.back().path;
+  outcome.decode_step_s = replies.back().decode_step_s;
   outcome.payload_bytes = scenario_.shape.token_bytes() *
                           std::accumulate(batch.tokens.begin(), batch.tokens.end(), int64_t{0});
   return outcome;
@@ -82,15 +92,22 @@ void Fleet::withdraw() {
   coordinator_.reset();
 }
 
+void Fleet::dismiss() {
+  withdraw();
+  processes_.clear();
+}
+
 std::string Fleet::describe() const {
   std::string text = fmt::format("coordinator at {}\n", coordinator_.value().address());
   for (const Member& member : members_) text += member.name() + '\n';
   return text;
 }
 
-std::vector<Reply> Fleet::command(Order order) {
+std::vector<Reply> Fleet::command(Order order, const std::vector<Greeting>& greetings) {
   try {
-    for (const Member& member : members_) {
+    for (size_t i = 0; i < members_.size(); ++i) {
+      const Member& member = members_[i];
+      if (!greetings.empty()) order.greeting = greetings.at(i);
       order.assignment = {scenario_, coordinator_.value().address(), member.sends, member.rank};
       member.process->channel().write_line(cli::to_json(order));
     }

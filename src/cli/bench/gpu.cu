@@ -1,7 +1,8 @@
-// All that the benchmarks ask of CUDA themselves. A build without it has without_cuda.cpp instead.
+// The benchmarks' own kernels. A build without CUDA has without_cuda.cpp instead.
 
 #include <cuda_runtime.h>
 
+#include "cli/bench/decode_step.h"
 #include "cli/bench/machine.h"
 #include "cli/bench/pattern.h"
 #include "kernels/cuda_check.h"
@@ -31,7 +32,29 @@ __global__ void sweep_kernel(Pattern pattern, unsigned long long* wrong) {
   if (differing != 0) atomicAdd(wrong, differing);
 }
 
+constexpr int kReadThreads = 256;
+constexpr int kReadsPerThread = DecodeStep::kBlockBytes / sizeof(uint4) / kReadThreads;
+
+// Many short blocks, like those of a matrix-vector product.
+__global__ void read_kernel(const uint4* weights, uint32_t* sink) {
+  const uint4* const block = weights + size_t{blockIdx.x} * kReadThreads * kReadsPerThread;
+  uint32_t sum = 0;
+#pragma unroll
+  for (int i = 0; i < kReadsPerThread; ++i) {
+    const uint4 word = block[i * kReadThreads + threadIdx.x];
+    sum += word.x ^ word.y ^ word.z ^ word.w;
+  }
+  // Hardly ever, but the compiler must keep the loads.
+  if (sum == 0x9e3779b9) *sink = sum;
+}
+
 }  // namespace
+
+void read_on_gpu(std::span<const std::byte> weights, uint32_t* sink, Stream stream) {
+  read_kernel<<<weights.size() / DecodeStep::kBlockBytes, kReadThreads, 0, stream>>>(
+      reinterpret_cast<const uint4*>(weights.data()), sink);
+  kernels::check(cudaGetLastError(), "launching the stand-in decode step");
+}
 
 void sweep_on_gpu(const Pattern& pattern, uint64_t* wrong, Stream stream) {
   if (pattern.tokens == 0) return;

@@ -44,6 +44,12 @@ int usable_cores() {
 
 }  // namespace
 
+int64_t peak_resident_bytes() {
+  auto kib = proc_field("/proc/self/status", "VmHWM");
+  if (!kib) kib = proc_field("/proc/self/status", "VmRSS");
+  return std::stoll(kib.value_or("0")) * 1024;
+}
+
 Machine Machine::probe(std::optional<Device> device) {
   Machine machine{.cpu = proc_field("/proc/cpuinfo", "model name").value_or("an unnamed CPU"),
                   .cores = usable_cores()};

@@ -32,5 +32,7 @@ struct Machine {
 };
 
 int64_t free_gpu_bytes(Device device);
+/// The most that this process has had resident or, where the system does not say, what it has now.
+int64_t peak_resident_bytes();
 
 }  // namespace kvferry::bench

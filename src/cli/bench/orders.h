@@ -24,9 +24,13 @@ struct Assignment {
   int rank = 0;
 };
 
+/// What a rank must know of its peer to connect to it.
+using Greeting = std::vector<uint8_t>;
+
 struct Order {
   enum class Verb {
     kJoin,    ///< Allocate a pool and start a sender or a receiver, as `assignment` says.
+    kMeet,    ///< Connect to the rank whose `greeting` this is. The engine needs none.
     kLoad,    ///< Place `batch` in the pool, and on a sender fill it.
     kRun,     ///< Move the batch. Senders begin at `start_s`, receivers at once.
     kVerify,  ///< On a receiver, check the batch.
@@ -35,7 +39,11 @@ struct Order {
 
   Verb verb = Verb::kLeave;
   Assignment assignment = {};
+  Greeting greeting = {};
   Batch batch = {};
+  /// The number of the batch's first request, which seeds its data. No number is used twice, so
+  /// what an earlier request left in memory never passes for a later one.
+  uint64_t first_request = 0;
   double start_s = 0;
 };
 
@@ -50,9 +58,15 @@ struct Timing {
 struct Reply {
   /// Empty if the order was carried out.
   std::string error;
+  /// After kJoin. The time to start leaves out that to allocate the pool.
+  Greeting greeting;
+  double ready_s = 0;
   /// After kRun.
   std::vector<Timing> timings;
   std::string path;
+  int64_t wire_bytes = 0;
+  std::vector<double> decode_step_s;
+  int64_t peak_host_bytes = 0;
 };
 
 }  // namespace kvferry::bench

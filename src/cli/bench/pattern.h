@@ -6,7 +6,8 @@
 #include "kvferry/device.h"
 
 // The benchmarks' data: every 8-byte word is a hash of (request, layer, part, global head, token,
-// offset). Addresses are worked out here from indices, without the strides or the code under test.
+// offset), or comes from a sample of real KV. Addresses are worked out here from indices, without
+// the strides or the code under test.
 
 namespace kvferry::bench {
 
@@ -25,12 +26,21 @@ struct PoolArray {
   bool heads_first = false;
 };
 
-/// One request in a pool. The slots lie in the same memory as the pool.
+/// Real KV, taken as a ring of heads. Each plane of each request begins somewhere else in it, and
+/// follows it token by token.
+struct SampleRing {
+  const uint64_t* words = nullptr;
+  uint64_t heads = 0;
+  int heads_per_token = 0;
+};
+
+/// One request in a pool. The slots and the sample lie in the same memory as the pool.
 struct Pattern {
   PoolArray pool;
   const int32_t* slots = nullptr;
   int tokens = 0;
   uint64_t request = 0;
+  SampleRing sample = {};
 };
 
 /// The finaliser of SplitMix64.
@@ -44,8 +54,11 @@ KVFERRY_HOST_DEVICE uint64_t mix(uint64_t x) {
 struct PatternHead {
   uint64_t* words;
   uint64_t key;
+  const uint64_t* sample;
 
-  KVFERRY_HOST_DEVICE uint64_t expected(int word) const { return mix(key + word); }
+  KVFERRY_HOST_DEVICE uint64_t expected(int word) const {
+    return sample != nullptr ? sample[word] : mix(key + word);
+  }
 };
 
 /// `plane` and `head` count from this rank's first.
@@ -58,8 +71,15 @@ KVFERRY_HOST_DEVICE PatternHead head_of(const Pattern& pattern, int plane, int t
                                          : (page * pool.page_size + offset) * pool.heads + head;
   const uint64_t global_plane = pool.first_layer * pool.parts + plane;
   const uint64_t global_head = pool.first_head + head;
-  const uint64_t place = global_plane << 48 | global_head << 32 | static_cast<uint32_t>(token);
-  return {pool.words + index * pool.head_words, mix(mix(pattern.request + 1) ^ place)};
+  const uint64_t seed = mix(pattern.request + 1) ^ global_plane << 48;
+  uint64_t* const words = pool.words + index * pool.head_words;
+  const SampleRing& ring = pattern.sample;
+  if (ring.words == nullptr) {
+    return {words, mix(seed ^ global_head << 32 ^ static_cast<uint32_t>(token)), nullptr};
+  }
+  const uint64_t position =
+      (mix(seed) >> 1) + static_cast<uint64_t>(token) * ring.heads_per_token + global_head;
+  return {words, 0, ring.words + position % ring.heads * pool.head_words};
 }
 
 /// Writes the pattern or, given `wrong`, adds to it the number of words that differ.

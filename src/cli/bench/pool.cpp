@@ -1,13 +1,37 @@
 #include "cli/bench/pool.h"
 
 #include <algorithm>
+#include <cerrno>
 #include <cstring>
+#include <fstream>
 #include <numeric>
 #include <random>
 #include <stdexcept>
 #include <string>
+#include <system_error>
+
+#include "core/text.h"
 
 namespace kvferry::bench {
+
+std::vector<uint64_t> read_sample(const std::string& path) {
+  // Less would repeat so often that misplaced rows could pass.
+  constexpr size_t kLeastBytes = size_t{64} << 10;
+  constexpr size_t kMostBytes = size_t{256} << 20;
+  std::ifstream file(path, std::ios::binary);
+  std::vector<uint64_t> words;
+  for (uint64_t word = 0; words.size() * sizeof word < kMostBytes &&
+                          file.read(reinterpret_cast<char*>(&word), sizeof word);) {
+    words.push_back(word);
+  }
+  if (!file.is_open() || file.bad()) {
+    throw std::system_error(errno, std::generic_category(), "cannot read " + core::quote(path));
+  }
+  if (words.size() * sizeof(uint64_t) < kLeastBytes) {
+    throw std::runtime_error(core::quote(path) + " is too short: give 64 KiB of bf16 KV or more");
+  }
+  return words;
+}
 
 Pool::Pool(const Shape& shape, const Side& side, int rank, int64_t num_slots, Device device)
     : shape_(shape), side_(side), rank_(rank), device_(device) {
@@ -15,8 +39,8 @@ Pool::Pool(const Shape& shape, const Side& side, int rank, int64_t num_slots, De
   const int heads = shape.heads / side.tp;
   const int64_t pages = whole_pages(num_slots, side.page_size) / side.page_size;
   const kernels::DeviceScope scope(device);
-  memory_ =
-      kernels::Buffer::on(device, pages * side.page_size * shape.token_bytes() / side.ranks());
+  const size_t size = pages * side.page_size * shape.token_bytes() / side.ranks();
+  memory_ = side.expandable ? expandable_buffer(device, size) : kernels::Buffer::on(device, size);
   array_ = {.words = reinterpret_cast<uint64_t*>(memory_.data()),
             .first_layer = rank / side.tp * layers,
             .layers = layers,
@@ -68,6 +92,17 @@ CacheLayout Pool::layout() const {
   return layout;
 }
 
+void Pool::use_sample(std::span<const uint64_t> words) {
+  const kernels::DeviceScope scope(device_);
+  sample_ = kernels::Buffer::on(device_, words.size_bytes());
+  if (stream_) {
+    kernels::memcpy_async(sample_.data(), words.data(), words.size_bytes(), stream_->get());
+    kernels::synchronize(stream_->get());
+  } else {
+    std::memcpy(sample_.data(), words.data(), words.size_bytes());
+  }
+}
+
 std::vector<SlotList> Pool::place(std::span<const int64_t> tokens, uint64_t seed) const {
   std::vector<int32_t> pages(array_.pages);
   std::iota(pages.begin(), pages.end(), 0);
@@ -98,7 +133,9 @@ void Pool::verify(uint64_t request, const SlotList& slots) {
 }
 
 uint64_t Pool::sweep(Sweep kind, uint64_t request, const SlotList& slots) {
-  Pattern pattern{array_, slots.data(), static_cast<int>(slots.size()), request};
+  const SampleRing ring{reinterpret_cast<const uint64_t*>(sample_.data()),
+                        sample_.size() / shape_.head_bytes, shape_.heads};
+  Pattern pattern{array_, slots.data(), static_cast<int>(slots.size()), request, ring};
   uint64_t wrong = 0;
   if (!stream_) {
     sweep_on_host(pattern, kind == Sweep::kFill ? nullptr : &wrong);

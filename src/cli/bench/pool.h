@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "cli/bench/pattern.h"
@@ -19,6 +20,12 @@ constexpr int64_t whole_pages(int64_t tokens, int page_size) {
   return (tokens + page_size - 1) / page_size * page_size;
 }
 
+/// The start of a file of real KV. Throws std::runtime_error if it is unreadable or too short.
+std::vector<uint64_t> read_sample(const std::string& path);
+
+/// GPU memory made of many small mappings of the virtual memory API.
+kernels::Buffer expandable_buffer(Device device, size_t bytes);
+
 /// One rank's pages, which it can fill with a request's pattern and check against it. Calls return
 /// when the work is done.
 class Pool {
@@ -27,6 +34,11 @@ class Pool {
 
   /// The same memory as the engine sees it.
   CacheLayout layout() const;
+
+  std::span<std::byte> bytes() const { return {memory_.data(), memory_.size()}; }
+
+  /// From now on, requests are cut from this in place of hashes.
+  void use_sample(std::span<const uint64_t> words);
 
   /// Gives each request pages of its own, as if the pool were empty.
   std::vector<SlotList> place(std::span<const int64_t> tokens, uint64_t seed) const;
@@ -45,6 +57,7 @@ class Pool {
   Device device_;
   PoolArray array_;
   kernels::Buffer memory_;
+  kernels::Buffer sample_;
   // On a GPU only.
   kernels::Buffer gpu_slots_;
   kernels::Buffer gpu_count_;

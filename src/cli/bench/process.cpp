@@ -6,6 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
 #include <cstring>
@@ -19,14 +20,21 @@ void require_started(int error) {
   if (error != 0) throw std::system_error(error, std::generic_category(), "cannot start a worker");
 }
 
-std::vector<const char*> worker_environment(bool tcp_only) {
-  std::vector<const char*> variables;
-  for (char** variable = environ; *variable != nullptr; ++variable) {
-    if (tcp_only && std::string_view(*variable).starts_with("UCX_TLS=")) continue;
-    variables.push_back(*variable);
+/// This process's, with NCCL confined to loopback.
+std::vector<std::string> worker_environment(bool tcp_only) {
+  static int started = 0;
+  // NCCL refuses two ranks on one GPU unless it takes them to be on different machines.
+  std::vector<std::string> variables{fmt::format("NCCL_HOSTID=kvferry-worker-{}", started++),
+                                     "NCCL_SOCKET_IFNAME==lo", "NCCL_NET=Socket",
+                                     "NCCL_RAS_ENABLE=0"};
+  if (tcp_only) variables.emplace_back("UCX_TLS=tcp");
+  for (char** inherited = environ; *inherited != nullptr; ++inherited) {
+    const std::string_view variable = *inherited;
+    const auto same_name = [name = variable.substr(0, variable.find('=') + 1)](const auto& other) {
+      return other.starts_with(name);
+    };
+    if (std::ranges::none_of(variables, same_name)) variables.emplace_back(variable);
   }
-  if (tcp_only) variables.push_back("UCX_TLS=tcp");
-  variables.push_back(nullptr);
   return variables;
 }
 
@@ -49,7 +57,9 @@ WorkerProcess::WorkerProcess(bool tcp_only) {
   require_started(posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO));
 
   const std::array<const char*, 3> arguments{"kvferry", "worker", nullptr};
-  const std::vector<const char*> environment = worker_environment(tcp_only);
+  const std::vector<std::string> variables = worker_environment(tcp_only);
+  std::vector<const char*> environment(variables.size() + 1, nullptr);
+  for (size_t i = 0; i < variables.size(); ++i) environment[i] = variables[i].c_str();
   require_started(posix_spawn(&pid_, "/proc/self/exe", &actions, nullptr,
                               const_cast<char* const*>(arguments.data()),
                               const_cast<char* const*>(environment.data())));

@@ -8,7 +8,7 @@
 namespace kvferry::bench {
 namespace {
 
-constexpr std::string_view kRow = "  {:<19} {:<14} {:>4} {:>7}  {:<12} {:>12}  {:<28} {:>5}  {}";
+constexpr std::string_view kRow = "  {:<26} {:<14} {:>4} {:>7}  {:<12} {:>11}  {:<28} {:>7}  {}";
 
 /// About three significant digits.
 std::string figure(double value, std::string_view unit) {
@@ -26,6 +26,22 @@ std::string verdict(const Measurement& measurement) {
 }
 
 }  // namespace
+
+Measurement Measurement::beside(const Baseline& other, std::optional<Target> goal) const {
+  Measurement row = *this;
+  row.baseline = other;
+  row.target = goal;
+  return row;
+}
+
+Measurement Measurement::beside(const Measurement& other, std::optional<Target> goal) const {
+  return beside(Baseline{other.name, other.value}, goal);
+}
+
+Measurement Measurement::with(std::string new_name, double new_value,
+                              std::string_view new_unit) const {
+  return {std::move(new_name), shape, page_size, tokens, path, new_value, new_unit};
+}
 
 std::optional<double> Measurement::ratio() const {
   if (!baseline) return std::nullopt;
@@ -57,9 +73,18 @@ void Results::add(Measurement measurement) {
                     ratio ? fmt::format("{:.3f}", *ratio) : "", verdict(m)));
 }
 
-void Results::add_error(const std::string& message) {
-  errors_.push_back(fmt::format("{}: {}", section_, message));
-  print("  failed: " + core::printable(message));
+void Results::skip(const std::string& reason) {
+  skipped_.push_back(fmt::format("{}: {}", section_, reason));
+  print("  skipped: " + core::printable(reason));
+}
+
+void Results::attempt(const std::function<void()>& part) {
+  try {
+    part();
+  } catch (const std::exception& error) {
+    errors_.push_back(fmt::format("{}: {}", section_, error.what()));
+    print("  failed: " + core::printable(error.what()));
+  }
 }
 
 void Results::print(const std::string& text) const {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <cstdio>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -36,6 +37,12 @@ struct Measurement {
   /// Set by Results.
   std::string_view section = {};
 
+  /// This figure, judged against another of the same unit.
+  Measurement beside(const Baseline& other, std::optional<Target> goal = {}) const;
+  Measurement beside(const Measurement& other, std::optional<Target> goal = {}) const;
+  /// Another figure of the same case.
+  Measurement with(std::string new_name, double new_value, std::string_view new_unit) const;
+
   std::optional<double> ratio() const;
   bool meets(const Target& goal) const;
 };
@@ -47,6 +54,10 @@ inline Measurement::Target at_most(double bound) {
   return {Measurement::Target::Kind::kAtMost, bound};
 }
 
+inline std::optional<Measurement::Target> only_if(bool applies, Measurement::Target target) {
+  return applies ? std::optional(target) : std::nullopt;
+}
+
 /// Keeps a run's measurements and prints each as it comes, so that a later failure loses none.
 class Results {
  public:
@@ -54,10 +65,14 @@ class Results {
 
   void begin_section(std::string_view name, std::string_view title);
   void add(Measurement measurement);
-  void add_error(const std::string& message);
+  void skip(const std::string& reason);
+
+  /// Runs a part of the section, and records its failure in place of passing it on.
+  void attempt(const std::function<void()>& part);
 
   const Machine& machine() const { return machine_; }
   const std::vector<Measurement>& measurements() const { return measurements_; }
+  const std::vector<std::string>& skipped() const { return skipped_; }
   const std::vector<std::string>& errors() const { return errors_; }
 
  private:
@@ -67,6 +82,7 @@ class Results {
   std::FILE* table_;
   std::string_view section_;
   std::vector<Measurement> measurements_;
+  std::vector<std::string> skipped_;
   std::vector<std::string> errors_;
 };
 

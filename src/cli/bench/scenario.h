@@ -19,6 +19,9 @@ struct Side {
   bool heads_first = false;
   int tp = 1;
   int pp = 1;
+  /// The pool is many small mappings of CUDA's virtual memory API, as in PyTorch's expandable
+  /// segments.
+  bool expandable = false;
 
   int ranks() const { return tp * pp; }
 };
@@ -29,8 +32,18 @@ struct Tuning {
   bool tcp_only = false;
   int64_t staging_bytes = 0;
   int max_sms = 0;
+  bool checksum = false;
+  std::string compression = "auto";
   /// The longest that a transfer, or any one step of a worker, may take.
   double timeout_s = 60;
+};
+
+/// What moves the bytes. All but the engine are yardsticks, between two ranks with equal pools.
+enum class Carrier {
+  kEngine,
+  kUcxBuffer,   ///< One UCX message that is the whole pool.
+  kUcxGets,     ///< One UCX get for each page of each layer and part.
+  kNcclBuffer,  ///< One NCCL send and receive of the whole pool.
 };
 
 /// A prefill and a decode instance, and what lies between them.
@@ -42,6 +55,9 @@ struct Scenario {
   Side prefill;
   Side decode;
   Tuning tuning;
+  Carrier carrier = Carrier::kEngine;
+  /// A file of real KV to fill the pools from. Empty for random data.
+  std::string data = {};
 };
 
 /// Requests that lie in the pools side by side. They are filled before the clock starts, and
@@ -51,6 +67,11 @@ struct Batch {
   int in_flight = 1;
   /// If set, each request is pushed layer by layer, at even steps over this time.
   double prefill_s = 0;
+  /// Request `i` is not sent before `late_s + i * interval_s`. Receivers do not wait for that.
+  double late_s = 0;
+  double interval_s = 0;
+  /// For so long, the receivers run stand-in decode steps meanwhile.
+  double decode_s = 0;
 };
 
 }  // namespace kvferry::bench

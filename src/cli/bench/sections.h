@@ -3,58 +3,51 @@
 #include <array>
 #include <string_view>
 
-#include "cli/bench/fleet.h"
-#include "cli/bench/results.h"
-#include "cli/bench/settings.h"
+#include "cli/bench/run.h"
 
 namespace kvferry::bench {
 
-/// What the sections of one run share.
-struct Run {
-  Settings settings;
-  Machine machine;
-  Fleet fleet = {};
-
-  /// The shapes that the user chose, or else the standard ones.
-  std::vector<Shape> shapes() const;
-
-  /// Two single ranks with shuffled NHD pages of the shape's usual size, set as the user asked.
-  Scenario scenario(const Shape& shape, int64_t pool_slots) const;
-
-  /// The user's token count, or else the standard one, halved until `requests` of them fit the
-  /// budget for a pool. Throws if they do not fit the machine.
-  int64_t tokens(const Shape& shape, int requests) const;
-};
+using Measure = void(Run& run, Results& results);
 
 struct Section {
   std::string_view name;
   std::string_view title;
-  void (*measure)(Run&, Results&);
+  Measure* measure;
 };
 
-void measure_copies(Run& run, Results& results);
-void measure_transfers(Run& run, Results& results);
-void measure_layouts(Run& run, Results& results);
-void measure_streaming(Run& run, Results& results);
-void measure_calls(Run& run, Results& results);
-void replay_trace(Run& run, Results& results);
+// By their files in sections/.
+Measure measure_copies;
+Measure measure_mapped, measure_ucx, measure_nccl, measure_tcp, measure_link;
+Measure measure_layouts, measure_fragments, measure_expandable;
+Measure measure_streaming, measure_calls, measure_latency;
+Measure measure_interference;
+Measure measure_scaling, measure_startup;
+Measure measure_compression, measure_checksums;
+Measure replay_trace;
 
 inline constexpr std::array kSections{
     Section{"copy", "gather and scatter between shuffled pages and a dense buffer", measure_copies},
-    Section{"transfer", "between two processes, from send to DONE with four requests in flight",
-            measure_transfers},
-    Section{"layout", "the same, across fragmented pages and differing parallelism",
-            measure_layouts},
-    Section{"stream", "layers pushed during a prefill 1.5 times as long as the transfer, over TCP",
+    Section{"mapped", "two processes, four requests in flight, by mapped memory", measure_mapped},
+    Section{"ucx", "two processes, four requests in flight, by UCX within a machine", measure_ucx},
+    Section{"nccl", "two processes, four requests in flight, by NCCL", measure_nccl},
+    Section{"tcp", "two processes, four requests in flight, by UCX over TCP", measure_tcp},
+    Section{"link", "the same, over a link of limited rate", measure_link},
+    Section{"layout", "fragmented pages and differing parallelism", measure_layouts},
+    Section{"fragments", "long requests on ever more scattered pages", measure_fragments},
+    Section{"expandable", "pools of CUDA's virtual memory API", measure_expandable},
+    Section{"stream", "layers pushed during a prefill 1.5 times as long as the transfer",
             measure_streaming},
-    Section{"call", "the time for a call to return", measure_calls}};
+    Section{"call", "the time for a call to return", measure_calls},
+    Section{"latency", "a short request to a receiver that waits for it", measure_latency},
+    Section{"decode", "a memory-bound stand-in decode step while requests arrive",
+            measure_interference},
+    Section{"compression", "\"auto\" beside \"off\" and \"on\"", measure_compression},
+    Section{"checksum", "the cost of checksums on the staged paths", measure_checksums},
+    Section{"scale", "ten times the tokens, and ten times the concurrent requests",
+            measure_scaling},
+    Section{"startup", "eight processes that start together", measure_startup}};
 
 inline constexpr Section kTraceSection{
     "trace", "a trace's request lengths between two processes, four in flight", replay_trace};
-
-inline constexpr int kRequestsInFlight = 4;
-
-/// The ceiling of a rate on this device: a plain copy of one request's bytes, in GB/s.
-Measurement::Baseline measure_ceiling(const Shape& shape, int64_t tokens, Device device);
 
 }  // namespace kvferry::bench

@@ -1,17 +1,24 @@
-// Stands in for gpu.cu in a build without CUDA, where no device is ever a GPU.
+// Stands in for gpu.cu and expandable.cpp in a build without CUDA, where no device is ever a GPU.
 
+#include "cli/bench/decode_step.h"
 #include "cli/bench/machine.h"
-#include "cli/bench/pattern.h"
-#include "kernels/device.h"
+#include "cli/bench/pool.h"
 
 namespace kvferry::bench {
+namespace {
 
-void sweep_on_gpu(const Pattern& /*pattern*/, uint64_t* /*wrong*/, Stream /*stream*/) {
-  throw kernels::CudaError("this kvferry was built without CUDA");
+[[noreturn]] void refuse() { throw kernels::CudaError("this kvferry was built without CUDA"); }
+
+}  // namespace
+
+void sweep_on_gpu(const Pattern& /*pattern*/, uint64_t* /*wrong*/, Stream /*stream*/) { refuse(); }
+
+void read_on_gpu(std::span<const std::byte> /*weights*/, uint32_t* /*sink*/, Stream /*stream*/) {
+  refuse();
 }
 
-int64_t free_gpu_bytes(Device /*device*/) {
-  throw kernels::CudaError("this kvferry was built without CUDA");
-}
+kernels::Buffer expandable_buffer(Device /*device*/, size_t /*bytes*/) { refuse(); }
+
+int64_t free_gpu_bytes(Device /*device*/) { refuse(); }
 
 }  // namespace kvferry::bench

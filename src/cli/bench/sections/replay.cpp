@@ -50,8 +50,8 @@ void replay_trace(Run& run, Results& results) {
   const Shape shape = shape_for_trace(run, longest);
   const int64_t roomy = std::min(run.machine.pool_budget_bytes() / shape.token_bytes(),
                                  total + std::ssize(lengths) * shape.page_size);
-  const Scenario scenario =
-      run.scenario(shape, whole_pages(std::max(longest, roomy), shape.page_size));
+  Scenario scenario = run.scenario(shape, std::max(longest, roomy));
+  scenario.data = run.settings.data;
   run.machine.require_room_for_pools(
       scenario.pool_slots * shape.token_bytes(),
       fmt::format("the longest request has {} tokens, so choose a smaller --shape", longest));

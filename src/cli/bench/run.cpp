@@ -1,0 +1,138 @@
+#include "cli/bench/run.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "cli/bench/players/player.h"
+#include "cli/bench/stopwatch.h"
+
+namespace kvferry::bench {
+namespace {
+
+constexpr size_t kMostBatches = 9;
+
+Outcome median_by_rate(std::vector<Outcome> outcomes) {
+  std::ranges::sort(outcomes, {}, &Outcome::bytes_per_s);
+  return outcomes.at((outcomes.size() - 1) / 2);
+}
+
+}  // namespace
+
+std::vector<Shape> Run::shapes() const {
+  if (settings.shapes.empty()) return {kStandardShapes.begin(), kStandardShapes.end()};
+  std::vector<Shape> chosen(settings.shapes.size());
+  std::transform(settings.shapes.begin(), settings.shapes.end(), chosen.begin(), shape_named);
+  return chosen;
+}
+
+Path Run::chosen_path(Path usual) const {
+  const Path asked{settings.tuning.transport, settings.tuning.tcp_only};
+  return asked == kAuto ? usual : asked;
+}
+
+std::vector<Path> Run::chosen_paths(std::vector<Path> usual) const {
+  if (chosen_path() != kAuto) return {chosen_path()};
+  if (!on_gpu() || nccl_obstacle()) std::erase(usual, kNccl);
+  return usual;
+}
+
+int64_t Run::tokens(const Shape& shape, int requests) const {
+  const auto pool_bytes = [&](int64_t count) {
+    return requests * whole_pages(count, shape.page_size) * shape.token_bytes();
+  };
+  int64_t count = kStandardTokens;
+  while (count > shape.page_size && pool_bytes(count) > machine.pool_budget_bytes()) count /= 2;
+  count = settings.tokens.value_or(count);
+  machine.require_room_for_pools(pool_bytes(count), "lower --tokens, or choose a smaller --shape");
+  return count;
+}
+
+Scenario Run::scenario(const Shape& shape, int64_t tokens, int requests,
+                       std::optional<Path> path) const {
+  Scenario result{.shape = shape,
+                  .device = machine.device,
+                  .pool_slots = requests * whole_pages(tokens, shape.page_size),
+                  .prefill = {.page_size = shape.page_size},
+                  .decode = {.page_size = shape.page_size},
+                  .tuning = settings.tuning};
+  if (path) {
+    result.tuning.transport = path->transport;
+    result.tuning.tcp_only = path->tcp_only;
+  }
+  return result;
+}
+
+std::vector<Outcome> Run::repeat(const Batch& batch, size_t most) {
+  std::vector<Outcome> outcomes;
+  for (double spent_s = 0; spent_s < settings.seconds && outcomes.size() < most;) {
+    spent_s += std::max(outcomes.emplace_back(fleet.run(batch)).seconds, batch.decode_s);
+  }
+  return outcomes;
+}
+
+Batch Run::warm_up(const Scenario& scenario, int64_t tokens) {
+  // Four of these touch the host's staging, and are enough for "auto" to have measured the link.
+  constexpr int64_t kWarmUpBytes = 32 << 20;
+  const Shape& shape = scenario.shape;
+  fleet.deploy(scenario);
+  fleet.run({.tokens = {1}});
+  const int64_t few = std::min(tokens, kWarmUpBytes / shape.token_bytes());
+  const Outcome warm = fleet.run({std::vector(kRequestsInFlight, few), kRequestsInFlight});
+
+  const double request_s = static_cast<double>(tokens * shape.token_bytes()) / warm.bytes_per_s();
+  const int64_t requests =
+      std::clamp<int64_t>(std::llround(std::ceil(settings.seconds / request_s)), kRequestsInFlight,
+                          scenario.pool_slots / whole_pages(tokens, shape.page_size));
+  return {std::vector(requests, tokens), kRequestsInFlight};
+}
+
+Outcome Run::sustain(const Scenario& scenario, int64_t tokens) {
+  Outcome outcome = median_by_rate(repeat(warm_up(scenario, tokens), kMostBatches));
+  fleet.withdraw();
+  return outcome;
+}
+
+Measurement Run::rate(std::string name, const Scenario& scenario, int64_t tokens) {
+  return rate_row(std::move(name), scenario, tokens, sustain(scenario, tokens));
+}
+
+double Run::bare_rate(const Scenario& scenario, int64_t tokens) {
+  fleet.deploy(scenario);
+  fleet.run({.tokens = {tokens}});
+  const Outcome outcome = median_by_rate(repeat({.tokens = {tokens}}, kMostBatches));
+  fleet.withdraw();
+  return outcome.bytes_per_s() / 1e9;
+}
+
+Scenario with_page_size(Scenario scenario, int page_size) {
+  scenario.prefill.page_size = scenario.decode.page_size = page_size;
+  return scenario;
+}
+
+Measurement rate_row(std::string name, const Scenario& scenario, int64_t tokens,
+                     const Outcome& outcome) {
+  return {.name = std::move(name),
+          .shape = scenario.shape.name,
+          .page_size = scenario.prefill.page_size,
+          .tokens = tokens,
+          .path = outcome.path,
+          .value = outcome.bytes_per_s() / 1e9,
+          .unit = "GB/s"};
+}
+
+std::vector<double> joined(const std::vector<Outcome>& outcomes,
+                           std::vector<double> Outcome::*list) {
+  std::vector<double> all;
+  for (const Outcome& outcome : outcomes) {
+    all.insert(all.end(), (outcome.*list).begin(), (outcome.*list).end());
+  }
+  return all;
+}
+
+Measurement::Baseline measure_ceiling(const Shape& shape, int64_t tokens, Device device) {
+  const double seconds = Stopwatch(shape, tokens, device).ceiling_seconds();
+  return {device.is_cuda() ? "cudaMemcpyAsync" : "memcpy",
+          static_cast<double>(shape.token_bytes() * tokens) / seconds / 1e9};
+}
+
+}  // namespace kvferry::bench
