@@ -105,6 +105,9 @@ Rows Rows::within(const Tensor& tensor, const Spacing& spacing, std::initializer
   Tensor page = rows.row;
   page.axes[page.rank++] = {spacing.page_size, spacing.token_stride};
   const int64_t spare_bytes = tensor.span_bytes() - spacing.offset - page.span_bytes();
+  KVFERRY_REQUIRE(spare_bytes >= 0 || tensor.empty(),
+                  "{} has {} bytes, but with these sizes even its first page takes {}", tensor.name,
+                  tensor.span_bytes(), spacing.offset + page.span_bytes());
   if (spare_bytes < 0) {
     rows.capacity = 0;
   } else if (spacing.page_stride > 0) {

@@ -33,7 +33,8 @@ struct Rows {
     int64_t page_stride = 0;
     int64_t token_stride = 0;
   };
-  /// As many whole pages as lie between the tensor's first byte and its last.
+  /// As many whole pages as lie between the tensor's first byte and its last. Throws if that is
+  /// none, unless the tensor is empty.
   static Rows within(const Tensor& tensor, const Spacing& spacing, std::initializer_list<Axis> row);
   /// One buffer for each of `addresses`, which come from `tensor`. The row's first axis counts
   /// them.

@@ -65,6 +65,7 @@ def narrower(tensor):
 BAD_ARGUMENTS = {
     sglang.transfer_kv_per_layer: [
         ("dst_v", half),
+        ("dst_k", lambda tensor: tensor[0, 0]),
         ("src_indices", shorter),
         ("dst_indices", torch.Tensor.float),
         ("src_k", lambda tensor: tensor.to("meta")),
