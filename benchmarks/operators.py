@@ -214,7 +214,7 @@ def table_of(tensors: Sequence[Tensor]) -> Tensor:
 def copies(options: argparse.Namespace) -> None:
     library = ctypes.CDLL(str(options.cub)) if options.cub.exists() else None
     table(
-        "Gather / scatter. Fractions are of one cudaMemcpyAsync over the same link; the rest is GB/s.",
+        "Gather / scatter. Fractions are of a cudaMemcpyAsync on that link; the rest is GB/s.",
         *("Shape", "Page", "Layout", "cudaMemcpyAsync", "Whole GPU", "2 blocks"),
         *("Pinned, 2 blocks", "Pinned, default", "index_select", "CUB"),
     )

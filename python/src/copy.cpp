@@ -7,7 +7,7 @@
 namespace kvferry::python {
 namespace {
 
-using namespace nb::literals;
+using nb::literals::operator""_a;
 
 /// Python's GpuSlots, or else whatever a SlotList takes.
 class AnySlots {

@@ -95,6 +95,23 @@ ops::Argument read_argument(const BoundOperator& op, const ops::Parameter& param
   return tensors;
 }
 
+Device first_gpu(std::span<const ops::Argument> arguments) {
+  for (const ops::Argument& argument : arguments) {
+    const auto* tensor = std::get_if<ops::Tensor>(&argument);
+    if (tensor != nullptr && tensor->device.is_cuda()) return tensor->device;
+  }
+  return Device::host();
+}
+
+/// Needs the GIL.
+Stream stream_of(const BoundOperator& op, Device device) {
+  void* stream = nullptr;
+  if (op.api->current_stream(nb::device::cuda::value, device.cuda_index, &stream) != 0) {
+    throw nb::python_error();
+  }
+  return static_cast<Stream>(stream);
+}
+
 void run(const BoundOperator& op, const nb::args& objects) {
   const std::span<const ops::Parameter> parameters = op.entry->parameters();
   if (objects.size() != parameters.size()) {
@@ -107,17 +124,16 @@ void run(const BoundOperator& op, const nb::args& objects) {
     arguments.push_back(read_argument(op, parameters[i], objects[i], held));
   }
 
-  const auto current_stream = [&op](Device device) {
-    // The exchange API may set a Python error, so it is called with the GIL.
+  // Asked for ahead, so that the usual call waits for the GIL only once.
+  const Device likely = first_gpu(arguments);
+  Stream likely_stream = likely.is_cuda() ? stream_of(op, likely) : nullptr;
+  const auto current_stream = [&](Device device) {
+    if (device == likely) return likely_stream;
     const nb::gil_scoped_acquire acquired;
-    void* stream = nullptr;
-    if (op.api->current_stream(nb::device::cuda::value, device.cuda_index, &stream) != 0) {
-      throw nb::python_error();
-    }
-    return static_cast<Stream>(stream);
+    return stream_of(op, device);
   };
   const nb::gil_scoped_release released;
-  (*op.entry)(current_stream, arguments);
+  (*op.entry)(std::cref(current_stream), arguments);
 }
 
 void call(const BoundOperator& op, const nb::args& objects) {
@@ -129,7 +145,7 @@ void call(const BoundOperator& op, const nb::args& objects) {
   }
 }
 
-nb::list operators_for(nb::type_object tensor_type) {
+nb::list operators_for(const nb::type_object& tensor_type) {
   const nb::object capsule = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
   const ExchangeApi* api = nullptr;
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {

@@ -170,7 +170,7 @@ std::byte* start_of(const Planes& planes, int64_t layer) {
   uint64_t address = planes.origin + static_cast<uint64_t>(layer * planes.layer_stride);
   if (planes.table != nullptr) address += planes.table[layer];
   if (!planes.list.empty()) address += planes.list[static_cast<size_t>(layer)];
-  return reinterpret_cast<std::byte*>(address);
+  return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
 /// Collects a stack's runs, and copies them in every layer whenever it is full.

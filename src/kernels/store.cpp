@@ -25,6 +25,7 @@ void convert_on_host(const Stack& stack, const Conversion& conversion, const Sto
   const RowOffsets source_rows(stack.source);
   const RowOffsets destination_rows(stack.destination);
   const auto piece = [](const Planes& planes, int64_t row, int64_t layer, int64_t head) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
     return reinterpret_cast<std::byte*>(planes.origin + row + layer * planes.layer_stride +
                                         head * planes.head_stride);
   };

@@ -37,8 +37,8 @@ def reshape_and_cache_fp8(
     Of two tokens with one slot, a GPU may keep bytes of either.
 
     Args:
-        key_cache, value_cache: uint8 or FP8. If `key_cache` has five dimensions, they are
-            [blocks, heads, head_size / x, block_size, x] and [blocks, heads, head_size, block_size].
+        key_cache, value_cache: uint8 or FP8. If K has five dimensions, it is
+            [blocks, heads, head_size / x, block_size, x] and V has `block_size` last.
         kv_cache_dtype: "fp8_e4m3", "fp8_e5m2", or "fp8" for the caches' own type or else e4m3.
             "auto" stores the input as it is.
         k_scale, v_scale: Numbers, or tensors of one float32. One on the GPU is read by the kernel.

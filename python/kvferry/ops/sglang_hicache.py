@@ -101,7 +101,8 @@ def transfer_kv_all_layer_lf_ph(
     """Copies all layers into page-head K and V."""
     _all_layer_lf_ph(
         src_k_layers, dst_k, src_v_layers, dst_v, src_indices, dst_indices,
-        item_size, dst_layout_dim, num_layers, page_size, head_num, block_quota, num_warps_per_block,
+        item_size, dst_layout_dim, num_layers, page_size, head_num,
+        block_quota, num_warps_per_block,
     )  # fmt: skip
 
 
