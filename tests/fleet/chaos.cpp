@@ -13,8 +13,9 @@
 namespace kvferry::test {
 namespace {
 
-/// For what settles late: the ended ids that a node remembers, and buffers touched for the first time.
-constexpr int64_t kMemorySlackKib = 32 << 10;
+/// For what settles late: the ended ids that a node remembers, and buffers touched for the first
+/// time.
+constexpr int64_t kMemorySlackKib = kKeepsFreedMemory ? INT32_MAX : 32 << 10;
 
 struct Fault {
   enum class Kind : uint8_t { kKill, kClose, kFreeze, kCutOff, kSeparate };
@@ -126,12 +127,14 @@ class Chaos {
       traffic_.start_some(first + transfers * 3 / 4);
       Clock::time_point wake = in(settings_.lease);
       for (Fault& fault : faults) {
-        if (fault.phase == Fault::Phase::kAhead && traffic_.started() >= fault.trigger) strike(fault);
+        if (fault.phase == Fault::Phase::kAhead && traffic_.started() >= fault.trigger)
+          strike(fault);
         if (fault.phase != Fault::Phase::kStruck) continue;
         wake = std::min(wake, fault.end);
         if (Clock::now() >= fault.end) heal(fault);
       }
-      std::erase_if(faults, [](const Fault& fault) { return fault.phase == Fault::Phase::kHealed; });
+      std::erase_if(faults,
+                    [](const Fault& fault) { return fault.phase == Fault::Phase::kHealed; });
       traffic_.listen(wake);
     }
     for (traffic_.start_some(first + transfers); traffic_.started() < first + transfers;
@@ -172,12 +175,9 @@ class Chaos {
         if (!on) return member.start();
         kind == Fault::Kind::kKill ? member.kill() : member.close(settings_.lease / 100);
         return traffic_.forget(host);
-      case Fault::Kind::kFreeze:
-        return on ? member.process().freeze() : member.process().thaw();
-      case Fault::Kind::kCutOff:
-        return network_.set_cut_off(host, on);
-      case Fault::Kind::kSeparate:
-        return network_.set_isolated(host, on);
+      case Fault::Kind::kFreeze: return on ? member.process().freeze() : member.process().thaw();
+      case Fault::Kind::kCutOff: return network_.set_cut_off(host, on);
+      case Fault::Kind::kSeparate: return network_.set_isolated(host, on);
     }
   }
 
@@ -216,7 +216,8 @@ class Chaos {
       return change;
     };
     fmt::print("{}: {}, {}, {}\n", name, compare(&Usage::resident_kib, "KiB", kMemorySlackKib),
-               compare(&Usage::threads, "threads", 0), compare(&Usage::descriptors, "descriptors", 4));
+               compare(&Usage::threads, "threads", 0),
+               compare(&Usage::descriptors, "descriptors", 4));
   }
 
   const ChaosSettings& settings_;

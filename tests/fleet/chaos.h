@@ -24,7 +24,8 @@ struct ChaosSettings {
 /// Runs two prefill nodes, two decode nodes and a coordinator through faults, and prints what came
 /// of it. Throws std::runtime_error at the first wrong byte, leak or hang.
 ///
-/// The seed fixes the faults, and each request's size and cancel. The interleaving is the machine's.
+/// The seed fixes the faults, and each request's size and cancel. The interleaving is the
+/// machine's.
 void run_chaos(const ChaosSettings& settings);
 
 }  // namespace kvferry::test

@@ -53,7 +53,8 @@ void Member::close(Seconds drain) {
   const std::optional<int> status = process_->wait(drain + kPatience);
   kill();
   if (!status) throw std::runtime_error(name_ + " hangs in closing");
-  if (status != 0) throw std::runtime_error(fmt::format("{} closed with status {}", name_, *status));
+  if (status != 0)
+    throw std::runtime_error(fmt::format("{} closed with status {}", name_, *status));
 }
 
 void Member::tell(const Command& command) const { send_packet(socket(), command); }
@@ -61,10 +62,11 @@ void Member::tell(const Command& command) const { send_packet(socket(), command)
 Event Member::read() {
   const std::optional<Event> event = receive_packet<Event>(socket());
   if (!event) {
-    throw std::runtime_error(
-        fmt::format("{} ended unasked, with status {}", name_, process_->wait(kPatience).value_or(-1)));
+    throw std::runtime_error(fmt::format("{} ended unasked, with status {}", name_,
+                                         process_->wait(kPatience).value_or(-1)));
   }
-  if (event->kind == Event::Kind::kBroken) throw std::runtime_error(name_ + ": " + event->text.str());
+  if (event->kind == Event::Kind::kBroken)
+    throw std::runtime_error(name_ + ": " + event->text.str());
   return *event;
 }
 
@@ -75,7 +77,8 @@ Event Member::await(Event::Kind kind, uint64_t request) {
   while (std::ranges::none_of(unclaimed_, matches)) {
     pollfd readable{socket(), POLLIN, 0};
     if (checked(poll(&readable, 1, static_cast<int>(kPatience.count() * 1000)), "waiting") == 0) {
-      throw std::runtime_error(fmt::format("{} has said nothing for {:g} s", name_, kPatience.count()));
+      throw std::runtime_error(
+          fmt::format("{} has said nothing for {:g} s", name_, kPatience.count()));
     }
     unclaimed_.push_back(read());
   }

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "fleet/network.h"
 #include "fleet/commands.h"
+#include "fleet/network.h"
 #include "fleet/process.h"
 
 namespace kvferry::test {

@@ -104,14 +104,10 @@ class Node {
 
   void obey(const Command& command) {
     switch (command.kind) {
-      case Command::Kind::kTransfer:
-        return report(transfer(command));
-      case Command::Kind::kCancel:
-        return cancel(request_name(command.request));
-      case Command::Kind::kResume:
-        return resume(command.request);
-      case Command::Kind::kAudit:
-        return report(audit());
+      case Command::Kind::kTransfer: return report(transfer(command));
+      case Command::Kind::kCancel: return cancel(request_name(command.request));
+      case Command::Kind::kResume: return resume(command.request);
+      case Command::Kind::kAudit: return report(audit());
       case Command::Kind::kClose:
         closing_ = true;
         sender_ ? sender_->close(command.timeout) : receiver_->close(command.timeout);
@@ -132,7 +128,8 @@ class Node {
     const Transfer ended = sender_ ? send(id, command, slots) : receive(id, command, slots);
     give_pages_back(ended, command, slots);
     const std::optional<TransferError> error = ended.error();
-    return {Event::Kind::kEnded, command.request, ended.state(), error ? error->code() : ErrorCode{},
+    return {Event::Kind::kEnded, command.request, ended.state(),
+            error ? error->code() : ErrorCode{},
             error ? std::string(error->what()) : ended.report().path};
   }
 
@@ -168,16 +165,17 @@ class Node {
     for (int layer = 0; layer < (command.hold ? 1 : kLayers); ++layer) {
       outgoing.push(slots.at("kv"), {.layers = std::vector{layer}});
       quietly([&] { outgoing.wait(command.layer_time.value_or(Seconds::zero())); });
-      if (command.cancel == Cancel::kAtLayer && layer == command.cancel_layer) outgoing.cancel(true);
+      if (command.cancel == Cancel::kAtLayer && layer == command.cancel_layer)
+        outgoing.cancel(true);
     }
     return await_end(outgoing, command);
   }
 
   void resume(uint64_t request) {
     const std::lock_guard lock(mutex_);
-    const auto held = held_.find(request);
-    if (held == held_.end()) return;
-    held->second.outgoing.push(held->second.slots, {.layers = numbers(1, kLayers)});
+    const auto held = held_.extract(request);
+    if (held.empty()) return;
+    held.mapped().outgoing.push(held.mapped().slots, {.layers = numbers(1, kLayers)});
   }
 
   Transfer receive(const std::string& id, const Command& command, const SlotLists& slots) {
@@ -195,7 +193,8 @@ class Node {
     }
     await_end(incoming, command);
     if (incoming.state() == State::kDone && incoming.payload() != id) {
-      throw std::runtime_error(id + " came with the payload " + incoming.payload().value_or("(none)"));
+      throw std::runtime_error(id + " came with the payload " +
+                               incoming.payload().value_or("(none)"));
     }
     return incoming;
   }

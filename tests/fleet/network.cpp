@@ -71,7 +71,7 @@ void Network::build(int hosts) {
 
 std::string Network::address(int host) const {
   // Below the ports that the kernel gives to outgoing connections.
-  return has_namespaces() ? number_of(host) + ":7000" : ports_[host].address();
+  return has_namespaces() ? number_of(host) + ":7000" : ports_.at(host).address();
 }
 
 void Network::visit(int host, const std::function<void()>& call) const {

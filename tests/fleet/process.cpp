@@ -14,6 +14,7 @@
 #include <ctime>
 #include <fstream>
 #include <system_error>
+#include <thread>
 
 namespace kvferry::test {
 namespace {
@@ -55,6 +56,8 @@ int64_t count_entries(const std::string& folder) {
 }
 
 }  // namespace
+
+void pause_for(Seconds duration) { std::this_thread::sleep_for(duration); }
 
 int checked(int64_t result, const char* doing) {
   if (result < 0) throw std::system_error(errno, std::generic_category(), doing);

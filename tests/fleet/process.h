@@ -19,6 +19,8 @@ inline Clock::time_point in(Seconds duration) {
   return Clock::now() + std::chrono::duration_cast<Clock::duration>(duration);
 }
 
+void pause_for(Seconds duration);
+
 /// Throws std::system_error, with errno, if `result` is negative.
 int checked(int64_t result, const char* doing);
 
@@ -69,6 +71,13 @@ struct Usage {
   int64_t descriptors = 0;
   Seconds cpu_time{};
 };
+
+/// Under these sanitizers, a process's resident memory says nothing about leaks.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+inline constexpr bool kKeepsFreedMemory = true;
+#else
+inline constexpr bool kKeepsFreedMemory = false;
+#endif
 
 Usage usage_of(pid_t process);
 

@@ -21,7 +21,7 @@ Seconds draw_pause(Random& random) {
 
 void draw_cancel(Random& random, Command& command) {
   command.cancel = random.pick({Cancel::kInstead, Cancel::kAfterDelay, Cancel::kAfterDelay,
-                              Cancel::kAtLayer, Cancel::kAtLayer});
+                                Cancel::kAtLayer, Cancel::kAtLayer});
   command.cancel_delay = draw_pause(random);
   command.cancel_layer = random.between(0, kLayers - 1);
   if (command.cancel == Cancel::kAtLayer) command.layer_time = draw_pause(random);
