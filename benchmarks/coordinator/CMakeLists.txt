@@ -1,0 +1,4 @@
+add_executable(coordinator_bench coordinator_bench.cpp crowd.cpp)
+target_link_libraries(coordinator_bench PRIVATE kvferry_fleet kvferry_test_support)
+target_compile_options(coordinator_bench PRIVATE -O1)
+set_target_properties(coordinator_bench PROPERTIES UNITY_BUILD ON)
