@@ -1,4 +1,8 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+if(NOT Python_FOUND)
+  message(FATAL_ERROR "The Python extension needs Python 3.10 or newer with its headers. On Debian "
+                      "or Ubuntu, install python3-dev.")
+endif()
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 find_package(nanobind CONFIG QUIET)
@@ -11,6 +15,7 @@ nanobind_add_module(kvferry_native NB_DOMAIN kvferry NOMINSIZE NB_SUPPRESS_WARNI
   src/cache.cpp
   src/copy.cpp
   src/engine.cpp
+  src/inbox.cpp
   src/module.cpp
   src/operators.cpp
   src/slot_list.cpp)

@@ -3,7 +3,7 @@
 import os
 import weakref
 
-from kvferry import _native
+from kvferry import _log, _native
 
 _Closable = _native.Sender | _native.Receiver | _native.Coordinator
 
@@ -17,9 +17,15 @@ class Lifetime:
     """
 
     def __init__(self, native: _Closable, memory: object = None) -> None:
-        self._memory = memory
+        self._native, self._memory = native, memory
         self.close = _Closer(native)
-        weakref.finalize(self, self.close)
+        self._close_once = weakref.finalize(self, self.close)
+
+    def __del__(self) -> None:
+        self._close_once()
+        # A frozen receiver may yet read a GPU pool that it has mapped, and nobody is left to ask.
+        if getattr(self._native, "still_lends_pools", False):
+            _native.abandon(self._memory)
 
 
 class _Closer:
@@ -30,6 +36,7 @@ class _Closer:
     def __call__(self) -> None:
         if os.getpid() == self._pid:
             self._native.close()
+            _log.flush()
         else:
             # A forked child has the object but not its threads, and would wait for them for ever.
             _native.abandon(self._native)

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, Generic, TypeVar
 
-from kvferry import _native
+from kvferry import _log, _native
 from kvferry._arguments import (
     Slots,
     Stream,
@@ -67,6 +67,7 @@ class Coordinator(_Closing):
         insecure: bool = False,
         metrics: str | None = None,
     ) -> None:
+        _log.follow_logger()
         self._handle = _native.Coordinator(
             text("listen", listen),
             _optional("token", token),
@@ -142,6 +143,7 @@ class _Node(_Closing, Generic[_TransferT]):
             metrics=_optional("metrics", metrics),
         )
         caches = {name: cache._native for name, cache in self._groups.caches.items()}
+        _log.follow_logger()
         self._handle = self._handle_type(caches, options)
         self._lifetime = Lifetime(self._handle, self._groups)
         # The objects that `poll` may yet return. The lock hides a transfer until it is entered.
@@ -171,6 +173,7 @@ class _Node(_Closing, Generic[_TransferT]):
         When it returns, no slot is claimed.
         """
         self._handle.close(duration("drain", drain))
+        _log.flush()
 
     def _check_caches(self) -> None:
         """Raises ValueError if this side cannot work with its caches."""

@@ -5,7 +5,7 @@ import enum
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any, Final
 
 from kvferry import _native
@@ -142,6 +142,14 @@ class Transfer:
         self._on_reported(self._handle)
         if not done:
             raise self._failure()
+
+    def __await__(self) -> Generator[Any, None, None]:
+        """`wait`, for asyncio. Cancelling the task leaves the transfer pending."""
+        from kvferry._asyncio import ended  # asyncio is slow to import
+
+        if self.state is State.PENDING:
+            yield from ended(self._handle).__await__()
+        self.wait(0)
 
     def cancel(self, wait: bool = False) -> None:
         """Ends the transfer on all ranks. With `wait`, returns when the slots are free."""

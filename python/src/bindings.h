@@ -16,6 +16,7 @@ namespace nb = nanobind;
 void bind_cache(nb::module_& module);
 void bind_copy(nb::module_& module);
 void bind_engine(nb::module_& module);
+void bind_inboxes(nb::module_& module);
 void bind_operators(nb::module_& module);
 
 /// The stream behind a handle from Python.

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "bindings.h"
+#include "engine/hooks.h"
 #include "kvferry/kvferry.h"
 #include "slot_list.h"
 
@@ -227,6 +228,7 @@ void bind_engine(nb::module_& module) {
            "token"_a, "insecure"_a, "metrics"_a);
 
   bind_node<Sender>(module, "Sender")
+      .def_prop_ro("still_lends_pools", &engine::still_lends_pools)
       .def("send", &start_send, "request_id"_a, "slots"_a.none(), "timeout"_a, "stream"_a,
            "payload"_a.none())
       .def("open", &start_open, "request_id"_a, "num_tokens"_a.none(), "timeout"_a,

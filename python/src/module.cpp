@@ -7,5 +7,6 @@ NB_MODULE(_native, module) {
   kvferry::python::bind_cache(module);
   kvferry::python::bind_copy(module);
   kvferry::python::bind_engine(module);
+  kvferry::python::bind_inboxes(module);
   kvferry::python::bind_operators(module);
 }

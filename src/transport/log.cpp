@@ -3,13 +3,17 @@
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_sinks.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <memory>
 
 #include "core/text.h"
+#include "transport/log_sink.h"
 
 namespace kvferry::log {
 namespace {
+
+std::atomic<Sink> redirected = nullptr;
 
 spdlog::level::level_enum translate(Level level) {
   switch (level) {
@@ -48,7 +52,13 @@ spdlog::logger& logger() {
 bool enabled(Level level) { return logger().should_log(translate(level)); }
 
 void write(Level level, std::string_view line) {
+  if (const Sink sink = redirected) return sink(level, core::printable(line));
   logger().log(translate(level), core::printable(line));
+}
+
+void redirect(Sink sink, Level least) {
+  redirected = sink;
+  logger().set_level(translate(least));
 }
 
 }  // namespace kvferry::log

@@ -1,13 +1,19 @@
 """Closing, garbage collection, signals and interpreter exit. These run in programs of their own."""
 
+import gc
+import signal
 import subprocess
 import sys
 import textwrap
+import types
+import weakref
 
 import pytest
+import torch
 
 import kvferry as kf
-from cluster import claimed_slots
+from cluster import WAIT_S, claimed_slots
+from kvferry._lifetime import Lifetime
 
 PRELUDE = """
 import gc, itertools, os, signal, sys, threading, time, weakref
@@ -96,6 +102,50 @@ def test_in_a_cycle_the_engine_stops_before_the_owner_frees_its_memory():
     """).split() == ["CANCELLED", "collected"]
 
 
+@pytest.mark.parametrize("in_a_cycle", [False, True])
+@pytest.mark.parametrize("lent", [False, True])
+def test_memory_is_kept_for_good_only_if_closing_finds_it_still_lent(lent, in_a_cycle):
+    native = types.SimpleNamespace(still_lends_pools=False)
+    native.close = lambda: setattr(native, "still_lends_pools", lent)
+    memory = torch.zeros(1)
+    # The collector clears weak references even to what it then finds alive.
+    witness = memory.witness = b"held by the memory" * 2
+    references = sys.getrefcount(witness)
+    lifetime = Lifetime(native, memory)
+    if in_a_cycle:
+        memory.lifetime = lifetime
+    del memory, lifetime
+    gc.collect()
+    assert sys.getrefcount(witness) == references - (not lent)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_pool_outlives_its_sender_only_while_a_frozen_receiver_maps_it(cluster, frozen):
+    program = f"""
+        import sys, torch, kvferry as kf
+        cache = kf.KvCache(torch.zeros(64, 16, device="cuda"), "slot dim")
+        receiver = kf.Receiver(cache, "{cluster.coordinator.address}")
+        receiver.receive("request", range(64), timeout=120).wait()
+        sys.stdin.read()
+    """
+    pool = torch.ones(64, 16, device="cuda")
+    alive = weakref.ref(pool)
+    sender = kf.Sender(kf.KvCache(pool, "slot dim"), cluster.coordinator.address)
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as receiver:
+        try:
+            outgoing = sender.send("request", range(64), timeout=3 * WAIT_S)
+            outgoing.wait()
+            assert outgoing.report.path == "mapped/gpu"
+            if frozen:
+                receiver.send_signal(signal.SIGSTOP)
+            del pool, sender, outgoing
+            assert (alive() is not None) == frozen
+        finally:
+            receiver.kill()
+
+
 def test_exit_is_quiet_with_transfers_pending_and_daemon_threads_waiting():
     run("""
         sender, receiver = start(kf.Sender), start(kf.Receiver)
@@ -113,6 +163,15 @@ def test_exit_is_quiet_with_transfers_pending_and_daemon_threads_waiting():
         for timeout in (None, 0.001, 0):
             threading.Thread(target=wait_for_ever, args=[timeout], daemon=True).start()
         time.sleep(0.05)
+    """)
+
+
+def test_the_log_of_the_last_moment_reaches_a_handler():
+    assert "cancelled at exit" in run("""
+        import logging
+
+        logging.basicConfig(level=logging.INFO, stream=sys.stdout)
+        incoming = start(kf.Receiver).receive("cancelled at exit", [])
     """)
 
 
