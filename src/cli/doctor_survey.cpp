@@ -3,6 +3,7 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -137,7 +138,7 @@ void survey_rdma_ports(std::vector<Nic>& nics) {
 
 Survey survey_machine() {
   Survey survey{.built_with_cuda = KVFERRY_WITH_CUDA != 0,
-                .has_nvidia_driver = !first_line("/proc/driver/nvidia/version").empty(),
+                .has_nvidia_driver = access("/dev/nvidiactl", F_OK) == 0,
                 .nccl = load_nccl()};
   for (int gpu = 0; gpu < kernels::gpu_count(); ++gpu) {
     survey.gpus.push_back(kernels::gpu_name(Device::cuda(gpu)));

@@ -1,8 +1,14 @@
 """`kvferry coordinator` and `kvferry status`, with the C++ examples as the nodes."""
 
+import fcntl
 import json
+import os
+import pty
+import select
 import signal
 import socket
+import struct
+import termios
 
 import pytest
 
@@ -99,3 +105,71 @@ def test_a_request_id_stays_text(start, coordinator, status, request_in_state):
     shown = r'"a\x1b[2J\x0a\"b\" {} %s \xe2\x80\xae\xc2\x9b é"'
     assert shown in status().stdout
     assert shown in status("--request", request_id).stdout
+
+
+def read_until(descriptor, text):
+    seen = b""
+    for _ in range(100):
+        assert select.select([descriptor], [], [], 20)[0], seen
+        seen += os.read(descriptor, 1 << 16)
+        if text in seen:
+            return seen
+    raise AssertionError(seen)
+
+
+def test_watch_follows_changes_and_outlasts_the_coordinator(start):
+    server = start("kvferry", "coordinator")
+    address = server.stdout.readline().split()[-1]
+    watch = start("kvferry", "status", "--coordinator", address, "--watch")
+    seen = read_until(watch.stdout.fileno(), b"No requests.")
+    start("prefill_node", address, "chat-1")
+    seen += read_until(watch.stdout.fileno(), b'"chat-1"  offered')
+    server.kill()
+    seen += read_until(watch.stdout.fileno(), b"cannot reach")
+    assert b"\x1b" not in seen
+    watch.send_signal(signal.SIGINT)
+    assert watch.wait(10) == -signal.SIGINT
+
+
+def test_watch_draws_within_a_terminal(start, coordinator):
+    screen, terminal = pty.openpty()
+    with open(screen), open(terminal):
+        fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 3, 80, 0, 0))
+        start("kvferry", "status", "--coordinator", coordinator, "--watch", stdout=terminal)
+        frame = read_until(screen, b"\x1b[J").split(b"\x1b[J")[0]
+    assert frame.startswith(b"\x1b[H")
+    assert b"No nodes." in frame
+    assert frame.count(b"\n") == 2
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        b"s\xc3\xa9same",
+        b"s\xc3\xa9same\r\n",
+        b"\xef\xbb\xbfs\xc3\xa9same\n",
+        b"\n s\xc3\xa9same \n\n",
+    ],
+    ids=["bare", "crlf", "bom", "blanks"],
+)
+def test_a_token_file_is_read_however_it_was_saved(start, kvferry, tmp_path, saved):
+    server = start("kvferry", "coordinator", env=os.environ | {"KVFERRY_TOKEN": "sésame"})
+    address, token = server.stdout.readline().split()[-1], tmp_path / "token"
+    token.write_bytes(saved)
+    assert "No nodes." in kvferry("status", "--coordinator", address, "--token-file", token).stdout
+
+
+@pytest.mark.parametrize(
+    ("saved", "cause"),
+    [
+        (b" \n", "is empty"),
+        ("sesame".encode("utf-16"), "UTF-16"),
+        ("sésame".encode("cp1252"), "not UTF-8"),
+        (b"# ours\nsesame\n", "several lines"),
+    ],
+)
+def test_a_token_file_that_could_be_misread_is_refused(kvferry, tmp_path, saved, cause):
+    (tmp_path / "token").write_bytes(saved)
+    error = kvferry("coordinator", "--token-file", tmp_path / "token", status=1).stderr
+    assert cause in error
+    assert "same" not in error.replace(str(tmp_path), "")
