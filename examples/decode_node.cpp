@@ -21,8 +21,8 @@ struct Layer {
 };
 
 int main(int argc, char** argv) try {
-  if (argc != 3) {
-    std::cerr << "usage: decode_node COORDINATOR REQUEST_ID\n";
+  if (argc != 3 && argc != 4) {
+    std::cerr << "usage: decode_node COORDINATOR REQUEST_ID [LISTEN]\n";
     return 2;
   }
 
@@ -45,7 +45,9 @@ int main(int argc, char** argv) try {
     v.planes[layer].base = pool[layer].v;
   }
   const kvferry::KvCache cache({.parts = {k, v}});
-  kvferry::Receiver receiver(cache, {.coordinator = argv[1], .model = "example"});
+  kvferry::Options options{.coordinator = argv[1], .model = "example"};
+  if (argc == 4) options.listen = argv[3];
+  kvferry::Receiver receiver(cache, options);
 
   const std::vector<int> page_table{3, 0};
   std::vector<int32_t> slots(kTokens);

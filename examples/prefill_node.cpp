@@ -21,8 +21,8 @@ struct Layer {
 };
 
 int main(int argc, char** argv) try {
-  if (argc != 3) {
-    std::cerr << "usage: prefill_node COORDINATOR REQUEST_ID\n";
+  if (argc != 3 && argc != 4) {
+    std::cerr << "usage: prefill_node COORDINATOR REQUEST_ID [LISTEN]\n";
     return 2;
   }
 
@@ -46,7 +46,9 @@ int main(int argc, char** argv) try {
     v.planes[layer].base = pool[layer].v;
   }
   const kvferry::KvCache cache({.parts = {k, v}});
-  kvferry::Sender sender(cache, {.coordinator = argv[1], .model = "example"});
+  kvferry::Options options{.coordinator = argv[1], .model = "example"};
+  if (argc == 4) options.listen = argv[3];
+  kvferry::Sender sender(cache, options);
 
   // In place of a model, write numbers that the decode node can check.
   const std::vector<int> page_table{5, 2, 7};

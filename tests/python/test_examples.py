@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -42,8 +43,21 @@ def test_a_random_model_decodes_the_same_tokens(device):
     run_example("--model", "random", "--device", device, *(UNLIKE_SIDES if device != "cpu" else []))
 
 
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+def test_ranks_under_mpirun_go_from_tp2_to_tp3(cluster):
+    confined = ["--mca", "oob_tcp_if_include", "lo", "--allow-run-as-root", "--bind-to", "none"]
+    program = [sys.executable, EXAMPLE.with_name("under_mpirun.py"), "--prefill-tp", "2"]
+    program += ["--coordinator", cluster.coordinator.address]
+    output = subprocess.check_output(
+        ["mpirun", "-n", "5", "--oversubscribe", *confined, *program], text=True, timeout=120
+    )
+    assert sorted(re.findall(r"decode rank (\d).*?all right", output)) == ["0", "1", "2"]
+
+
 def samples_of(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    """All but those that name another machine, which a test must not dial."""
+    samples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    return "\n".join(s for s in samples if not re.search(r'"(?!127\.|cuda:)[\w.-]+:\d+[",]', s))
 
 
 PAGES = [
