@@ -93,7 +93,7 @@ class _Entry:
         else:
             view = self._checked(tensors)
             views = [view]
-            # A view may claim any shape, and the engine's own limit is checked only after this loop.
+            # A view may claim any shape, and the engine checks its own limit only afterwards.
             count = integer("the number of layers", self._size(view, "layer"), bits=17)
             self.layers = [
                 (view, layer * self._stride(view, "layer")) if all(view.shape) else None
