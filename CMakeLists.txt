@@ -8,7 +8,7 @@ else()
 endif()
 
 set(KVFERRY_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO if nvcc is found")
-option(KVFERRY_PYTHON "Build the Python extension" ${SKBUILD})
+option(KVFERRY_PYTHON "Build the Python extension" OFF)
 option(KVFERRY_TESTS "Build the tests, examples and benchmarks" ${developing})
 option(KVFERRY_WERROR "Treat compiler warnings as errors" OFF)
 option(KVFERRY_FUZZ "Build the libFuzzer targets, with clang" OFF)
