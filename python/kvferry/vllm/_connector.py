@@ -1,0 +1,159 @@
+"""vLLM's connector interface, passed on to the scheduler's side or a worker's."""
+
+import dataclasses
+from typing import Any
+
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorMetadata,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+from kvferry.vllm import _model
+from kvferry.vllm._orders import Orders
+from kvferry.vllm._scheduler import SchedulerSide
+from kvferry.vllm._settings import Settings
+from kvferry.vllm._stats import Metrics, Stats
+from kvferry.vllm._worker import WorkerSide
+
+
+@dataclasses.dataclass
+class _Metadata(KVConnectorMetadata):
+    orders: Orders
+
+
+class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
+    """Hands a prompt's KV cache from a prefill server to a decode server. See docs/vllm.md."""
+
+    _cache_hit_source = CacheHitSource.P2P
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        _model.check_supported(vllm_config)
+        self._settings = Settings.read(
+            vllm_config.kv_transfer_config, _model.model_tag(vllm_config)
+        )
+        self._side: SchedulerSide | WorkerSide | None = None
+        if role is KVConnectorRole.SCHEDULER:
+            self._side = SchedulerSide(vllm_config, kv_cache_config, self._settings)
+
+    def shutdown(self) -> None:
+        if self._side is not None:
+            self._side.close()
+
+    # What vLLM asks about the connector.
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    @classmethod
+    def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
+        return False
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        from vllm.config.kv_transfer import KVCacheAccess  # not in releases that never ask
+
+        staged = kv_transfer_config.get_from_extra_config("transport", "auto") in ("ucx", "nccl")
+        return KVCacheAccess.IN_PROCESS if staged else KVCacheAccess.LEGACY_IPC
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
+    ) -> Metrics:
+        return Metrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+    # In the scheduler.
+
+    @property
+    def _scheduler(self) -> SchedulerSide:
+        assert isinstance(self._side, SchedulerSide)
+        return self._side
+
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.admit(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        count = self._scheduler.tokens_to_load(request, num_computed_tokens)
+        return count, bool(count)
+
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        return tuple(self._kv_cache_config.transfer_group_ids)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.on_allocated(request, blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> _Metadata:
+        return _Metadata(self._scheduler.take_orders())
+
+    def has_pending_push_work(self) -> bool:
+        return self._scheduler.has_orders()
+
+    def request_finished_all_groups(
+        self, request: Any, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        return self._scheduler.on_finished(request, block_ids)
+
+    def request_finished(
+        self, request: Any, block_ids: list[int]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        return self._scheduler.on_finished(request, (block_ids,))
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: Any) -> None:
+        """Ranks meet through the coordinator, on any stage of a pipeline."""
+
+    # In a worker.
+
+    @property
+    def _worker(self) -> WorkerSide:
+        assert isinstance(self._side, WorkerSide)
+        return self._side
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        self.shutdown()  # a cache that has been resized is registered again
+        config, cache_config = self._vllm_config, self._kv_cache_config
+        parallel = config.parallel_config
+        self._side = WorkerSide(
+            _model.read_groups(config, cache_config, kv_caches, get_tensor_model_parallel_rank()),
+            self._settings,
+            rank=parallel.data_parallel_index * parallel.world_size + parallel.rank,
+            clears_blocks=cache_config.needs_kv_cache_zeroing,
+        )
+
+    def bind_connector_metadata(self, connector_metadata: _Metadata) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        # `start_load_kv` follows this step's forward pass, for which an offer would then wait.
+        self._worker.start_offers(connector_metadata.orders)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        self._worker.start_loads(self._get_connector_metadata().orders)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        ended = self._worker.take_ended()
+        return KVConnectorTransferResults(ended.sent, ended.received, ended.failed)
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        records = self._side.take_records() if isinstance(self._side, WorkerSide) else []
+        return Stats({"records": [list(record) for record in records]}) if records else None
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only once all of it has arrived."""
+
+    def save_kv_layer(
+        self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
+    ) -> None:
+        """A request is offered when it has finished."""
+
+    def wait_for_save(self) -> None:
+        """vLLM keeps the blocks of an offer until it is reported."""

@@ -1,0 +1,216 @@
+"""Turns the tensors of one of vLLM's cache groups into a `KvCache`, and its blocks into slots.
+
+Each layer is a torch tensor of [blocks, heads, tokens, content], with any strides. A slot is a
+token where the back end is known to keep one row for each, and otherwise a whole block.
+"""
+
+import dataclasses
+import enum
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import kvferry as kf
+
+# Stands in a block table for a block that a request does not hold.
+_NULL_BLOCK = 0
+
+Tensor = Any
+
+
+class Kind(enum.Enum):
+    FULL = "keeps every token"
+    WINDOW = "drops the blocks that attention has left behind"
+    STATE = "keeps one recurrent state, that of the last token"
+
+
+@dataclasses.dataclass(frozen=True)
+class Rank:
+    tp_rank: int
+    tp_size: int
+    total_layers: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention:
+    name: str
+    tensor: Tensor
+    total_heads: int | None
+    """None if only the back end knows how a block is divided among the ranks."""
+    tiling: str | None = None
+    """Names the order within a block, unless that is one row for each head of each token."""
+    encoding: str = ""
+    """What the dtype does not say."""
+    pages_per_block: int = 1
+    """The tensor may count the kernel's blocks, which divide the scheduler's."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrent:
+    name: str
+    tensor: Tensor
+    """Bytes, as [blocks, 1, 1, content]. The content is the states, one after another."""
+    shapes: Sequence[Sequence[int]]
+    dtypes: Sequence[Any]
+    alignment_bytes: int = 1
+    replicated: bool = False
+    projections: str | None = None
+    """For a convolution and a state of [heads, width, depth], the order of the convolution's
+    channels: `x` has `width` for each head, and the others `depth` for each group of heads."""
+    channels_first: bool = False
+
+
+Layer = Attention | Recurrent
+
+
+@dataclasses.dataclass(frozen=True)
+class _Piece:
+    label: str
+    tensor: Tensor
+    total_heads: int
+
+
+class Group:
+    """The layers on this rank that share a block table."""
+
+    def __init__(self, kind: Kind, block_size: int, layers: Sequence[Layer], rank: Rank) -> None:
+        self._kind = kind
+        self._block_size = block_size
+        self._attention = [layer for layer in layers if isinstance(layer, Attention)]
+        self._by_token = kind is not Kind.STATE and not any(a.tiling for a in self._attention)
+
+        parts: dict[str, dict[int, Tensor]] = {}
+        total_heads = {}
+        for layer in layers:
+            number, role = split_layer_name(layer.name)
+            for piece in self._pieces_of(layer, rank.tp_size):
+                # The layers of one part must be alike, and a mismatch then shows both shapes.
+                dtype = str(piece.tensor.dtype).removeprefix("torch.")
+                shape = f"{piece.total_heads}x{piece.tensor.shape[-1]}"
+                name = " ".join(filter(None, (role, piece.label, shape, dtype)))
+                parts.setdefault(name, {})[number] = piece.tensor
+                total_heads[name] = piece.total_heads
+        numbers = sorted({number for planes in parts.values() for number in planes})
+        self.cache = kf.KvCache(
+            {name: [planes.get(number) for number in numbers] for name, planes in parts.items()},
+            axes="page head token dim" if self._by_token else "slot head dim",
+            tp_rank=rank.tp_rank,
+            tp_size=rank.tp_size,
+            total_heads=total_heads,
+            layer_ids=numbers,
+            total_layers=rank.total_layers,
+            format=self._format(),
+        )
+
+    def slots(self, blocks: Sequence[int], num_tokens: int, tokens: range) -> NDArray[np.int64]:
+        """The slots of a request of `num_tokens`, with -1 for all that `tokens` does not need."""
+        size = self._block_size
+        if self._kind is Kind.STATE:
+            return np.array([blocks[(tokens.stop - 1) // size] if tokens else -1], dtype=np.int64)
+
+        table = np.full(_blocks_for(num_tokens, size), -1, dtype=np.int64)
+        if tokens:
+            held = slice(tokens.start // size, _blocks_for(tokens.stop, size))
+            table[held] = blocks[held]
+            table[table == _NULL_BLOCK] = -1
+        if not self._by_token:
+            return table
+        slots: NDArray[np.int64] = (table[:, None] * size + np.arange(size)).ravel()
+        slots[: tokens.start] = slots[tokens.stop :] = slots[slots < 0] = -1
+        return slots[:num_tokens]
+
+    def clear_last_block(self, blocks: Sequence[int], tokens: range) -> None:
+        """Zeroes the block that a load of `tokens` fills only in part, if there is one."""
+        if self._by_token and tokens and tokens.stop % self._block_size:
+            block = blocks[tokens.stop // self._block_size]
+            for layer in self._attention:
+                pages = layer.pages_per_block
+                layer.tensor[block * pages : (block + 1) * pages].zero_()
+
+    def _pieces_of(self, layer: Layer, tp_size: int) -> Iterator[_Piece]:
+        if isinstance(layer, Recurrent):
+            yield from _states(layer, tp_size)
+        elif self._by_token:
+            assert layer.total_heads is not None
+            yield _Piece(layer.encoding, layer.tensor, layer.total_heads)
+        else:
+            yield _whole_blocks(layer, tp_size)
+
+    def _format(self) -> str:
+        if self._by_token or self._kind is Kind.STATE:
+            return ""
+        tilings = sorted({layer.tiling or "rows" for layer in self._attention})
+        return f"blocks of {self._block_size} tokens, as {' and '.join(tilings)}"
+
+
+def split_layer_name(name: str) -> tuple[int, str]:
+    """The layer's number in the whole model, and the name without it."""
+    match = re.search(r"(?<![^.])[0-9]+(?![^.])", name)
+    if match is None:
+        raise ValueError(f"kvferry cannot place layer {name!r}, whose name has no number")
+    return int(match[0]), f"{name[: match.start()]}*{name[match.end() :]}"
+
+
+def _blocks_for(num_tokens: int, block_size: int) -> int:
+    return -(-num_tokens // block_size)
+
+
+def _whole_blocks(layer: Attention, tp_size: int) -> _Piece:
+    tensor = layer.tensor
+    pages, heads, _tokens, _content = tensor.shape
+    if layer.pages_per_block == 1 and tensor[0, 0].is_contiguous():
+        if layer.total_heads is not None:
+            return _Piece(layer.encoding, tensor.flatten(2), layer.total_heads)
+        label = f"{layer.encoding} in {tp_size} shards".strip()
+        return _Piece(label, tensor.flatten(2), heads * tp_size)
+
+    blocks = tensor.unflatten(0, (pages // layer.pages_per_block, layer.pages_per_block))
+    axes = sorted(range(1, 5), key=blocks.stride, reverse=True)
+    in_memory_order = blocks.permute(0, *axes)
+    if not in_memory_order[0].is_contiguous():
+        raise ValueError(
+            f"kvferry must move the blocks of {layer.name} whole, but neither they nor their heads "
+            f"are contiguous: the shape is {tuple(tensor.shape)} and the strides are "
+            f"{tuple(tensor.stride())}; try VLLM_KV_CACHE_LAYOUT=LBHNC"
+        )
+    order = "".join(f"{'BPHNC'[a]}{blocks.shape[a]}" for a in axes if blocks.shape[a] > 1)
+    return _Piece(
+        f"{layer.encoding} {order}".strip(),
+        in_memory_order.flatten(1).unsqueeze(1),
+        1 if layer.total_heads == 1 else tp_size,
+    )
+
+
+def _states(layer: Recurrent, tp_size: int) -> Iterator[_Piece]:
+    states, offset = [], 0
+    for shape, dtype in zip(layer.shapes, layer.dtypes, strict=True):
+        size = math.prod(shape) * dtype.itemsize
+        states.append(layer.tensor[:, 0, 0, offset : offset + size].view(dtype).unflatten(1, shape))
+        offset += size + -size % layer.alignment_bytes
+
+    def piece(label: str, tensor: Tensor, heads: int) -> _Piece:
+        by_head = tensor.view(len(tensor), heads, -1)
+        return _Piece(label, by_head, heads if layer.replicated else heads * tp_size)
+
+    if layer.projections is None or layer.replicated:
+        for index, state in enumerate(states):
+            yield piece(f"state {index}", state, 1)
+        return
+
+    conv, state = states
+    heads, width, depth = state.shape[1:]
+    yield piece("state", state, heads)
+    channel_axis = 1 if layer.channels_first else 2
+    groups = (conv.shape[channel_axis] - heads * width) // (2 * depth)
+    sizes = [heads * width if name == "x" else groups * depth for name in layer.projections]
+    for name, channels in zip(layer.projections, conv.split(sizes, channel_axis), strict=True):
+        count = heads if name == "x" else groups
+        if layer.channels_first:
+            yield piece(f"conv {name}", channels, count)
+        else:
+            for tap, row in enumerate(channels.unbind(1)):
+                yield piece(f"conv {name}{tap}", row, count)

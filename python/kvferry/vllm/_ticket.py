@@ -1,0 +1,64 @@
+"""What ties a decode request to its prefill: an id in `kv_transfer_params`, and a digest.
+
+`kv_transfer_params` comes from an HTTP client. The decode side takes one thing from it, an id that
+cannot be guessed; addresses come from the configuration, and the digest from the sender.
+"""
+
+import array
+import hashlib
+import json
+import re
+import secrets
+from typing import Any
+
+_TRANSFER_ID = re.compile(r"[\w.-]{0,64}\.kvferry-[0-9a-f]{32}", re.ASCII)
+
+
+def new_transfer_id(request_id: str) -> str:
+    """Starts like vLLM's id, so that an operator can tell which request it is."""
+    legible = re.sub(r"[^\w.-]", "_", request_id[:64], flags=re.ASCII)
+    return f"{legible}.kvferry-{secrets.token_hex(16)}"
+
+
+def asks(params: object, flag: str) -> bool:
+    return isinstance(params, dict) and bool(params.get(flag))
+
+
+def transfer_id_in(params: dict[str, Any]) -> str | None:
+    value = params.get("remote_request_id")
+    return value if isinstance(value, str) and _TRANSFER_ID.fullmatch(value) else None
+
+
+def params_for_decode(
+    transfer_id: str | None, num_tokens: int, engine_id: str, tp_size: int
+) -> dict[str, Any]:
+    """Has only the keys of vLLM's NIXL connector, so that its proxies lose nothing."""
+    return {
+        "do_remote_prefill": transfer_id is not None,
+        "do_remote_decode": False,
+        "remote_request_id": transfer_id,
+        "remote_engine_id": engine_id,
+        "remote_num_tokens": num_tokens,
+        "remote_block_ids": [],
+        "remote_host": None,
+        "remote_port": None,
+        "tp_size": tp_size,
+    }
+
+
+def prompt_digest(request: Any, num_tokens: int) -> bytes:
+    """Covers all in a request that decides the KV of its first tokens.
+
+    Without it, a client could have one prompt's KV put in the prefix cache under another's name.
+    """
+    media = [
+        (feature.identifier, feature.mm_position.offset, feature.mm_position.length)
+        for feature in request.mm_features
+    ]
+    adapter = request.lora_request.lora_name if request.lora_request else None
+    is_token = request.prompt_is_token_ids and request.prompt_is_token_ids[:num_tokens]
+    digest = hashlib.sha256(json.dumps([num_tokens, adapter, media, is_token]).encode())
+    digest.update(array.array("q", request.all_token_ids[:num_tokens]))
+    if request.prompt_embeds is not None:
+        digest.update(request.prompt_embeds[:num_tokens].double().cpu().numpy().tobytes())
+    return digest.digest()

@@ -1,0 +1,226 @@
+"""The parts of the vLLM connector that need no vLLM. tests/vllm has the rest."""
+
+import subprocess
+import sys
+import time
+import types
+
+import pytest
+import torch
+
+import kvferry as kf
+from kvferry.vllm import _ticket
+from kvferry.vllm._layout import Attention, Group, Kind, Rank, Recurrent, split_layer_name
+from kvferry.vllm._orders import HandOver, Orders
+from kvferry.vllm._settings import Settings
+from kvferry.vllm._worker import WorkerSide
+
+ALONE = Rank(tp_rank=0, tp_size=1, total_layers=2)
+NAMES = ["model.layers.0.attn", "model.layers.1.attn"]
+
+
+def pool(order="LBHNC", blocks=8, heads=2, tokens=4):
+    """Random, as [layer, block, head, token, content], with `order` in memory."""
+    sizes = dict(zip("LBHNC", (2, blocks, heads, tokens, 8), strict=True))
+    return torch.randn([sizes[axis] for axis in order]).permute([order.index(a) for a in "LBHNC"])
+
+
+def attention(tensors, block_size=4, total_heads=2, **form):
+    layers = [Attention(n, t, total_heads, **form) for n, t in zip(NAMES, tensors, strict=True)]
+    return Group(Kind.FULL, block_size, layers, ALONE)
+
+
+def move(sources, source_blocks, targets, target_blocks, num_tokens, tokens):
+    with kf.Coordinator() as coordinator:
+        where = {"coordinator": coordinator.address, "instance": "server"}
+        outgoing = [
+            kf.Sender(g.cache, **where).send(
+                "r", g.slots(source_blocks, num_tokens, range(num_tokens))
+            )
+            for g in sources
+        ]
+        incoming = [
+            kf.Receiver(g.cache, **where).receive("r", g.slots(target_blocks, num_tokens, tokens))
+            for g in targets
+        ]
+        for transfer in incoming + outgoing:
+            transfer.wait(10)
+
+
+def settings(role="kv_producer", **extra):
+    config = types.SimpleNamespace(
+        kv_role=role, kv_port=14579, engine_id=role, kv_connector_extra_config=extra
+    )
+    return Settings.read(config, "weights")
+
+
+def test_importing_the_package_does_not_import_vllm():
+    check = "import kvferry.vllm, sys; assert not {'vllm', 'torch'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", check], check=True, timeout=60)
+
+
+@pytest.mark.parametrize("order", ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"])
+def test_rows_move_between_memory_orders_and_block_sizes(order):
+    source, target = pool(order), pool("LBNHC", tokens=8)
+    expected = target.clone()
+    for token in range(8, 11):
+        expected[:, 2, :, token % 8] = source[:, 6, :, token % 4]
+    move([attention(source)], [5, 1, 6], [attention(target, 8)], [7, 2], 11, range(8, 11))
+    assert torch.equal(target, expected)
+
+
+@pytest.mark.parametrize(
+    ("order", "pages"), [("LHBNC", 1), ("BLNHC", 1), ("LBHNC", 2), ("LBNHC", 2)]
+)
+def test_tiles_move_in_whole_blocks(order, pages):
+    source, target = (pool(order, blocks=8 * pages, tokens=4 // pages) for _ in range(2))
+    expected = target.clone()
+    expected.unflatten(1, (8, pages))[:, [2, 3]] = source.unflatten(1, (8, pages))[:, [1, 6]]
+    sides = [attention(t, tiling="tiles", pages_per_block=pages) for t in (source, target)]
+    move(sides[:1], [5, 1, 6], sides[1:], [7, 2, 3], 9, range(4, 9))
+    assert torch.equal(target, expected)
+
+
+@pytest.mark.parametrize(
+    "other", [{"tiling": None}, {"tiling": "other"}, {"tiling": "tiles", "encoding": "fp8_e5m2"}]
+)
+def test_tiles_are_refused_by_a_cache_that_keeps_them_otherwise(other):
+    sides = attention(pool(), tiling="tiles"), attention(pool(), **other)
+    with pytest.raises(kf.TransferError) as failure:
+        move(sides[:1], [1], sides[1:], [1], 4, range(4))
+    assert failure.value.code is kf.ErrorCode.MISMATCH
+
+
+def test_tiles_that_are_in_pieces_are_refused():
+    with pytest.raises(ValueError, match="neither they nor their heads are contiguous"):
+        attention(pool()[..., :4], tiling="tiles")
+
+
+@pytest.mark.parametrize("projections", ["xbc", "qkx"])
+@pytest.mark.parametrize("first", [False, True])
+def test_a_recurrent_state_is_divided_by_head_and_projection(projections, first):
+    conv = {name: torch.randn(3, 8 if name == "x" else 6).half() for name in projections}
+    state = torch.randn(4, 2, 3)
+
+    def rank(tp_rank, tp_size, filled):
+        own = torch.cat([channels.chunk(tp_size, 1)[tp_rank] for channels in conv.values()], 1)
+        states = [own.T if first else own, state.chunk(tp_size)[tp_rank]]
+        padded = [torch.zeros(128, dtype=torch.int8) for _ in states]
+        for raw, own_state in zip(padded, states, strict=True):
+            raw[: own_state.nbytes] = own_state.flatten().view(torch.int8)
+        page = torch.cat(padded)
+        tensor = torch.zeros(4, 1, 1, 256, dtype=torch.int8)
+        tensor[3] = page if filled else 0
+        shapes, dtypes = [s.shape for s in states], [s.dtype for s in states]
+        layer = Recurrent("layers.0", tensor, shapes, dtypes, 128, False, projections, first)
+        return Group(Kind.STATE, 4, [layer], Rank(tp_rank, tp_size, 1)), tensor, page
+
+    target, tensor, page = rank(0, 1, filled=False)
+    move([rank(r, 2, filled=True)[0] for r in range(2)], [0, 3, 1], [target], [0, 2], 8, range(8))
+    assert torch.equal(tensor[2, 0, 0], page)
+    assert not tensor[[0, 1, 3]].any()
+
+
+def test_blocks_that_have_left_the_window_have_no_slots():
+    assert attention(pool()).slots([0, 3], 6, range(6)).tolist() == [-1, -1, -1, -1, 12, 13]
+    assert attention(pool(), tiling="tiles").slots([0, 3], 6, range(6)).tolist() == [-1, 3]
+
+
+def test_a_layer_is_numbered_by_the_first_whole_number_in_its_name():
+    assert split_layer_name("gpt2.h.11.attn.0") == (11, "gpt2.h.*.attn.0")
+    with pytest.raises(ValueError, match="no number"):
+        split_layer_name("gpt2.attn")
+
+
+def test_a_worker_reports_each_end_once_and_a_foreign_digest_as_a_failure():
+    def hand_over(name, block, tokens=range(4), digest=b"same"):
+        return HandOver(name, f"id-{name}", 4, tokens, ([block],), digest)
+
+    with kf.Coordinator() as coordinator:
+        prefill, decode = (
+            WorkerSide(
+                {0: attention(pool())}, settings(role, coordinator=coordinator.address), 0, False
+            )
+            for role in ("kv_producer", "kv_consumer")
+        )
+        names = ["aborted", "cached", "foreign", "good", "misplaced"]
+        prefill.start_offers(Orders(offers=[hand_over(name, 1) for name in names]))
+        loads = [
+            hand_over("cached", 1, tokens=range(0)),
+            hand_over("foreign", 2, digest=b"other"),
+            hand_over("good", 3),
+            hand_over("misplaced", 99),
+        ]
+        decode.start_loads(Orders(loads=loads, cancels=["id-aborted"]))
+        sent, received, failed = [], [], []
+        deadline = time.monotonic() + 10
+        while (len(sent) < 5 or len(received) < 3) and time.monotonic() < deadline:
+            sent += prefill.take_ended().sent
+            ended = decode.take_ended()
+            received += ended.received
+            failed += ended.failed
+            time.sleep(0.001)
+    assert sorted(sent) == names
+    assert sorted(received) == ["foreign", "good", "misplaced"]
+    assert sorted(failed) == ["foreign", "misplaced"]
+
+
+def test_the_producer_hosts_the_coordinator_unless_one_is_named():
+    assert settings().hosts_coordinator
+    assert settings().options["coordinator"] == "127.0.0.1:14579"
+    assert not settings("kv_consumer").hosts_coordinator
+    assert not settings(coordinator="host:1").hosts_coordinator
+    assert settings(coordinator="host:1", host_coordinator=True).hosts_coordinator
+
+
+def test_fixed_ports_count_up_by_node():
+    options = settings(listen="[::1]:7000", metrics="127.0.0.1:0").options_of_node(3)
+    assert (options["listen"], options["metrics"]) == ("[::1]:7003", "127.0.0.1:0")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"cheksum": True}, "has cheksum, which kvferry does not know"),
+        ({"timeout": "30"}, "timeout must be"),
+        ({"timeout": 0}, "timeout must be"),
+        ({"host_coordinator": "false"}, "true or false"),
+        ({"host_coordinator": True, "coordinator": ["a:1", "b:1"]}, "one address"),
+        ({"role": "kv_both"}, "which server hosts"),
+    ],
+)
+def test_a_bad_configuration_names_its_fault(arguments, cause):
+    with pytest.raises(ValueError, match=cause):
+        settings(**arguments)
+
+
+def test_only_an_id_of_the_connector_is_taken_from_the_parameters():
+    ids = [_ticket.new_transfer_id(name) for name in ("a", "a", "\n\ud800é" * 500)]
+    assert len(set(ids)) == 3
+    for good in ids:
+        assert _ticket.transfer_id_in(_ticket.params_for_decode(good, 1, "engine", 1)) == good
+    for bad in (None, 1, [ids[0]], "request-1", ids[0] + "\n", "a" * 100 + ids[0]):
+        assert _ticket.transfer_id_in({"remote_request_id": bad}) is None
+
+
+def test_the_digest_covers_all_that_decides_the_kv_and_no_more():
+    def digest(**changes):
+        fields = dict.fromkeys(["lora_request", "prompt_embeds", "prompt_is_token_ids"])
+        fields |= {"all_token_ids": [1, 2, 3], "mm_features": [], **changes}
+        return _ticket.prompt_digest(types.SimpleNamespace(**fields), 2)
+
+    def image(identifier):
+        position = types.SimpleNamespace(offset=0, length=1)
+        return [types.SimpleNamespace(identifier=identifier, mm_position=position)]
+
+    assert digest() == digest(all_token_ids=[1, 2, 9])
+    unlike = [
+        digest(),
+        digest(all_token_ids=[1, 9, 3]),
+        digest(lora_request=types.SimpleNamespace(lora_name="adapter")),
+        digest(mm_features=image("cat")),
+        digest(mm_features=image("dog")),
+        digest(prompt_embeds=torch.zeros(3, 4, dtype=torch.bfloat16)),
+        digest(prompt_embeds=torch.ones(3, 4, dtype=torch.bfloat16)),
+    ]
+    assert len(set(unlike)) == len(unlike)
