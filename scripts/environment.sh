@@ -3,6 +3,7 @@
 # one build that they share.
 
 python=$PWD/.deps/python/bin/python
+export PATH=$PATH:$PWD/.deps/promtool
 export KVFERRY_BUILD_DIR=${KVFERRY_BUILD_DIR:-$PWD/build/default}
 # Makes paths relative, so that the wheel's build, in a folder beside this one, reuses its objects.
 export CCACHE_BASEDIR=$PWD
