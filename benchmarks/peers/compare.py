@@ -48,11 +48,18 @@ def measure_kvferry(options: argparse.Namespace) -> Row:
     return report
 
 
-def try_setting(setting: Setting, cases: list[Case], seconds: float, trials: list[Row]) -> None:
+def try_setting(setting: Setting, ours: list[Row], seconds: float, trials: list[Row]) -> None:
+    cases = [
+        Case.sample(setting.engine, row["shape"], row["page_size"], row["tokens"])
+        for row in ours
+        if row["section"] == "mapped"
+    ]
     with closing(Pair(setting, max(case.pool_bytes for case in cases))) as pair:
         pair.connect()
         for write in (False, True):
-            pair.rate(Case.sample(cases[0].shape, cases[0].page_size, 1), 0, write=write)
+            pair.rate(
+                Case.sample(setting.engine, cases[0].shape, cases[0].page_size, 1), 0, write=write
+            )
             for case in cases:
                 name = f"{setting.name}, {'write' if write else 'read'}"
                 rate = pair.rate(case, seconds, write=write)
@@ -111,7 +118,6 @@ def main() -> None:
 
     report = measure_kvferry(options)
     ours = report["measurements"]
-    cases = [Case.sample(row["shape"], row["page_size"], row["tokens"]) for row in ours]
     report["peers"] = {
         package.name: package.version
         for package in metadata.distributions()
@@ -126,7 +132,7 @@ def main() -> None:
         ):
             continue
         try:
-            try_setting(setting, list(dict.fromkeys(cases)), options.seconds, trials)
+            try_setting(setting, ours, options.seconds, trials)
         except (RuntimeError, OSError) as error:
             report["errors"].append(f"{setting.engine}, {setting.name}: {error}")
             print("  failed:", report["errors"][-1], file=sys.stderr)

@@ -83,12 +83,14 @@ class Nixl:
 
 
 class Mooncake:
-    """A thread for each request in flight makes one batch call, as SGLang's connector does."""
+    """Makes batch calls from `threads` threads, which share the requests in flight. A call spins
+    until it is done, so on few cores one thread may beat the four of SGLang's connector."""
 
     def __init__(self, name: str, memory: Memory, parameters: dict[str, str]) -> None:
         from mooncake.engine import TransferEngine
 
         self._engine = TransferEngine()
+        self._threads = int(parameters["threads"])
         self._address = memory.address
         self._check(self._engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", ""))
         self._check(self._engine.register_memory(memory.address, memory.size))
@@ -102,10 +104,14 @@ class Mooncake:
     def move(self, case: Case, local: Indices, remote: Indices, *, write: bool) -> float:
         engine = self._engine
         call = engine.batch_transfer_sync_write if write else engine.batch_transfer_sync_read
-        requests = [self._merge(case, *blocks) for blocks in zip(local, remote, strict=True)]
-        with ThreadPoolExecutor(IN_FLIGHT) as threads:
+        step = IN_FLIGHT // self._threads
+        batches = [
+            self._merge(case, local[i : i + step].ravel(), remote[i : i + step].ravel())
+            for i in range(0, len(local), step)
+        ]
+        with ThreadPoolExecutor(self._threads) as threads:
             start = time.perf_counter()
-            for status in threads.map(lambda lists: call(self._peer, *lists), requests):
+            for status in threads.map(lambda lists: call(self._peer, *lists), batches):
                 self._check(status)
             return time.perf_counter() - start
 
@@ -182,11 +188,18 @@ SETTINGS = [
         gpu=True,
         environment={"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"},
     ),
-    Setting("Mooncake", "TCP with pooled connections", tcp=True, environment=_MOONCAKE),
     Setting(
         "Mooncake",
-        "TCP with 16 lanes",
+        "TCP, four threads",
+        tcp=True,
+        environment=_MOONCAKE,
+        parameters={"threads": "4"},
+    ),
+    Setting(
+        "Mooncake",
+        "TCP, one thread, 16 lanes",
         tcp=True,
         environment=_MOONCAKE | {"MC_TCP_LANES_PER_PEER": "16"},
+        parameters={"threads": "1"},
     ),
 ]

@@ -10,7 +10,7 @@ IN_FLIGHT = 4
 REQUESTS_PER_POOL = 10
 # An engine that takes a descriptor per page has the same rate for any number of pages, and would
 # take minutes over the million small ones of a standard request.
-MOST_DESCRIPTORS = 8192
+MOST_DESCRIPTORS = {"NIXL": 8192, "Mooncake": 2048}
 
 # Planes, and the bytes of one token in each.
 SHAPES = {"llama3-8b": (64, 2048), "llama3-70b-tp8": (160, 256), "deepseek-v3": (61, 1152)}
@@ -29,9 +29,9 @@ class Case:
     request_pages: int
 
     @classmethod
-    def sample(cls, shape: str, page_size: int, tokens: int) -> "Case":
+    def sample(cls, engine: str, shape: str, page_size: int, tokens: int) -> "Case":
         planes, row_bytes = SHAPES[shape]
-        pages = min(-(-tokens // page_size), MOST_DESCRIPTORS // planes)
+        pages = min(-(-tokens // page_size), MOST_DESCRIPTORS[engine] // planes)
         return cls(shape, page_size, planes, row_bytes * page_size, pages)
 
     @property
