@@ -36,7 +36,8 @@ void describe_machine() {
   while (std::getline(processors, line) && !line.starts_with("model name")) continue;
   std::string load;
   std::ifstream("/proc/loadavg") >> load;
-  fmt::print("{}, {} cores, load {} at the start\n", line.substr(line.find(": ") + 1),
+  fmt::print("{}, {} cores, load {} at the start\n",
+             line.empty() ? "Unknown processor" : line.substr(line.find(": ") + 2),
              sysconf(_SC_NPROCESSORS_ONLN), load);
 }
 
@@ -132,7 +133,7 @@ void measure_noticing() {
 }  // namespace kvferry::bench
 
 int main(int count, char** arguments) {
-  using namespace kvferry::bench;
+  namespace bench = kvferry::bench;
   const std::string only = count == 2 ? arguments[1] : "";
   const auto wanted = [&](const char* section) { return count == 1 || only == section; };
   if (!wanted("load") && !wanted("tls") && !wanted("idle") && !wanted("loss")) {
@@ -140,12 +141,12 @@ int main(int count, char** arguments) {
     return 2;
   }
   try {
-    describe_machine();
-    allow_a_descriptor_per_node();
-    if (wanted("load")) measure_load("");
-    if (wanted("tls")) measure_load("benchmark");
-    if (wanted("idle")) measure_idleness();
-    if (wanted("loss")) measure_noticing();
+    bench::describe_machine();
+    bench::allow_a_descriptor_per_node();
+    if (wanted("load")) bench::measure_load("");
+    if (wanted("tls")) bench::measure_load("benchmark");
+    if (wanted("idle")) bench::measure_idleness();
+    if (wanted("loss")) bench::measure_noticing();
     return 0;
   } catch (const std::exception& error) {
     fmt::print(stderr, "{}\n", error.what());

@@ -94,7 +94,7 @@ struct Event {
   Kind kind{};
   uint64_t request = 0;
   State state = State::kPending;
-  ErrorCode code{};
+  std::optional<ErrorCode> code = {};
   /// The path of a transfer that is done; else what went wrong.
   Text text = {};
   /// Of an audit: what all processes together hold of the member's GPU.

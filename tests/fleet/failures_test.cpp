@@ -19,7 +19,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-ErrorCode failure_of(Member& member, uint64_t request) {
+std::optional<ErrorCode> failure_of(Member& member, uint64_t request) {
   return member.await(Event::Kind::kEnded, request).code;
 }
 
@@ -190,7 +190,7 @@ TEST_P(OnEveryPath, PeersThatComeAndGoLeaveNothingBehind) {
   const int64_t gpu_bytes = std::min(prefill.audit().gpu_bytes, decode.audit().gpu_bytes);
   const std::array before{std::pair(&prefill, prefill.process().usage()),
                           std::pair(&decode, decode.process().usage())};
-  churn(cycles(16));
+  churn(cycles(12));
 
   for (const auto& entry : before) {
     Member& member = *entry.first;

@@ -129,7 +129,7 @@ class Node {
     give_pages_back(ended, command, slots);
     const std::optional<TransferError> error = ended.error();
     return {Event::Kind::kEnded, command.request, ended.state(),
-            error ? error->code() : ErrorCode{},
+            error ? std::optional(error->code()) : std::nullopt,
             error ? std::string(error->what()) : ended.report().path};
   }
 
@@ -179,7 +179,7 @@ class Node {
   }
 
   Transfer receive(const std::string& id, const Command& command, const SlotLists& slots) {
-    const Incoming incoming =
+    Incoming incoming =
         receiver_->receive(id, views_of(slots), {command.skip_tokens, command.timeout});
     if (command.hold) {
       quietly([&] {
@@ -236,12 +236,12 @@ void run(const Setup& setup) {
 }  // namespace kvferry::test
 
 int main() {
-  using namespace kvferry::test;
+  namespace test = kvferry::test;
   try {
-    run(receive_packet<Setup>(STDIN_FILENO).value());
+    test::run(test::receive_packet<test::Setup>(STDIN_FILENO).value());
     return 0;
   } catch (const std::exception& error) {
-    report_broken(error);
+    test::report_broken(error);
     return 1;
   }
 }

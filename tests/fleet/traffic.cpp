@@ -62,10 +62,18 @@ void Traffic::start_some(int64_t until) {
       const Hosts hosts = hosts_of(route);
       const auto on_route = [&](const auto& entry) { return entry.second.hosts == hosts; };
       if (std::ranges::count_if(pending_, on_route) >= kWindow / std::min(routes(), 2)) continue;
+      if (!has_running_node(hosts)) continue;
       start(hosts);
       any = true;
     }
   }
+}
+
+bool Traffic::has_running_node(Hosts hosts) const {
+  for (int host = 0; host < kNodes; ++host) {
+    if (hosts[host] && members_[host].is_running()) return true;
+  }
+  return false;
 }
 
 void Traffic::start(Hosts hosts) {
@@ -118,8 +126,8 @@ void Traffic::on_end(int host, const Event& event) {
     return;
   }
   last_failure_ = members_[host].name() + ": " + event.text.str();
-  if (!comes_of_faults(event.code)) {
-    throw std::runtime_error(fmt::format("{} ({})", last_failure_, to_string(event.code)));
+  if (!comes_of_faults(*event.code)) {
+    throw std::runtime_error(fmt::format("{} ({})", last_failure_, to_string(*event.code)));
   }
   if (!request.failure) request.failure = event;
 }
@@ -138,7 +146,7 @@ void Traffic::judge(const Request& request) {
     probes_failed_ += failure ? 1 : 0;
     return;
   }
-  ++outcomes_[failure ? std::string(to_string(failure->code)) : "done"];
+  ++outcomes_[failure ? std::string(to_string(*failure->code)) : "done"];
   if (request.excused) return;
   ++undisturbed_;
   if (!failure || (request.cancelled && failure->code == ErrorCode::kCancelled)) return;

@@ -61,6 +61,7 @@ class Traffic {
   };
 
   Hosts hosts_of(int route) const;
+  bool has_running_node(Hosts hosts) const;
   int routes() const { return settings_.tp_size == 1 ? 4 : 1; }
   Command plain_command();
   void start(Hosts hosts);
