@@ -29,8 +29,9 @@ double DecodeStep::run() {
   const std::span<const std::byte> weights = weights_.bytes();
   if (!stream_) {
     const double start_s = now_s();
-    const auto* const words = reinterpret_cast<const uint64_t*>(weights.data());
-    const uint64_t sum = std::reduce(words, words + weights.size() / sizeof sum);
+    const std::span words(reinterpret_cast<const uint64_t*>(weights.data()),
+                          weights.size() / sizeof(uint64_t));
+    const uint64_t sum = std::reduce(words.begin(), words.end());
     std::memcpy(sink_.data(), &sum, sizeof sum);
     return now_s() - start_s;
   }

@@ -26,12 +26,12 @@ void measure_streaming(Run& run, Results& results) {
 
 void measure_calls(Run& run, Results& results) {
   constexpr int64_t kTokens = 32768;
+  constexpr int kRequests = 5;
   for (const int page_size : {kNarrow.page_size, 1}) {
-    const Scenario scenario =
-        with_page_size(run.scenario(kNarrow, kTokens, kRequestsPerPool), page_size);
+    const Scenario scenario = with_page_size(run.scenario(kNarrow, kTokens, kRequests), page_size);
     run.fleet.deploy(scenario);
-    run.fleet.run({.tokens = {kTokens}});
-    const Outcome outcome = run.fleet.run({.tokens = std::vector(kRequestsPerPool, kTokens)});
+    run.fleet.run({.tokens = {1}});
+    const Outcome outcome = run.fleet.run({.tokens = std::vector(kRequests, kTokens)});
 
     const auto add = [&](const char* call, const std::vector<double>& seconds) {
       Measurement row =
