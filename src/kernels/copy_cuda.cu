@@ -16,6 +16,8 @@ using LargeLaunch = Launch<ListedRoutes, 6, 336>;
 static_assert(sizeof(LargeLaunch) <= 4096, "the most that every toolkit allows a kernel");
 
 constexpr int kBlockThreads = 128;
+/// Up to here a block is one warp, which spreads a small copy over more multiprocessors.
+constexpr uint32_t kFewTiles = 1024;
 constexpr int64_t kMaxTiles = kMaxSlots;
 
 /// Fills launches with stacks, and sends each off when it is full.
@@ -69,11 +71,12 @@ class LaunchBuilder {
     // under way stay close together, which DRAM rewards. On a budget, a block fills its SM and
     // loops.
     const bool budgeted = executor_.max_sms > 0;
-    const int threads = budgeted ? kMaxBlockThreads : kBlockThreads;
+    const int unbudgeted_threads = launch_.tiles <= kFewTiles ? kWarpSize : kBlockThreads;
+    const int threads = budgeted ? kMaxBlockThreads : unbudgeted_threads;
     int64_t blocks = divide_up(launch_.tiles, threads / kWarpSize);
     if (budgeted) blocks = std::min<int64_t>(blocks, executor_.max_sms);
 
-    launch_kernel(copy_tiles<Launch>, dim3(blocks), threads, launch_, executor_.stream);
+    launch_kernel(copy_tiles<Launch>, dim3(blocks), threads, launch_, executor_);
     launch_.tiles = stacks_ = addresses_ = 0;
   }
 

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
+#include "kernels/launch.cuh"
 #include "kernels/routes.h"
 #include "kernels/stack.h"
 
@@ -78,17 +80,22 @@ __device__ __forceinline__ Segment find_segment(const Launch& launch, const Tile
   const uint32_t in_row = in_layer % stack.segments_per_row;
   const uint32_t piece = in_row / stack.segments_per_piece;
   const uint32_t column = in_row % stack.segments_per_piece * kSegmentBytes;
-  const uint64_t source = launch.start_of(stack.source, layer);
-  const uint64_t destination = launch.start_of(stack.destination, layer);
+  const uint64_t source =
+      launch.start_of(stack.source, layer) + piece * stack.source.piece_stride + column;
+  const uint64_t destination =
+      launch.start_of(stack.destination, layer) + piece * stack.destination.piece_stride + column;
+  if constexpr (std::is_same_v<decltype(launch.routes), PageTableRoutes>) {
+    // The destination is three dependent loads away. The source is the token's own row.
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(source + stack.source.rows[token]));
+  }
 
   const Route route = launch.routes(static_cast<int32_t>(token));
   if (!route.moves()) {
     if (route.out_of_range()) *launch.out_of_range = 1;
     return {};
   }
-  return {source + stack.source.rows[route.source] + piece * stack.source.piece_stride + column,
-          destination + stack.destination.rows[route.destination] +
-              piece * stack.destination.piece_stride + column,
+  return {source + stack.source.rows[route.source],
+          destination + stack.destination.rows[route.destination],
           min(stack.piece_bytes - column, kSegmentBytes)};
 }
 
@@ -187,6 +194,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   // Through a shuffle, the compiler knows that the whole warp agrees on it.
   const uint32_t warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
 
+  await_earlier_kernels();
   int current = 0;
   for (uint32_t tile = blockIdx.x * block_warps + warp; tile < launch.tiles;
        tile += gridDim.x * block_warps) {

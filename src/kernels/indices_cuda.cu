@@ -11,6 +11,7 @@ __device__ uint32_t out_of_range;
 
 /// A request to a block along x; the blocks along y share its positions.
 __global__ void expand_pages(const __grid_constant__ Expansion expansion) {
+  await_earlier_kernels();
   const Expansion::Request request = expansion[blockIdx.x];
   if (expansion.out_of_range(request)) {
     out_of_range = 1;
@@ -49,7 +50,7 @@ void run(const Expansion& expansion, const Executor& executor) {
       std::clamp<int64_t>(divide_up(expansion.output_size, expansion.requests * kThreads), 1,
                           divide_up(kMaxBlocks, expansion.requests));
   launch_kernel(expand_pages, dim3(expansion.requests, blocks_per_request), kThreads, expansion,
-                executor.stream);
+                executor);
 }
 
 }  // namespace kvferry::kernels::cuda

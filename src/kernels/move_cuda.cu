@@ -118,6 +118,7 @@ __device__ __forceinline__ void move_strips(const MoveLaunch& launch, const Stri
 template <class Strip>
 __global__ void __launch_bounds__(kMaxThreads)
     move_in_place(const __grid_constant__ MoveLaunch launch) {
+  await_earlier_kernels();
   // These loads are under way before the slots are waited for.
   uint64_t buffer = launch.move.buffers[blockIdx.y];
   int64_t row_bytes = launch.move.row_bytes[blockIdx.y];
@@ -156,7 +157,7 @@ uint32_t log2_of(int64_t power_of_two) {
   return static_cast<uint32_t>(std::countr_zero(static_cast<uint64_t>(power_of_two)));
 }
 
-void launch_held(MoveLaunch launch, Stream stream) {
+void launch_held(MoveLaunch launch, const Executor& executor) {
   const int64_t tokens = launch.move.tokens;
   const auto most_words = std::bit_floor(static_cast<uint64_t>(kHeldWords / tokens));
   const int64_t strip_words = std::min<int64_t>(most_words, tokens <= 64 ? 16 : kLineWords);
@@ -164,7 +165,7 @@ void launch_held(MoveLaunch launch, Stream stream) {
   const dim3 grid(strips_per_row(launch.move, strip_words),
                   std::min(launch.move.num_buffers, kMaxGridY));
   const auto threads = static_cast<int>(divide_up(tokens * strip_words, kSteps * 32) * 32);
-  launch_kernel(move_in_place<HeldStrip>, grid, threads, launch, stream);
+  launch_kernel(move_in_place<HeldStrip>, grid, threads, launch, executor);
 }
 
 void launch_spilled(MoveLaunch launch, const Executor& executor) {
@@ -179,7 +180,7 @@ void launch_spilled(MoveLaunch launch, const Executor& executor) {
   const Scratch scratch(strips * grid.y * strip_words * column_bytes, executor);
   launch.strip_bits = log2_of(strip_words);
   launch.scratch = reinterpret_cast<uint4*>(scratch.data());
-  launch_kernel(move_in_place<SpilledStrip>, grid, kMaxThreads, launch, executor.stream);
+  launch_kernel(move_in_place<SpilledStrip>, grid, kMaxThreads, launch, executor);
 }
 
 }  // namespace
@@ -187,7 +188,7 @@ void launch_spilled(MoveLaunch launch, const Executor& executor) {
 void run(const Move& move, const Executor& executor) {
   const MoveLaunch launch{.move = move, .out_of_range = out_of_range_flag()};
   if (move.tokens * kMinStripWords <= kHeldWords) {
-    launch_held(launch, executor.stream);
+    launch_held(launch, executor);
   } else {
     launch_spilled(launch, executor);
   }

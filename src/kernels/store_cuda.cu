@@ -108,6 +108,7 @@ __device__ __forceinline__ bool is_overwritten(const StoreLaunch& launch, uint32
 
 __global__ void __launch_bounds__(kThreads)
     store_tokens(const __grid_constant__ StoreLaunch launch) {
+  await_earlier_kernels();
   const int32_t token = launch.first_token + static_cast<int32_t>(blockIdx.x);
   const Route route = launch.routes(token);
   if (route.out_of_range()) *launch.out_of_range = 1;
@@ -192,7 +193,7 @@ void run(const Store& store, const Executor& executor) {
     for (int64_t token = 0; token < store.tokens; token += tokens_per_launch) {
       launch.first_token = static_cast<int32_t>(token);
       launch_kernel(store_tokens, dim3(std::min(tokens_per_launch, store.tokens - token)), kThreads,
-                    launch, executor.stream);
+                    launch, executor);
     }
   }
 }
