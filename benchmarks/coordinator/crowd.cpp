@@ -38,6 +38,7 @@ Crowd::Crowd(const std::string& coordinator, const std::string& token, int nodes
            throw std::runtime_error("a node lost the coordinator: " + failure.message);
          }}));
     send(node, node.hello);
+    beat();
     loop_.poll();
   }
   while (std::ranges::any_of(nodes_, [](const Node& node) { return !node.welcomed; })) turn();
@@ -91,13 +92,17 @@ void Crowd::send(Node& node, const core::Message& message) {
   node.spoke = true;
 }
 
-void Crowd::turn() {
-  if (now() >= next_heartbeats_) {
-    for (Node& node : nodes_) {
-      if (!std::exchange(node.spoke, false)) node.link->send(core::Heartbeat{});
-    }
-    next_heartbeats_ = now() + kLease / 4;
+void Crowd::beat() {
+  if (now() < next_heartbeats_) return;
+  for (Node& node : nodes_) {
+    if (!std::exchange(node.spoke, false)) node.link->send(core::Heartbeat{});
   }
+  loop_.flush();
+  next_heartbeats_ = now() + kLease / 4;
+}
+
+void Crowd::turn() {
+  beat();
   loop_.wait_until(next_heartbeats_);
   loop_.poll();
 }

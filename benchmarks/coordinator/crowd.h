@@ -46,6 +46,7 @@ class Crowd {
   void on_message(Node& node, const core::Message& message);
   void start();
   void send(Node& node, const core::Message& message);
+  void beat();
   void turn();
 
   transport::EventLoop loop_;
