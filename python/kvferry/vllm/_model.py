@@ -77,11 +77,10 @@ def group_kinds(cache_config: Any) -> dict[int, Kind]:
     """Of the groups that travel, by their place in a block table."""
     kinds = {}
     for index in cache_config.transfer_group_ids:
-        group = cache_config.kv_cache_groups[index]
-        rule = getattr(group, "manager_cls", None) or type(next(iter(_specs(group).values())))
-        if rule.__name__ not in _KINDS:
-            raise ValueError(f"kvferry does not support cache groups of the kind {rule.__name__}")
-        kinds[index] = _KINDS[rule.__name__]
+        rule = _rule_of(cache_config.kv_cache_groups[index])
+        if rule not in _KINDS:
+            raise ValueError(f"kvferry does not support cache groups of the kind {rule}")
+        kinds[index] = _KINDS[rule]
     return kinds
 
 
@@ -98,6 +97,14 @@ def read_groups(
         if layers := [_layer(config, name, spec, tensors[name]) for name, spec in specs.items()]:
             groups[index] = Group(kind, next(iter(specs.values())).block_size, layers, rank)
     return groups
+
+
+def _rule_of(group: Any) -> str:
+    """Also of a group that has no layer on this stage of a pipeline."""
+    if hasattr(group, "manager_cls"):
+        return str(group.manager_cls.__name__)
+    shared = group.kv_cache_spec
+    return type(next(iter(getattr(shared, "kv_cache_specs", {}).values()), shared)).__name__
 
 
 def _specs(group: Any) -> Mapping[str, Any]:
