@@ -1,0 +1,58 @@
+import json
+import logging
+import os
+
+import pytest
+
+from servers import free_port
+
+os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", OMP_NUM_THREADS="1")
+
+
+@pytest.fixture(scope="session")
+def model_config(tmp_path_factory):
+    from vllm.config import ModelConfig
+
+    import engine
+    import toy_model
+
+    folder = tmp_path_factory.mktemp("model")
+    (folder / "config.json").write_text(json.dumps(toy_model.HUGGING_FACE_CONFIG))
+    return ModelConfig(
+        str(folder),
+        dtype="float16",
+        max_model_len=engine.MAX_TOKENS,
+        skip_tokenizer_init=True,
+        enforce_eager=True,
+    )
+
+
+@pytest.fixture
+def start(model_config):
+    """Starts engines that share a `kv_port`. None may leak a block or report an id twice."""
+    from engine import Engine, Shape, new_config, run
+
+    port, engines = free_port(), []
+
+    def start(role, extra=None, **shape):
+        config = new_config(model_config, Shape(**shape), role, port, extra or {})
+        engines.append(Engine(config, Shape(**shape)))
+        return engines[-1]
+
+    yield start
+    try:
+        run(*engines, until=lambda: all(engine.idle for engine in engines), seconds=10)
+        for engine in engines:
+            assert set(engine.reports.values()) <= {1}
+    finally:
+        for engine in reversed(engines):
+            engine.close()
+
+
+@pytest.fixture
+def log(caplog):
+    """vLLM's loggers do not propagate to pytest's."""
+    logger = logging.getLogger("vllm.kvferry")
+    logger.addHandler(caplog.handler)
+    yield caplog
+    logger.removeHandler(caplog.handler)

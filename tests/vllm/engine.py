@@ -1,0 +1,241 @@
+"""One vLLM server's scheduler, block manager and connectors, around the toy model."""
+
+import collections
+import copy
+import dataclasses
+import pickle
+import time
+from unittest import mock
+
+import torch
+from vllm import config as configs
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.sampling_params import SamplingParams
+from vllm.utils.hashing import sha256
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.worker.utils import allocate_kv_cache
+
+import release
+import toy_model
+
+init_none_hash(sha256)
+
+MAX_TOKENS = 256
+# What the proxies of vLLM's NIXL connector send to the prefill server.
+FOR_PREFILL = {
+    "do_remote_decode": True,
+    "do_remote_prefill": False,
+    "remote_engine_id": None,
+    "remote_block_ids": None,
+    "remote_host": None,
+    "remote_port": None,
+}
+
+
+@dataclasses.dataclass
+class Shape:
+    model: str = "full"
+    tp: int = 1
+    pp: int = 1
+    block_size: int = 16
+    kernel_block_size: int | None = None
+    layout: str = "LBNHC"
+    backend: str = "FLASH_ATTN"
+    prefix_caching: bool = True
+    blocks: int = 128
+    max_requests: int = 8
+    policy: str = "fail"
+
+
+@dataclasses.dataclass
+class Worker:
+    layers: list
+    place: tuple[int, int]
+    tensors: dict
+    connector: object
+
+
+def new_config(model_config, shape, role, port, extra):
+    config = configs.VllmConfig(
+        model_config=copy.copy(model_config),
+        device_config=configs.DeviceConfig("cpu"),
+        cache_config=configs.CacheConfig(
+            block_size=shape.block_size,
+            enable_prefix_caching=shape.prefix_caching,
+            num_gpu_blocks_override=shape.blocks,
+        ),
+        scheduler_config=configs.SchedulerConfig(
+            max_model_len=MAX_TOKENS,
+            is_encoder_decoder=False,
+            max_num_seqs=shape.max_requests,
+            max_num_batched_tokens=64,
+            async_scheduling=False,
+        ),
+        kv_transfer_config=configs.KVTransferConfig(
+            kv_connector="KvFerryConnector",
+            kv_connector_module_path="kvferry.vllm",
+            kv_role=role,
+            kv_port=port,
+            kv_load_failure_policy=shape.policy,
+            kv_connector_extra_config=extra,
+        ),
+    )
+    # Set late, since vLLM would hold them against the devices of this machine.
+    config.scheduler_config.disable_hybrid_kv_cache_manager = False
+    config.parallel_config.tensor_parallel_size = shape.tp
+    config.parallel_config.pipeline_parallel_size = shape.pp
+    config.cache_config.kv_cache_layout = shape.layout
+    if shape.model == "mamba":
+        cache = config.cache_config
+        cache.mamba_block_size = shape.block_size if shape.prefix_caching else MAX_TOKENS
+        cache.mamba_cache_mode = "align" if shape.prefix_caching else "none"
+    return config
+
+
+class Engine:
+    def __init__(self, config, shape):
+        layers = toy_model.MODELS[shape.model]
+        per_stage = len(layers) // shape.pp
+        ranks = [
+            (layers[stage * per_stage :][:per_stage], tp_rank)
+            for stage in range(shape.pp)
+            for tp_rank in range(shape.tp)
+        ]
+        for layer in layers:
+            backend = release.Backend(shape.backend)
+            config.compilation_config.static_forward_context[layer.name] = backend
+        cache_configs = release.plan_caches(
+            config, [{layer.name: layer.describe(config) for layer in own} for own, _ in ranks]
+        )
+        hybrid = shape.model.endswith(("window", "mamba"))
+        assert len(cache_configs[0].kv_cache_groups) == 1 + hybrid
+        self.scheduler = release.new_scheduler(config, cache_configs)
+        self.workers = [
+            _new_worker(config, cache_config, shape, *rank)
+            for cache_config, rank in zip(cache_configs, ranks, strict=True)
+        ]
+        self._group_of = {
+            name: index
+            for cache_config in cache_configs
+            for index, group in enumerate(cache_config.kv_cache_groups)
+            for name in group.layer_names
+        }
+        self._aggregator = KVOutputAggregator.from_connector(self.scheduler.connector, len(ranks))
+        self._hasher = get_request_block_hasher(self.scheduler.hash_block_size, sha256)
+        self._all_blocks = self.free_blocks
+
+        # By request id.
+        self.replies = {}
+        self.computed_tokens = collections.Counter()
+        self.last_blocks = {}
+        self.reports = collections.Counter()
+        self.stats = self.scheduler.connector.build_kv_connector_stats()
+
+    def close(self):
+        for worker in self.workers:
+            worker.connector.shutdown()
+        self.scheduler.shutdown()
+
+    @property
+    def free_blocks(self):
+        return self.scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+
+    @property
+    def idle(self):
+        return not self.scheduler.has_requests() and self.free_blocks == self._all_blocks
+
+    def add(self, request_id, prompt, params=None, max_tokens=1, lora=None, **sampling):
+        sampling = SamplingParams(
+            max_tokens=max_tokens, extra_args={"kv_transfer_params": params}, **sampling
+        )
+        request = Request(
+            request_id, list(prompt), sampling, None, lora_request=lora, block_hasher=self._hasher
+        )
+        self.scheduler.add_request(request)
+        return request
+
+    def abort(self, request_id):
+        self.scheduler.finish_requests(request_id, RequestStatus.FINISHED_ABORTED)
+
+    def step(self):
+        """Does nothing where vLLM's loop would sleep."""
+        if not self.scheduler.has_requests():
+            return
+        plan = self.scheduler.schedule()
+        for request_id, count in plan.num_scheduled_tokens.items():
+            self.computed_tokens[request_id] += count
+        output = self._aggregator.aggregate([self._execute(w, plan) for w in self.workers])
+        for outputs in self.scheduler.update_from_output(plan, output).values():
+            self.replies.update({o.request_id: o for o in outputs.outputs if o.finished})
+            if data := outputs.scheduler_stats and outputs.scheduler_stats.kv_connector_stats:
+                self.stats.aggregate(self.scheduler.connector.build_kv_connector_stats(data))
+
+    def _execute(self, worker, plan):
+        connector = worker.connector
+        connector.bind_connector_metadata(pickle.loads(pickle.dumps(plan.kv_connector_metadata)))
+        for block in plan.new_block_ids_to_zero or ():
+            for layer in worker.layers:
+                worker.tensors[layer.name][block] = 0
+        ids = list(plan.num_scheduled_tokens)
+        sampled = [self._forward(worker, i, plan.num_scheduled_tokens[i]) for i in ids]
+        connector.start_load_kv(None)
+        connector.wait_for_save()
+        results = connector.get_transfer_results(plan.finished_req_ids)
+        for request_id in (*results.finished_sending, *results.finished_recving):
+            self.reports[request_id, id(worker)] += 1
+        connector_output = KVConnectorOutput(
+            finished_sending=results.finished_sending,
+            finished_recving=results.finished_recving,
+            failed_recving=results.failed_recving,
+            kv_connector_stats=connector.get_kv_connector_stats(),
+        )
+        connector.clear_connector_metadata()
+        return release.runner_output(
+            ids, sampled_token_ids=sampled, kv_connector_output=connector_output
+        )
+
+    def _forward(self, worker, request_id, count):
+        request = self.scheduler.requests[request_id]
+        end = request.num_computed_tokens
+        manager = self.scheduler.kv_cache_manager
+        for layer in worker.layers:
+            group = self._group_of[layer.name]
+            last_block = layer.forward(
+                worker.tensors[layer.name],
+                manager.get_block_ids(request_id)[group],
+                manager.coordinator.single_type_managers[group].block_size,
+                request.all_token_ids[:end],
+                end - count,
+                worker.place,
+            )
+            if last_block is not None:
+                self.last_blocks.setdefault(request_id, last_block.clone())
+        return [7] if end == request.num_tokens else []
+
+
+def _new_worker(config, cache_config, shape, layers, tp_rank):
+    kernel_sizes = shape.kernel_block_size and [shape.kernel_block_size] * len(
+        cache_config.kv_cache_groups
+    )
+    layout = KVCacheLayout[shape.layout]
+    tensors = allocate_kv_cache(cache_config, torch.device("cpu"), layout, kernel_sizes)
+    for tensor in tensors.values():
+        tensor.view(torch.int8).fill_(-1)  # NaN
+    connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache_config)
+    with mock.patch("kvferry.vllm._connector.get_tensor_model_parallel_rank", return_value=tp_rank):
+        connector.register_kv_caches(tensors)
+    return Worker(layers, (tp_rank, shape.tp), tensors, connector)
+
+
+def run(*engines, until, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not until():
+        assert time.monotonic() < deadline, "the engines did not get there in time"
+        for engine in engines:
+            engine.step()
+        time.sleep(0.001)

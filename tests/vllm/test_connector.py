@@ -1,0 +1,377 @@
+"""The connector under vLLM's own factory, scheduler and block manager.
+
+The toy model asserts that all it reads from the cache is right, so a test need only show how many
+tokens a server computed itself. The `start` fixture checks that every block comes back.
+"""
+
+import json
+import random
+import socket
+import time
+import types
+
+import prometheus_client
+import pytest
+import torch
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.lora.request import LoRARequest
+from vllm.v1.engine import FinishReason
+from vllm.v1.request import RequestStatus
+
+import kvferry as kf
+import toy_model
+from engine import FOR_PREFILL, Shape, new_config, run
+from kvferry.vllm._model import model_tag
+
+PROMPT = list(range(100, 200))
+EVERY_MODEL = pytest.mark.parametrize(
+    "model",
+    [
+        {"model": "full"},
+        {"model": "window"},
+        {"model": "mamba"},
+        {"model": "mamba", "prefix_caching": False},
+        {"model": "tiled window", "backend": "CPU_ATTN", "layout": "LBHNC"},
+    ],
+    ids=lambda shape: "-".join(map(str, shape.values())),
+)
+TILED = {"model": "tiled", "backend": "CPU_ATTN", "layout": "LBHNC"}
+UNKNOWN = {"backend": "SOME_NEW_BACKEND"}
+
+
+def prefill(engine, prompt=PROMPT, request_id="p", **options):
+    """Returns the reply's `kv_transfer_params`, as a proxy would see them."""
+    engine.add(request_id, prompt, dict(FOR_PREFILL), **options)
+    run(engine, until=lambda: request_id in engine.replies)
+    return json.loads(json.dumps(engine.replies[request_id].kv_transfer_params))
+
+
+def decode(p, d, params, prompt=PROMPT, request_id="d", **options):
+    """Returns how many of the prompt's tokens `d` computed, or None if the request failed."""
+    d.add(request_id, prompt, params, max_tokens=3, **options)
+    run(p, d, until=lambda: request_id in d.replies)
+    if d.replies[request_id].finish_reason is FinishReason.ERROR:
+        return None
+    return d.computed_tokens[request_id] - 2
+
+
+def hand_over(p, d, prompt=PROMPT, name=""):
+    return decode(p, d, prefill(p, prompt, f"p{name}"), prompt, f"d{name}")
+
+
+def outcomes(engine):
+    return {key: n for key, n in engine.stats.reduce().items() if not key.endswith(("_mib", "_ms"))}
+
+
+def received_bytes(engine):
+    return sum(record[2] for record in engine.stats.data["records"])
+
+
+# Layouts and parallelism
+
+
+@EVERY_MODEL
+def test_decode_computes_only_the_last_token_whatever_the_length(start, model):
+    p, d = start("kv_producer", **model), start("kv_consumer", **model)
+    # Around the edges of blocks, of the window and of a prefill chunk.
+    for length in (1, 2, 15, 16, 17, 18, 24, 25, 38, 39, 40, 41, 64, 65, 66, 150):
+        assert hand_over(p, d, range(length, 2 * length), name=length) == 1
+
+
+@pytest.mark.parametrize(
+    ("both", "prefill_side", "decode_side"),
+    [
+        ({}, {"tp": 2}, {"tp": 4}),
+        ({}, {"tp": 4}, {}),
+        ({}, {"tp": 8}, {"tp": 2}),
+        ({}, {}, {"tp": 8}),
+        ({}, {"tp": 2, "pp": 2}, {}),
+        ({}, {"pp": 4}, {"tp": 2, "pp": 2}),
+        ({}, {"layout": "LBHNC"}, {"layout": "BLNHC", "block_size": 32}),
+        ({}, {"layout": "LHBNC"}, {"layout": "BHLNC", "backend": "FLASHINFER"}),
+        ({}, {"layout": "BLHNC"}, {"block_size": 64, "kernel_block_size": 16}),
+        ({"model": "mla", "backend": "FLASHMLA"}, {"tp": 4}, {"tp": 2, "block_size": 64}),
+        ({"model": "mla", **UNKNOWN}, {"tp": 2}, {"tp": 4}),
+        ({"model": "window"}, {"tp": 2, "block_size": 32}, {"tp": 4}),
+        ({"model": "window"}, {"pp": 4}, {}),
+        ({"model": "mamba"}, {"tp": 2}, {"tp": 4}),
+        ({"model": "mamba"}, {"tp": 4, "prefix_caching": False}, {}),
+        (TILED, {"tp": 4}, {"tp": 2}),
+        ({**UNKNOWN, "tp": 2}, {}, {}),
+        ({**UNKNOWN, "block_size": 64, "kernel_block_size": 16}, {}, {}),
+    ],
+    ids=str,
+)
+def test_unlike_servers_agree(start, both, prefill_side, decode_side):
+    p, d = start("kv_producer", **both, **prefill_side), start("kv_consumer", **both, **decode_side)
+    assert hand_over(p, d) == 1
+
+
+@pytest.mark.parametrize(
+    ("prefill_side", "decode_side", "cause"),
+    [
+        (TILED, {**TILED, "block_size": 32}, "blocks of 32 tokens"),
+        (TILED, {}, "CPU_ATTN/vec16"),
+        ({**UNKNOWN, "layout": "LBHNC"}, {**UNKNOWN, "layout": "LBHNC", "tp": 2}, "in 2 shards"),
+        (UNKNOWN, {**UNKNOWN, "layout": "LBHNC"}, "N16H4C16"),
+        ({"model": "window"}, {}, "groups differs"),
+        ({"extra": {"model": "other weights"}}, {}, "model differs"),
+    ],
+    ids=str,
+)
+def test_what_cannot_be_matched_fails_with_its_cause(start, log, prefill_side, decode_side, cause):
+    p, d = start("kv_producer", **prefill_side), start("kv_consumer", **decode_side)
+    assert hand_over(p, d) is None
+    assert cause in log.text
+
+
+def test_a_block_that_is_loaded_in_part_holds_no_nan_beside_a_state(start):
+    p, d = start("kv_producer", model="mamba"), start("kv_consumer", model="mamba")
+    assert hand_over(p, d) == 1
+    assert torch.isfinite(d.last_blocks["d"]).all()
+
+
+# Prefix hits
+
+
+@EVERY_MODEL
+def test_a_longer_prompt_follows_one_that_both_sides_have_cached(start, model):
+    p, d = start("kv_producer", **model), start("kv_consumer", **model)
+    for length in (33, 48, 49, 49, 100, 97):
+        assert hand_over(p, d, PROMPT[:length], name=f"{length}-{len(d.replies)}") == 1
+
+
+def test_a_prefix_that_decode_holds_does_not_travel(start):
+    p, d = start("kv_producer"), start("kv_consumer")
+    assert decode(p, d, None, PROMPT[:70], "local") == 70
+    assert hand_over(p, d) == 1
+    token_bytes = toy_model.LAYERS * toy_model.HEADS * toy_model.HEAD_SIZE * 2 * 2
+    assert received_bytes(d) == (99 - 64) * token_bytes
+
+
+def test_a_full_hit_releases_the_sender_and_is_not_reported(start):
+    p, d = start("kv_producer", tp=2), start("kv_consumer")
+    decode(p, d, None, request_id="local")
+    assert hand_over(p, d, PROMPT[:65]) == 1
+    run(p, until=lambda: p.idle)
+    assert outcomes(p) == {"send_done": 2}
+    assert not d.reports
+
+
+@pytest.mark.parametrize("model", ["full", "mamba"])
+def test_a_request_that_scores_its_prompt_is_computed_whole(start, model):
+    p, d = start("kv_producer", model=model), start("kv_consumer", model=model)
+    params = prefill(p, prompt_logprobs=1)
+    assert p.computed_tokens["p"] == decode(p, d, params, prompt_logprobs=1) == len(PROMPT)
+
+
+def test_choices_that_share_one_id_load_once(start):
+    p, d = start("kv_producer"), start("kv_consumer")
+    params = prefill(p)
+    for choice in "abc":
+        d.add(choice, PROMPT, params)
+    run(p, d, until=lambda: len(d.replies) == 3)
+    assert d.computed_tokens == {"a": 1, "b": 4, "c": 4}
+    assert outcomes(d) == {"receive_done": 1}
+
+
+# Aborts
+
+
+def test_an_abort_during_prefill_offers_nothing(start):
+    p = start("kv_producer")
+    p.add("p", PROMPT, dict(FOR_PREFILL))
+    p.step()
+    p.abort("p")
+    run(p, until=lambda: p.idle)
+    assert not p.reports
+
+
+def test_an_abort_before_decode_is_scheduled_frees_prefill_at_once(start):
+    p, d = start("kv_producer", tp=2), start("kv_consumer", tp=2)
+    # This is also how vLLM's front end reports a request that it has turned down.
+    d.add("d", [0], prefill(p))
+    d.abort("d")
+    run(p, d, until=lambda: p.idle)
+    assert outcomes(p) == {"send_cancelled": 2}
+    assert not d.reports
+
+
+def test_an_abort_during_the_load_keeps_the_blocks_until_every_rank_has_stopped(start):
+    p, d = start("kv_producer"), start("kv_consumer", tp=2)
+    request = d.add("d", PROMPT, prefill(p))
+    d.step()  # prefill has not stepped since it finished, so it has yet to offer
+    assert request.status is RequestStatus.WAITING_FOR_REMOTE_KVS
+    free = d.free_blocks
+    d.abort("d")
+    assert d.free_blocks == free
+    run(d, until=lambda: d.idle)
+    assert outcomes(d) == {"receive_cancelled": 2}
+
+
+@EVERY_MODEL
+def test_aborts_and_preemptions_at_random_moments_leak_nothing(start, model):
+    p = start("kv_producer", tp=2, **model)
+    d = start("kv_consumer", tp=2, blocks=40, policy="recompute", **model)
+    draw, spared = random.Random(1), set()
+    for number in range(30):
+        prompt = PROMPT[: draw.randrange(40)] + [number] * draw.randrange(2, 60)
+        d.add(f"d{number}", prompt, prefill(p, prompt, f"p{number}"), max_tokens=40)
+        for _ in range(draw.randrange(5)):
+            draw.choice((p, d, d)).step()
+        if draw.random() < 0.5:
+            d.abort(f"d{number}")
+        else:
+            spared.add(f"d{number}")
+    run(p, d, until=lambda: spared <= d.replies.keys(), seconds=120)
+    assert {d.replies[name].finish_reason for name in spared} == {FinishReason.LENGTH}
+    assert outcomes(d).keys() <= {"receive_done", "receive_cancelled"}
+
+
+# Deadlines and load errors
+
+
+def test_an_offer_that_nobody_takes_expires(start):
+    p = start("kv_producer", {"timeout": 0.2})
+    prefill(p)
+    assert not p.idle
+    run(p, until=lambda: p.idle)
+    assert outcomes(p) == {"send_timeout": 1}
+
+
+def test_an_offer_outlives_its_timeout_while_decode_has_the_request_queued(start):
+    p = start("kv_producer", {"timeout": 1.5})
+    d = start("kv_consumer", {"timeout": 1.5}, blocks=20)
+    pool = d.scheduler.kv_cache_manager.block_pool
+    taken = pool.get_new_blocks(d.free_blocks)
+    d.add("d", PROMPT, prefill(p))
+    later = time.monotonic() + 4
+    run(p, d, until=lambda: time.monotonic() > later)
+    assert not d.computed_tokens
+    pool.free_blocks(taken)
+    run(p, d, until=lambda: "d" in d.replies)
+    assert d.computed_tokens["d"] == 1
+
+
+@EVERY_MODEL
+@pytest.mark.parametrize(("policy", "computed"), [("fail", None), ("recompute", len(PROMPT))])
+def test_a_load_error_follows_the_policy(start, model, policy, computed):
+    p = start("kv_producer", {"timeout": 0.05}, **model)
+    d = start("kv_consumer", tp=2, policy=policy, **model)
+    params = prefill(p)
+    run(p, until=lambda: p.idle)
+    assert decode(p, d, params) == computed
+    assert outcomes(d) == {"receive_timeout": 2}
+
+
+def test_the_loss_of_one_prefill_rank_fails_the_load_on_all(start):
+    p, d = start("kv_producer", tp=2), start("kv_consumer", tp=2, policy="recompute")
+    params = prefill(p)
+    p.step()
+    p.workers[1].connector.shutdown()
+    assert decode(p, d, params) == len(PROMPT)
+
+
+# What clients may send
+
+
+@pytest.mark.parametrize(
+    "other",
+    [{"prompt": [1, *PROMPT[1:]]}, {"lora": LoRARequest("adapter", 1, "/nowhere")}],
+    ids=str,
+)
+def test_the_kv_of_another_request_is_neither_used_nor_cached(start, log, other):
+    p, d = start("kv_producer"), start("kv_consumer")
+    assert decode(p, d, prefill(p, **other)) is None
+    assert "another prompt" in log.text
+    assert decode(p, d, None, request_id="again") == len(PROMPT)
+
+
+def test_an_address_in_the_parameters_is_not_dialled(start):
+    p, d = start("kv_producer"), start("kv_consumer")
+    with socket.create_server(("127.0.0.1", 0)) as bystander:
+        host, port = bystander.getsockname()
+        params = {"remote_host": host, "remote_port": port, "coordinator": f"{host}:{port}"}
+        assert decode(p, d, prefill(p) | params) == 1
+        bystander.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            bystander.accept()
+
+
+@pytest.mark.parametrize(
+    "transfer_id", [None, 5, ["a"], "", "cmpl-1", "\ud800", "a" * 5000], ids=type
+)
+def test_parameters_from_elsewhere_make_a_local_prefill(start, log, transfer_id):
+    d = start("kv_consumer")
+    params = {"do_remote_prefill": True, "remote_request_id": transfer_id}
+    assert decode(d, d, params) == len(PROMPT)
+    assert "kvferry did not write them" in log.text
+
+
+def test_a_server_ignores_the_role_that_it_does_not_have(start):
+    p, d = start("kv_producer"), start("kv_consumer")
+    assert prefill(d, range(50)) is None
+    params = prefill(p)
+    assert decode(p, p, params, range(300, 400)) == 100
+    assert decode(p, d, params) == 1
+
+
+# Deployment
+
+
+def test_a_fleet_shares_a_coordinator_and_any_server_may_take_either_role(start):
+    with kf.Coordinator() as coordinator:
+        extra = {"coordinator": coordinator.address}
+        fleet = [start("kv_both", extra, tp=tp) for tp in (1, 2, 4)]
+        for number, (p, d) in enumerate((p, d) for p in fleet for d in fleet if p is not d):
+            assert hand_over(p, d, [number, *PROMPT], name=number) == 1
+
+
+def test_the_decode_server_may_host_the_coordinator(start):
+    d = start("kv_consumer", {"host_coordinator": True})
+    assert hand_over(start("kv_producer", {"host_coordinator": False}), d) == 1
+
+
+def test_options_reach_the_engine(start):
+    options = {"transport": "ucx", "checksum": True, "compression": "on", "token": "a" * 32}
+    p, d = start("kv_producer", options), start("kv_consumer", options)
+    assert hand_over(p, d) == 1
+    stranger = start("kv_consumer", {"token": "b" * 32, "timeout": 0.5})
+    params = prefill(p, request_id="second")
+    assert decode(p, stranger, params) is None
+    assert decode(p, d, params, request_id="second") is not None
+
+
+def test_the_model_tag_names_the_weights_online_and_offline():
+    def tag(model="org/name", revision="1a2b", quantization=None, hf_overrides=None):
+        return model_tag(types.SimpleNamespace(model_config=types.SimpleNamespace(**locals())))
+
+    assert tag() == tag("/cache/models--org--name/snapshots/1a2b", None) == "org/name@1a2b"
+    others = [{"revision": "3c"}, {"quantization": "fp8"}, {"hf_overrides": {"rope_theta": 1}}]
+    assert tag() not in [tag(**other) for other in others]
+
+
+@pytest.mark.parametrize("kind", ["decode", "prefill"])
+def test_context_parallelism_is_refused(model_config, kind):
+    config = new_config(model_config, Shape(), "kv_consumer", 0, {})
+    setattr(config.parallel_config, f"{kind}_context_parallel_size", 2)
+    with pytest.raises(ValueError, match="context parallelism"):
+        KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, None)
+
+
+def test_statistics_sum_the_ranks_and_become_metrics(start):
+    p, d = start("kv_producer"), start("kv_consumer", tp=2)
+    hand_over(p, d)
+    assert d.stats.reduce()["receive_mib"] == round(99 * 512 / 2**20, 3)
+
+    kinds = (prometheus_client.Gauge, prometheus_client.Counter, prometheus_client.Histogram)
+    metrics = d.scheduler.connector.build_prom_metrics(
+        d.scheduler.vllm_config, {kind: kind for kind in kinds}, ["engine"], {0: ["0"]}
+    )
+    metrics.observe(json.loads(json.dumps(d.stats.data)))
+    value = prometheus_client.REGISTRY.get_sample_value
+    labels = {"engine": "0", "direction": "receive"}
+    assert value("vllm:kvferry_bytes_total", labels) == 99 * 512
+    assert value("vllm:kvferry_transfers_total", labels | {"outcome": "done"}) == 2
+    assert value("vllm:kvferry_transfer_seconds_count", labels) == 2
