@@ -14,7 +14,7 @@
 namespace kvferry::python {
 namespace {
 
-using namespace nb::literals;
+using nb::literals::operator""_a;
 
 /// Base address, page stride, token stride, head stride.
 using PlaneTuple = std::tuple<uintptr_t, int64_t, int64_t, int64_t>;

@@ -20,7 +20,7 @@
 namespace kvferry::python {
 namespace {
 
-using namespace nb::literals;
+using nb::literals::operator""_a;
 
 /// Releases the GIL for its lifetime.
 class WithoutGil {

@@ -23,7 +23,7 @@
 namespace kvferry::python {
 namespace {
 
-using namespace nb::literals;
+using nb::literals::operator""_a;
 
 /// A queue whose descriptor becomes readable when it stops being empty. Its reader reads the
 /// descriptor first, and then takes. Safe to use from any thread.
