@@ -18,15 +18,9 @@ using core::Lane;
 constexpr double kHostCodecBytesPerS = 5e9;
 constexpr double kGpuCodecBytesPerS = 40e9;
 
-/// Whether a path ends in memory of this machine's, without a link that compression could relieve.
-bool is_local(std::string_view path) {
-  return path.starts_with("mapped") || path == "ucx/cuda_ipc" || path == "ucx/posix" ||
-         path == "ucx/sysv";
-}
-
 /// The least that keeps the path full; 0 is the whole GPU. One multiprocessor copies 50 GB/s.
 int default_sms(const CopyJob& job, std::string_view path) {
-  if (job.chunk.lane != Lane::kHost && is_local(path)) return 0;
+  if (job.chunk.lane != Lane::kHost && transport::stays_in_machine(path)) return 0;
   if (job.chunk.packed || path == "nccl") return 8;
   return 4;
 }
@@ -204,7 +198,7 @@ void Conveyor::on_peer_up(const core::Hello& peer, const core::Paths& paths) {
   const bool on_host = has_host_group(node_.hello.shard) || has_host_group(peer.shard);
   const Lane lane = core::choose_lane(paths, !on_host);
   if (sends() && node_.hello.compression == Compression::kAuto &&
-      peer.compression == Compression::kAuto && !is_local(paths[lane])) {
+      peer.compression == Compression::kAuto && !transport::stays_in_machine(paths[lane])) {
     gauges_.insert_or_assign(peer.node,
                              LinkGauge(on_host ? kHostCodecBytesPerS : kGpuCodecBytesPerS));
   }

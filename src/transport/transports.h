@@ -20,6 +20,12 @@ std::unique_ptr<Transport> make_ucx_transport(const Endowment& node);
 std::unique_ptr<Transport> make_mapped_transport(const Endowment& node);
 std::unique_ptr<Transport> make_nccl_transport(const Endowment& node);
 
+/// Whether a path leads through the memory of one machine, and not over a link.
+inline bool stays_in_machine(std::string_view path) {
+  return path.starts_with("mapped") || path == "ucx/cuda_ipc" || path == "ucx/posix" ||
+         path == "ucx/sysv";
+}
+
 /// A node's transports by number. Each is either there or has a reason not to be.
 struct Transports {
   std::array<std::unique_ptr<Transport>, kTransportNames.size()> usable;

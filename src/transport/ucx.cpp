@@ -1,6 +1,8 @@
 // Chunks as UCX active messages. Each is a rendezvous, so the receiver decides whether it moves and
 // where to.
 
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <cstring>
 #include <list>
@@ -22,6 +24,11 @@ using core::Lane;
 constexpr unsigned kChunkMessage = 1;
 /// How long a closed endpoint may take to give up its requests before its worker goes regardless.
 constexpr std::chrono::seconds kCloseTime{1};
+
+uint64_t network_namespace() {
+  struct stat status {};
+  return stat("/proc/thread-self/ns/net", &status) == 0 ? status.st_ino : 0;
+}
 
 struct Header {
   ChunkId chunk{};
@@ -61,6 +68,8 @@ class UcxChannel final : public Channel {
 
   void on_signal(std::string_view bytes) override {
     const signal::BodyUnion body = signal::decode(bytes);
+    touched_ = true;
+    if (body.AsUcxWake() != nullptr) return;
     const signal::UcxAddressT* const peer = body.AsUcxAddress();
     if (peer == nullptr || peer->address.empty() || endpoint_ != nullptr) {
       throw std::runtime_error("the peer sent a signal out of turn");
@@ -73,8 +82,9 @@ class UcxChannel final : public Channel {
         .err_handler = {on_error, this}};
     ucx_.check(ucx_.ucp_ep_create(worker_.get(), &parameters, &endpoint_),
                "connecting (can each side reach the other's `listen` address?)");
-    touched_ = true;
     paths_ = context_.paths_to(endpoint_);
+    deaf_ = peer->network != network_namespace() && stays_in_machine((*paths_)[Lane::kHost]);
+    has_written_ = true;
     if (!peer->gpu_staging || !context_.has_gpu_staging()) (*paths_)[Lane::kDevice].clear();
   }
 
@@ -91,7 +101,7 @@ class UcxChannel final : public Channel {
             ? UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED)
             : ucx_.ucp_am_send_nbx(endpoint_, kChunkMessage, &operation.header, sizeof(Header),
                                    chunk.bytes.data(), chunk.bytes.size(), &parameters);
-    touched_ = true;
+    touched_ = has_written_ = true;
   }
 
   void receive(const Chunk& room) override { expected_.add(room); }
@@ -105,6 +115,9 @@ class UcxChannel final : public Channel {
     std::erase_if(operations_, [this](const Operation& operation) { return reap(operation); });
 
     if (close_deadline_) return poll_closing();
+    if ((std::exchange(has_written_, false) || progressed) && deaf_) {
+      outbox_.signals.push_back(signal::encode(signal::UcxWakeT{}));
+    }
     if (progressed || operations_.size() < running) return keep_polling(Pace::kBusy);
     // To be woken by a GPU copy, UCX would queue a host callback behind it, which stalls the next.
     const auto on_gpu = [](const Operation& operation) {
@@ -113,6 +126,8 @@ class UcxChannel final : public Channel {
     if (!sends_ && std::ranges::any_of(operations_, on_gpu)) return keep_polling(Pace::kWaiting);
 
     const ucs_status_t armed = ucx_.ucp_worker_arm(worker_.get());
+    has_written_ =
+        armed == UCS_ERR_BUSY;  // it is waiting for room, and will not say when it got it
     if (armed == UCS_ERR_BUSY) return keep_polling(Pace::kWaiting);
     ucx_.check(armed, "going to sleep");
     watch_->arm();
@@ -174,8 +189,10 @@ class UcxChannel final : public Channel {
     const auto* const start = reinterpret_cast<const uint8_t*>(attributes.address);
     std::vector<uint8_t> address(start, start + attributes.address_length);
     ucx_.ucp_worker_release_address(worker_.get(), attributes.address);
-    outbox_.signals.push_back(signal::encode(signal::UcxAddressT{
-        .address = std::move(address), .gpu_staging = context_.has_gpu_staging()}));
+    outbox_.signals.push_back(
+        signal::encode(signal::UcxAddressT{.address = std::move(address),
+                                           .gpu_staging = context_.has_gpu_staging(),
+                                           .network = network_namespace()}));
   }
 
   ucs_status_t status_of(ucs_status_ptr_t request) const {
@@ -230,6 +247,10 @@ class UcxChannel final : public Channel {
   ucp_ep_h endpoint_ = nullptr;  // the worker's to destroy, if it is never closed
   std::optional<core::Paths> paths_;
   bool touched_ = true;  // the worker has work that its descriptor will not announce
+  // Over shared memory UCX wakes its peer by a socket that does not reach into another network
+  // namespace, such as another container's. Then a signal does.
+  bool deaf_ = false;
+  bool has_written_ = false;
   ucs_status_ptr_t closing_ = nullptr;
   std::optional<core::Time> close_deadline_;
 };

@@ -230,11 +230,11 @@ TEST_P(Conformance, FrozenSenderDelaysNoCancelAndIsWelcomeBack) {
   end.move("afterwards", 4000);
 }
 
-class GpuConformance : public Conformance {};
+class VirtualMemory : public Conformance {};
 
-INSTANTIATE_TEST_SUITE_P(, GpuConformance, testing::ValuesIn(gpu_ways()), name_of);
+INSTANTIATE_TEST_SUITE_P(, VirtualMemory, testing::ValuesIn(gpu_ways()), name_of);
 
-TEST_P(GpuConformance, PoolOfManyMappingsArrivesByAStagedPath) {
+TEST_P(VirtualMemory, PoolOfManyMappingsArrivesByAStagedPath) {
   const std::string path = way.path == "mapped/gpu" ? "ucx/cuda_ipc" : way.path;
   if (leads) {
     End end(false, options, memory);
