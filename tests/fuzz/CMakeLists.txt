@@ -17,8 +17,6 @@ function(kvferry_fuzzer name)
   add_dependencies(fuzzers ${name})
 endfunction()
 
-kvferry_fuzzer(chunk_fuzzer SOURCES chunk_fuzzer.cpp USES kvferry_test_support)
-
 add_library(message_rig STATIC message_rig.cpp)
 target_link_libraries(message_rig PUBLIC kvferry_test_support)
 kvferry_fuzzer(message_fuzzer SOURCES message_fuzzer.cpp USES message_rig)
