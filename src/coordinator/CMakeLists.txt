@@ -1,4 +1,4 @@
-kvferry_layer(coordinator SOURCES client.cpp query.cpp server.cpp USES kvferry_transport)
+kvferry_layer(coordinator SOURCES client.cpp metrics.cpp query.cpp server.cpp USES kvferry_transport)
 
 # Only the `kvferry` program stands for election. Its few calls a second need no optimising, and
 # its headers are slow to compile.

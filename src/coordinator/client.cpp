@@ -15,6 +15,8 @@ using namespace std::chrono_literals;
 constexpr core::Duration kShortestPause = 5ms;
 constexpr core::Duration kLongestPause = 250ms;
 constexpr core::Duration kLeastWelcomeTime = 1s;
+/// A few seconds' worth, so that starting a node just before its coordinator is no news.
+constexpr size_t kDialsBeforeWarning = 20;
 
 core::Time now() { return core::Time::clock::now(); }
 
@@ -49,6 +51,7 @@ void Client::on_message(const core::Message& message) {
               addresses_[current_].to_string());
     timer_ = core::Time::max();
     pause_ = {};
+    failed_dials_ = 0;
     warned_ = false;
     node_.on_coordinator_up();
   }
@@ -70,6 +73,8 @@ void Client::on_down(const core::Failure& failure) {
     if (!std::exchange(warned_, true)) log::warn("{}", message);
   } else if (welcomed_) {
     log::info("{} lost the coordinator at {}", name, reason);
+  } else if (++failed_dials_ == kDialsBeforeWarning * addresses_.size()) {
+    log::warn("{} cannot reach the coordinator at {}, and keeps trying", name, reason);
   }
   reconnect();
 }

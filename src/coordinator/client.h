@@ -39,6 +39,7 @@ class Client {
 
   std::optional<transport::Link> link_;
   size_t current_ = 0;
+  size_t failed_dials_ = 0;
   bool welcomed_ = false;
   bool warned_ = false;
   core::Duration pause_{};

@@ -7,6 +7,7 @@
 #include <deque>
 #include <unordered_map>
 
+#include "coordinator/metrics.h"
 #include "core/coordinator_machine.h"
 #include "transport/fork_safe.h"
 #include "transport/link.h"
@@ -28,9 +29,11 @@ core::Time now() { return core::Time::clock::now(); }
 /// All but `stop` belongs to the server's thread.
 class Server::Service {
  public:
-  Service(const transport::Address& address, transport::Key key)
+  Service(const transport::Address& address, transport::Key key, const std::string& metrics)
       : listener_(loop_, address, std::move(key),
-                  [this](transport::Link link) { accept(std::move(link)); }) {}
+                  [this](transport::Link link) { accept(std::move(link)); }) {
+    if (!metrics.empty()) metrics_.emplace(metrics);
+  }
 
   const transport::Address& address() const { return listener_.address(); }
 
@@ -58,6 +61,8 @@ class Server::Service {
     link.start({[this, id](const core::Message& message) {
                   machine_.set_time(now());
                   machine_.on_message(id, message);
+                  const auto* const outcome = std::get_if<core::Outcome>(&message);
+                  if (metrics_ && outcome != nullptr) metrics_->count(outcome->failure);
                 },
                 [this, id](const core::Failure& failure) { on_down(id, failure); }});
     if (links_.size() > core::kMaxConnections) {
@@ -80,14 +85,17 @@ class Server::Service {
   }
 
   core::Time next_timer() const {
-    return std::min(machine_.next_timer(),
-                    greetings_.empty() ? core::Time::max() : greetings_.front().first);
+    return std::min({machine_.next_timer(),
+                     greetings_.empty() ? core::Time::max() : greetings_.front().first,
+                     metrics_ ? metrics_->next_timer() : core::Time::max()});
   }
 
   void on_timer() {
     const core::Time time = now();
     machine_.set_time(time);
     machine_.on_timer();
+    if (metrics_ && time >= metrics_->next_timer())
+      metrics_->refresh(time, machine_.status("").nodes);
     for (; !greetings_.empty() && greetings_.front().first <= time; greetings_.pop_front()) {
       if (!machine_.is_member(greetings_.front().second)) links_.erase(greetings_.front().second);
     }
@@ -111,6 +119,7 @@ class Server::Service {
   std::deque<std::pair<core::Time, LinkId>> greetings_;
   uint64_t links_accepted_ = 0;
   transport::Listener listener_;
+  std::optional<Metrics> metrics_;
   std::atomic<bool> stopping_ = false;
 };
 
@@ -118,7 +127,7 @@ Server::Server(const CoordinatorOptions& options) : process_(getpid()) {
   const transport::Address address = transport::Address::parse(options.listen, "listen").resolved();
   const transport::Key key = transport::find_key(options.token);
   transport::check_exposure(address, key, options.insecure);
-  service_ = std::make_unique<Service>(address, key);
+  service_ = std::make_unique<Service>(address, key, options.metrics);
   address_ = service_->address().to_string();
   thread_ = std::thread([service = service_.get()] {
     pthread_setname_np(pthread_self(), "kvferry coord");

@@ -34,8 +34,8 @@ core::Time now() { return core::Time::clock::now(); }
 }  // namespace
 
 Conveyor::Conveyor(transport::EventLoop& loop, const transport::Endowment& node,
-                   core::Node& machine, transport::Peers& peers)
-    : node_(node), machine_(machine), peers_(peers), host_(loop) {
+                   core::Node& machine, transport::Peers& peers, Metrics& metrics)
+    : node_(node), machine_(machine), peers_(peers), metrics_(metrics), host_(loop) {
   const core::ByLane<int64_t>& chunk_bytes = node.hello.chunk_bytes;
   if (node.device.is_cuda())
     gpu_.emplace(std::max(chunk_bytes[Lane::kHost], chunk_bytes[Lane::kDevice]));
@@ -51,6 +51,7 @@ std::span<std::byte> Conveyor::slot(core::StagingSlot staging) const {
 void Conveyor::perform(core::action::Copy copy) {
   CopyJob job{.copy = std::move(copy), .role = node_.hello.shard.role};
   const core::ChunkKey key = job.copy.key;
+  stages_.try_emplace(key, metrics_, sends() ? Stage::kGather : Stage::kScatter);
   job.shape = &node_.hello.shard.groups[job.copy.pieces.front().group];
   job.own = &node_.caches.at(job.shape->name).layout();
   job.chunk = {key.chunk, job.copy.staging.lane};
@@ -130,6 +131,8 @@ transport::Pace Conveyor::poll() {
 
 void Conveyor::finish(const CopyJob& job, std::optional<Failure> failure) {
   const core::ChunkKey key = job.copy.key;
+  stages_.erase(key);
+  metrics_.chunks += 1;
   if (sends()) {
     between_steps_.insert_or_assign(key, transport::Carried{job.chunk});
     const auto gauge = gauges_.find(key.peer);
@@ -166,6 +169,7 @@ void Conveyor::perform(const core::action::Carry& carry) {
   if (const auto gauge = gauges_.find(carry.key.peer); gauge != gauges_.end()) {
     gauge->second.on_sending(now());
   }
+  stages_.try_emplace(carry.key, metrics_, Stage::kWire);
   connection->carry(chunk);
 }
 
@@ -177,6 +181,7 @@ void Conveyor::perform(const core::action::Withdraw& withdraw) {
 
 void Conveyor::on_carried(core::NodeId peer, const transport::Carried& carried) {
   const core::ChunkKey key{peer, carried.chunk.id};
+  stages_.erase(key);
   if (const auto gauge = gauges_.find(peer); gauge != gauges_.end()) {
     gauge->second.on_sent(now(), std::ssize(carried.chunk.bytes));
   }

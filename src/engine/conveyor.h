@@ -7,6 +7,7 @@
 #include "core/node.h"
 #include "engine/copier.h"
 #include "engine/link_gauge.h"
+#include "engine/metrics.h"
 #include "transport/peers.h"
 
 namespace kvferry::engine {
@@ -16,7 +17,7 @@ namespace kvferry::engine {
 class Conveyor {
  public:
   Conveyor(transport::EventLoop& loop, const transport::Endowment& node, core::Node& machine,
-           transport::Peers& peers);
+           transport::Peers& peers, Metrics& metrics);
 
   void perform(core::action::Copy copy);
   void perform(const core::action::Carry& carry);
@@ -43,6 +44,8 @@ class Conveyor {
   const transport::Endowment& node_;
   core::Node& machine_;
   transport::Peers& peers_;
+  Metrics& metrics_;
+  std::map<core::ChunkKey, StageTimer> stages_;
   /// Between a step's end and the action that starts the next.
   std::map<core::ChunkKey, transport::Carried> between_steps_;
   std::unordered_map<core::NodeId, LinkGauge> gauges_;

@@ -63,12 +63,16 @@ Progress::Progress(const Settings& settings, Mailbox& mailbox, Roster& roster,
       node_(endow(settings, listener_ ? listener_->address().port : 0)),
       machine_(make_machine(settings, node_.hello)),
       peers_(loop_, node_, start_transports(node_, tap), settings.key, *this),
-      conveyor_(loop_, node_, *machine_, peers_),
+      conveyor_(loop_, node_, *machine_, peers_, metrics_),
       coordinator_(loop_, settings.coordinators, settings.key, *machine_),
       fences_([this](core::ClaimId claim, const std::string& error) {
         machine().fail(claim, {ErrorCode::kTransport, node_.hello.shard.name() + ": " + error});
       }),
       spin_time_(choose_spin_time(settings.device)) {
+  if (!settings.metrics.empty()) {
+    metrics_server_.emplace(settings.metrics,
+                            [this, &settings] { return metrics_.page(settings); });
+  }
   mailbox_.attach(&loop_);
 }
 
@@ -110,6 +114,12 @@ Pace Progress::turn() {
   pace = std::max(pace, peers_.poll(now()));
   busy |= perform_actions();
   loop_.flush();
+
+  if (metrics_server_) {
+    metrics_server_->beat(now());
+    metrics_.pending_transfers = std::ssize(tickets_);
+    metrics_.staging_in_use = machine_->staging_in_use();
+  }
   return busy ? Pace::kBusy : pace;
 }
 
@@ -121,6 +131,7 @@ void Progress::rest(Pace pace) {
 
   core::Time until = std::min(
       {machine_->next_timer(), coordinator_.next_timer(), peers_.next_timer(), phase_deadline_});
+  if (metrics_server_) until = std::min(until, time + transport::MetricsServer::kBeatTime);
   // The longer something has taken, the less a late look at it matters.
   if (pace == Pace::kWaiting) until = std::min(until, time + std::min(quiet / 4, kLongestNap));
   if (loop_.wait_until(until)) last_busy_ = now();
@@ -147,6 +158,11 @@ bool Progress::advance_closing() {
 
 // ---- From callers ----
 
+void Progress::admit(const std::shared_ptr<Ticket>& ticket) {
+  tickets_.emplace(ticket->claim(), ticket);
+  waiting_.try_emplace(ticket->claim(), metrics_, Stage::kWaiting);
+}
+
 void Progress::obey(Command command) {
   const auto sender = [this]() -> auto& { return static_cast<core::SenderMachine&>(machine()); };
   const auto receiver = [this]() -> auto& {
@@ -158,7 +174,7 @@ void Progress::obey(Command command) {
   std::visit(
       core::Overloaded{
           [&](command::Open& open) {
-            tickets_.emplace(open.ticket->claim(), open.ticket);
+            admit(open.ticket);
             sender().open(open.ticket->claim(), std::move(open.opening));
           },
           [&](command::Push& push) {
@@ -173,7 +189,7 @@ void Progress::obey(Command command) {
           },
           [&](command::Reserve& reserve) {
             const core::ClaimId claim = reserve.ticket->claim();
-            tickets_.emplace(claim, reserve.ticket);
+            admit(reserve.ticket);
             receiver().reserve(claim, reserve.ticket->request(), reserve.timeout,
                                std::move(reserve.slots));
             run_after(claim, reserve.fence, [receiver, claim] { receiver().on_writable(claim); });
@@ -222,7 +238,10 @@ void Progress::perform(core::Action action, std::vector<action::End>& ends) {
             peers_.hang_up(hang_up.peer, hang_up.reason);
             conveyor_.on_peer_down(hang_up.peer);
           },
-          [&](action::Copy& copy) { conveyor_.perform(std::move(copy)); },
+          [&](action::Copy& copy) {
+            waiting_.erase(copy.claim);
+            conveyor_.perform(std::move(copy));
+          },
           [&](action::Carry& carry) { conveyor_.perform(carry); },
           [&](action::Withdraw& withdraw) { conveyor_.perform(withdraw); },
           [&](action::Reserved& reserved) {
@@ -237,6 +256,10 @@ void Progress::perform(core::Action action, std::vector<action::End>& ends) {
 void Progress::end(action::End ending) {
   const std::shared_ptr<Ticket> ticket = std::move(tickets_.extract(ending.claim).mapped());
   fences_.forget(ending.claim);
+  waiting_.erase(ending.claim);
+  metrics_.outcomes.count(ending.failure);
+  metrics_.payload_bytes += static_cast<double>(ending.report.payload_bytes);
+  metrics_.wire_bytes += static_cast<double>(ending.report.wire_bytes);
   if (ending.failure) {
     log::info("request {}: {}", core::quote(ticket->request()), ending.failure->message);
   } else if (log::enabled(log::Level::kDebug)) {

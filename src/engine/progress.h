@@ -10,6 +10,7 @@
 #include "engine/mailbox.h"
 #include "engine/roster.h"
 #include "engine/settings.h"
+#include "transport/metrics_server.h"
 
 namespace kvferry::engine {
 
@@ -34,6 +35,7 @@ class Progress final : private transport::PeerEvents {
   transport::Pace turn();
   void rest(transport::Pace pace);
   bool advance_closing();
+  void admit(const std::shared_ptr<Ticket>& ticket);
   void obey(Command command);
   bool perform_actions();
   void perform(core::Action action, std::vector<core::action::End>& ends);
@@ -47,6 +49,7 @@ class Progress final : private transport::PeerEvents {
 
   Mailbox& mailbox_;
   Roster& roster_;
+  Metrics metrics_;
   transport::EventLoop loop_;
   std::optional<transport::Listener> listener_;
   transport::Endowment node_;
@@ -56,6 +59,8 @@ class Progress final : private transport::PeerEvents {
   coordinator::Client coordinator_;
   Fences fences_;
   std::unordered_map<core::ClaimId, std::shared_ptr<Ticket>> tickets_;
+  std::unordered_map<core::ClaimId, StageTimer> waiting_;
+  std::optional<transport::MetricsServer> metrics_server_;
 
   Phase phase_ = Phase::kServing;
   core::Time phase_deadline_ = core::Time::max();

@@ -124,7 +124,8 @@ Settings::Settings(core::Role role, CacheGroups groups, const Options& options)
       coordinators(transport::Address::parse_list(options.coordinator, "coordinator")),
       listen(transport::Address::parse(options.listen, "listen").resolved()),
       key(transport::find_key(options.token)),
-      max_sms(options.max_sms) {
+      max_sms(options.max_sms),
+      metrics(options.metrics) {
   KVFERRY_REQUIRE(max_sms >= 0, "max_sms is {}; it cannot be negative", max_sms);
   transport::check_exposure(listen, key, options.insecure);
   reachable = listen;

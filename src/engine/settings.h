@@ -32,6 +32,7 @@ struct Settings {
   transport::Address reachable;
   transport::Key key;
   int max_sms = 0;
+  std::string metrics;
 };
 
 /// The distance between two staging slots: a chunk, and room for what packing adds.

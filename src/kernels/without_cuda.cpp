@@ -3,6 +3,7 @@
 #include "kernels/backends.h"
 #include "kernels/device.h"
 #include "kernels/ipc.h"
+#include "kernels/trace.h"
 
 namespace kvferry::kernels {
 namespace {
@@ -44,6 +45,9 @@ void memcpy_async(void* /*destination*/, const void* /*source*/, size_t /*bytes*
 void synchronize(Stream /*stream*/) { refuse(); }
 bool is_capturing(Stream /*stream*/) { refuse(); }
 bool is_idle(Stream /*stream*/) { refuse(); }
+
+uint64_t begin_range(const char* /*name*/) { return 0; }
+void end_range(uint64_t /*range*/) {}
 
 Allocation allocation_of(const void* /*address*/) { refuse(); }
 IpcHandle export_allocation(const Allocation& /*allocation*/) { refuse(); }

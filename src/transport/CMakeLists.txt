@@ -7,13 +7,15 @@ add_custom_command(
 
 kvferry_layer(transport
   SOURCES address.cpp connection.cpp event_loop.cpp framing.cpp link.cpp log.cpp mapped.cpp
-          mapped_pools.cpp peers.cpp shared_memory.cpp signals.cpp tls.cpp token.cpp transports.cpp
+          mapped_pools.cpp metrics_page.cpp metrics_server.cpp peers.cpp
+          shared_memory.cpp signals.cpp tls.cpp token.cpp transports.cpp
           ucx.cpp ucx_context.cpp ucx_library.cpp ${generated}/signals_generated.h
   USES kvferry_core kvferry_kernels third_party::flatbuffers
   PRIVATE third_party::asio third_party::spdlog third_party::ucx OpenSSL::SSL)
 target_include_directories(kvferry_transport SYSTEM PUBLIC ${generated})
 set_source_files_properties(ucx_library.cpp PROPERTIES COMPILE_DEFINITIONS
                             KVFERRY_UCX_LIBRARY_DIR="${KVFERRY_UCX_LIBRARY_DIR}")
+set_source_files_properties(metrics_server.cpp PROPERTIES COMPILE_OPTIONS -O0)
 # Nothing that is logged is on a hot path, and spdlog is slow to optimise.
 set_source_files_properties(log.cpp PROPERTIES COMPILE_DEFINITIONS FMT_HEADER_ONLY
                                                COMPILE_OPTIONS -O0)

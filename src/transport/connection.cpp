@@ -15,7 +15,8 @@ using core::Failure;
 using core::Lane;
 
 constexpr std::chrono::seconds kLeastGreetingTime{1};
-/// NCCL alone takes seconds, and more when many processes start together.
+/// All of a fleet may dial a sender that has just started, and NCCL takes seconds for each.
+constexpr std::chrono::seconds kLeastOpeningTime{10};
 constexpr std::chrono::seconds kLeastNcclTime{60};
 
 core::Time in(core::Duration duration) { return core::Time::clock::now() + duration; }
@@ -92,8 +93,9 @@ void Connection::on_hello(const core::Hello& hello) {
     return fail({error.code(), error.what()});
   }
   state_ = State::kOpening;
-  deadline_ = in(own.transport == "nccl" ? kLeastNcclTime + own.lease : greeting_time(own));
-  if (!sends()) return go_on_opening();
+  deadline_ = in(std::max<core::Duration>(
+      own.lease, own.transport == "nccl" ? kLeastNcclTime : kLeastOpeningTime));
+  if (!sends()) return;
   context_.on_greeted(*this);
   link_->send(own);
 }
@@ -104,7 +106,7 @@ void Connection::on_signal(const core::Signal& signal) {
       sends() && state_ == State::kOpening && std::ranges::count(untried_, number) > 0;
   if (opens) {
     std::erase(untried_, number);
-    open(number);
+    return openings_.push_back(signal);
   }
   if (number >= lines_.size() || !lines_[number].channel) return;
   Line& line = lines_[number];
@@ -127,14 +129,27 @@ void Connection::open(size_t number) {
   }
 }
 
+bool Connection::answer_opening(bool& may_open) {
+  if (openings_.empty()) return false;
+  if (std::exchange(may_open, false)) {
+    open(openings_.front().channel);
+    on_signal(openings_.front());
+    openings_.pop_front();
+  }
+  return true;
+}
+
 /// On a receiver: takes the lanes of the channel that has just opened, or goes on to the next.
-void Connection::go_on_opening() {
+bool Connection::go_on_opening(bool& may_open) {
   while (!untried_.empty()) {
     const size_t number = untried_.front();
     Line& line = lines_[number];
-    if (!line.channel && !line.outbox.fault) open(number);
+    if (!line.channel && !line.outbox.fault) {
+      if (std::exchange(may_open, false)) open(number);
+      return true;
+    }
     const std::optional<core::Paths> paths = line.channel ? line.channel->paths() : std::nullopt;
-    if (!paths || line.outbox.fault) return;
+    if (!paths || line.outbox.fault) return false;
 
     for (const Lane lane : core::kEveryLane) {
       const bool room = context_.node.hello.chunk_bytes[lane] > 0 && hello_.chunk_bytes[lane] > 0;
@@ -150,6 +165,7 @@ void Connection::go_on_opening() {
     if (!paths_[Lane::kHost].empty() && (on_gpu || !joins_gpus())) break;
   }
   establish();
+  return true;
 }
 
 void Connection::establish() {
@@ -250,7 +266,7 @@ void Connection::consumed(const Chunk& chunk) {
   guarded(servers_[chunk.lane], [&](Channel& channel) { channel.consumed(chunk.id); });
 }
 
-Pace Connection::poll(core::Time now) {
+Pace Connection::poll(core::Time now, bool& may_open) {
   if (now >= deadline_) fail({ErrorCode::kPeerLost, "the handshake timed out"});
   Pace pace = Pace::kIdle;
   for (size_t number = 0; number < lines_.size(); ++number) {
@@ -259,10 +275,8 @@ Pace Connection::poll(core::Time now) {
     }
     if (empty_outbox(number)) pace = Pace::kBusy;
   }
-  if (state_ == State::kOpening && !sends()) {
-    const size_t untried = untried_.size();
-    go_on_opening();
-    if (untried_.size() != untried) pace = Pace::kBusy;
+  if (state_ == State::kOpening && (sends() ? answer_opening(may_open) : go_on_opening(may_open))) {
+    pace = Pace::kBusy;
   }
   return pace;
 }
@@ -290,7 +304,7 @@ void Connection::on_fault(size_t number, const std::string& reason) {
   shortfalls_ += fmt::format("; {}: {}", kTransportNames[number], reason);
   if (!sends()) {
     std::erase(untried_, number);
-  } else if (untried_.empty()) {
+  } else if (untried_.empty() && openings_.empty()) {
     fail({ErrorCode::kTransport, "no transport works" + shortfalls_});
   } else {
     link_->send(core::Signal{static_cast<uint8_t>(number), ""});  // so that it tries the next

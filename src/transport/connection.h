@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -71,7 +72,9 @@ class Connection {
   void drop(const core::Failure& failure);
   void fail(const core::Failure& failure);
 
-  Pace poll(core::Time now);
+  /// Opening a channel can take tens of milliseconds, in which the node sends no heartbeat, so its
+  /// connections open one a turn between them: whichever does clears `may_open`.
+  Pace poll(core::Time now, bool& may_open);
   core::Time next_timer() const { return deadline_; }
 
  private:
@@ -93,7 +96,9 @@ class Connection {
   void on_fault(size_t number, const std::string& reason);
 
   void open(size_t number);
-  void go_on_opening();
+  /// These return whether they have more to do at once.
+  bool answer_opening(bool& may_open);
+  bool go_on_opening(bool& may_open);
   void establish();
   bool wants_direct() const;
   bool joins_gpus() const;
@@ -111,7 +116,8 @@ class Connection {
   core::Hello hello_;
   std::optional<Link> link_;
   std::array<Line, kTransportNames.size()> lines_;
-  std::vector<uint8_t> untried_;  // the first is being tried
+  std::vector<uint8_t> untried_;       // the first is being tried
+  std::deque<core::Signal> openings_;  // on a sender, first signals that wait for their turn
   std::string shortfalls_;
   core::Paths paths_;
   core::ByLane<size_t> servers_{};  // by lane, the line

@@ -7,7 +7,7 @@
 #include "core/types.h"
 
 namespace asio {
-class io_context;
+class io_context;  // NOLINT(readability-identifier-naming)
 }
 
 namespace kvferry::transport {

@@ -56,8 +56,9 @@ bool Peers::lends_pools() const {
 
 Pace Peers::poll(core::Time now) {
   Pace pace = Pace::kIdle;
+  bool may_open = true;
   for (auto it = connections_.begin(); it != connections_.end();) {
-    pace = std::max(pace, it->poll(now));
+    pace = std::max(pace, it->poll(now, may_open));
     if (!it->is_closed()) {
       ++it;
       continue;

@@ -120,6 +120,37 @@ TEST(Doors, NewerProtocolIsRefusedWithBothVersions) {
   }
 }
 
+TEST(Doors, HealthFailsWhileTheProgressLoopIsStalled) {
+  const Coordinator coordinator;
+  Valve valve;
+  PairSetup setup{.sending = options_for(coordinator.address()), .receiver_tap = valve.tap()};
+  const std::string address = setup.receiving.metrics = Coordinator().address();
+  Pair pair(setup);
+  const auto answers = [&](const std::string& path, std::string_view words) {
+    RawSocket client(address);
+    client.write("GET " + path + " HTTP/1.1\r\n\r\n");
+    return client.read_to_end().find(words) != std::string::npos;
+  };
+  EXPECT_TRUE(answers("/healthz", "200 OK"));
+  EXPECT_TRUE(answers("/other", "404"));
+
+  valve.freeze_at(1);
+  const Placed request = pair.place("stuck", 32);
+  pair.send(request);
+  const Incoming incoming = pair.receive(request);
+  EXPECT_TRUE(eventually([&] {
+    std::this_thread::sleep_for(100ms);
+    return answers("/healthz", "503");
+  }));
+  EXPECT_TRUE(answers("/metrics", "kvferry_held_pages{group=\"kv\"} 2\n"));
+  valve.thaw();
+  EXPECT_TRUE(is_done(incoming));
+  EXPECT_TRUE(answers("/healthz", "200 OK"));
+  // Chunks follow the bytes, however scattered the pages: 128 KiB by 16.
+  EXPECT_TRUE(answers("/metrics", "kvferry_chunks_total 8\n"));
+  pair.target.expect(request.id, request.to);
+}
+
 /// A hand-over from a sender whose signals are changed on their way out.
 void expect_forgery_refused(const std::function<void(transport::signal::BodyUnion&)>& forge,
                             ErrorCode code, std::string_view words) {

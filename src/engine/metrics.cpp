@@ -1,0 +1,52 @@
+#include "engine/metrics.h"
+
+#include <numeric>
+
+#include "kernels/trace.h"
+
+namespace kvferry::engine {
+namespace {
+
+constexpr std::array kStageNames{"waiting", "gather", "wire", "scatter"};
+constexpr std::array kRangeNames{"kvferry waiting", "kvferry gather", "kvferry wire",
+                                 "kvferry scatter"};
+
+}  // namespace
+
+std::string Metrics::page(const Settings& settings) const {
+  const core::NodeConfig& node = settings.node;
+  transport::MetricsPage page;
+  page.family("node_info", "Always 1; the label names this rank.")
+      .value("name", node.hello.shard.name(), 1);
+  page.family("payload_bytes_total", "Bytes of the cache in transfers that have ended.")
+      .value(payload_bytes);
+  page.family("wire_bytes_total", "What those bytes took on the wire.").value(wire_bytes);
+  page.family("chunks_total", "Chunks gathered or scattered.").value(chunks);
+  page.family("stage_seconds_total", "Time in each stage, summed over all that was in it at once.");
+  for (size_t stage = 0; stage < kStageNames.size(); ++stage) {
+    page.value("stage", kStageNames[stage], stage_seconds[stage]);
+  }
+  outcomes.write(page);
+  page.family("pending_transfers", "Transfers that have not ended.").value(pending_transfers);
+  page.family("staging_slots", "Chunks that there is room for.")
+      .value(std::accumulate(node.staging_slots.begin(), node.staging_slots.end(), 0));
+  page.family("staging_slots_in_use", "Chunks under way.").value(staging_in_use);
+  page.family("held_pages", "Slots that pending transfers claim, in pages.");
+  for (size_t group = 0; group < node.page_sizes.size(); ++group) {
+    page.value("group", node.hello.shard.groups[group].name,
+               static_cast<double>(settings.cache(group).claimed_slots()) / node.page_sizes[group]);
+  }
+  return page.text();
+}
+
+StageTimer::StageTimer(Metrics& metrics, Stage stage)
+    : seconds_(metrics.stage_seconds[core::number(stage)]),
+      start_(core::Time::clock::now()),
+      range_(kernels::begin_range(kRangeNames[core::number(stage)])) {}
+
+StageTimer::~StageTimer() {
+  kernels::end_range(range_);
+  seconds_ += Seconds(core::Time::clock::now() - start_).count();
+}
+
+}  // namespace kvferry::engine
