@@ -6,11 +6,22 @@
 #include <string>
 
 namespace kvferry::core {
+namespace {
+
+constexpr int64_t kSlotsPerPage = 4096 / sizeof(int32_t);
+constexpr int64_t kMostTouchedSlots = int64_t{1} << 22;
+constexpr size_t kLookAhead = 48;
+
+}  // namespace
 
 Ledger::Ledger(int64_t num_slots)
     : users_(static_cast<int32_t*>(std::calloc(static_cast<size_t>(num_slots), sizeof(int32_t))),
              &std::free) {
   if (!users_) throw std::bad_alloc();
+  // Page faults would otherwise be most of a scheduler's first calls.
+  volatile int32_t* const users = users_.get();
+  for (int64_t slot = 0; slot < std::min(num_slots, kMostTouchedSlots); slot += kSlotsPerPage)
+    users[slot] = 0;
 }
 
 void Ledger::claim(std::span<const int32_t> slots, Access access) {
@@ -20,6 +31,9 @@ void Ledger::claim(std::span<const int32_t> slots, Access access) {
   int64_t newly_claimed = 0;
   size_t taken = 0;
   for (; taken < slots.size(); ++taken) {
+    if (taken + kLookAhead < slots.size()) {
+      __builtin_prefetch(users + std::max(slots[taken + kLookAhead], 0), 1);
+    }
     if (slots[taken] < 0) continue;
     int32_t& slot_users = users[slots[taken]];
     if (writing ? slot_users != 0 : slot_users == kWriter) break;

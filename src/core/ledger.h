@@ -29,7 +29,7 @@ class Ledger {
   void release_locked(std::span<const int32_t> slots, Access access);
 
   mutable std::mutex mutex_;
-  // Per slot, the number of readers or kWriter. From calloc, so a large pool costs nothing up
+  // Per slot, the number of readers or kWriter. From calloc, so a huge pool costs little up
   // front.
   std::unique_ptr<int32_t, decltype(&std::free)> users_;
   int64_t claimed_ = 0;
