@@ -13,7 +13,5 @@ function(kvferry_test name)
 endfunction()
 
 foreach(folder support core sim fuzz kernels transport engine ops fleet mpi cli docs)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+  add_subdirectory(${folder})
 endforeach()

@@ -14,8 +14,9 @@ using core::Compression;
 using core::Failure;
 using core::Lane;
 
-/// What the codec does at best, on a core and within the default share of a GPU.
-constexpr double kHostCodecBytesPerS = 5e9;
+/// The most that the codec is trusted with: on a core that it may share with the network stack, and
+/// within the default share of a GPU.
+constexpr double kHostCodecBytesPerS = 2e9;
 constexpr double kGpuCodecBytesPerS = 40e9;
 
 /// The least that keeps the path full; 0 is the whole GPU. One multiprocessor copies 50 GB/s.
@@ -69,6 +70,7 @@ void Conveyor::perform(core::action::Copy copy) {
     job.max_sms = node_.max_sms > 0 ? node_.max_sms : default_sms(job, path);
     gpu_->start(std::move(job));
   } else if (path.starts_with("mapped")) {
+    job.shared = true;
     host_.start_here(std::move(job));
   } else {
     host_.start_beside(std::move(job));

@@ -62,7 +62,7 @@ void as_row_copy(const CopyJob& job, Run run) {
 
   const int32_t* const own_slots = job.copy.slots.data();
   const int32_t* const other_slots = job.theirs != nullptr ? job.copy.peer_slots.data() : nullptr;
-  run(gathers(job) ? kernels::RowCopy{pairs, own_slots, nullptr, tokens}
+  run(gathers(job) ? kernels::RowCopy{pairs, own_slots, nullptr, tokens, job.shared}
                    : kernels::RowCopy{pairs, other_slots, own_slots, tokens});
 }
 

@@ -29,6 +29,8 @@ struct CopyJob {
   bool compress = false;
   uint64_t nonce = 0;
   int max_sms = 0;
+  /// Another process reads the chunk where it is gathered.
+  bool shared = false;
 
   // What came of it.
   int64_t wire_bytes = 0;

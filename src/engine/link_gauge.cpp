@@ -1,5 +1,6 @@
 #include "engine/link_gauge.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace kvferry::engine {
@@ -44,7 +45,8 @@ void LinkGauge::on_sent(core::Time now, int64_t wire_bytes) {
 void LinkGauge::on_compressed(int64_t payload_bytes, Seconds time) {
   if (payload_bytes < kLeastChunkBytes || time <= Seconds::zero()) return;
   const double seconds_per_byte = time.count() / static_cast<double>(payload_bytes);
-  codec_bytes_per_s_ = 1 / std::lerp(1 / codec_bytes_per_s_, seconds_per_byte, 0.1);
+  codec_bytes_per_s_ = std::min(1 / std::lerp(1 / codec_bytes_per_s_, seconds_per_byte, 0.1),
+                                best_codec_bytes_per_s_);
 }
 
 }  // namespace kvferry::engine

@@ -49,7 +49,8 @@ void copy_on_host(const RowCopy& copy) {
   const std::vector<Stack> stacks = stack_up(copy.pairs);
   const Copy whole{stacks, routes_of(copy.source_slots, copy.destination_slots), copy.tokens};
   // However small the chunk, the pages that it is scattered to are cold.
-  cpu::run(whole, copy.destination_slots != nullptr ? cpu::Stores::kStreaming : stores_for(whole));
+  const bool streaming = copy.bypass_cache || copy.destination_slots != nullptr;
+  cpu::run(whole, streaming ? cpu::Stores::kStreaming : stores_for(whole));
 }
 
 struct CopyLauncher::Tables {

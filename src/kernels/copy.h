@@ -33,6 +33,8 @@ struct RowCopy {
   const int32_t* source_slots = nullptr;
   const int32_t* destination_slots = nullptr;
   int64_t tokens = 0;
+  /// On the host: this core will not read the destination, however small it is.
+  bool bypass_cache = false;
 };
 
 /// Runs the copy between host planes, on the calling thread. When it returns, the bytes are visible
