@@ -20,8 +20,8 @@ struct Options {
   std::string model = {};
   /// The name that the ranks of one replica share. Required when there are several.
   std::string instance = {};
-  /// "ucx", "nccl", "mapped" (one machine), or "auto": what the peer asks for, else mapped where
-  /// that works, else UCX.
+  /// "ucx", "nccl", "mapped" (one machine), or "auto": mapped where that works, else UCX, or
+  /// whichever of those two the peer asks for.
   std::string transport = "auto";
   /// The address at which peers reach this node; port 0 takes a free one. Data travels through the
   /// same network interface.

@@ -1,6 +1,7 @@
 """The sender, the receiver and the coordinator."""
 
 import threading
+import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, Generic, TypeVar
@@ -22,6 +23,7 @@ from kvferry._transfer import LATER, Groups, Incoming, Later, Outgoing, Transfer
 
 _ANY_LOOPBACK_PORT = "127.0.0.1:0"
 _DEFAULT_TIMEOUT_S = 30.0
+_DRAIN_STEP_S = 0.005
 
 _TransferT = TypeVar("_TransferT", bound=Transfer)
 _Self = TypeVar("_Self", bound="_Closing")
@@ -172,8 +174,14 @@ class _Node(_Closing, Generic[_TransferT]):
 
         When it returns, no slot is claimed.
         """
-        self._handle.close(duration("drain", drain))
-        _log.flush()
+        deadline = time.monotonic() + duration("drain", drain)
+        try:
+            # Here and not in the engine, so that Ctrl-C gets through.
+            while time.monotonic() < deadline and self._handle.is_draining():
+                time.sleep(_DRAIN_STEP_S)
+        finally:
+            self._handle.close()
+            _log.flush()
 
     def _check_caches(self) -> None:
         """Raises ValueError if this side cannot work with its caches."""

@@ -235,4 +235,7 @@ def _interruptibly(wait: Callable[[float | None], bool], timeout: float | None) 
                 return wait(_SIGNAL_INTERVAL_S)
             except TimeoutError:
                 left = max(0.0, deadline - time.monotonic())
-    return wait(None if left == math.inf else left)
+    try:
+        return wait(None if left == math.inf else left)
+    except TimeoutError as error:  # which names only the last step
+        raise TimeoutError(f"{str(error).rpartition(' after ')[0]} after {timeout:g} s") from None

@@ -1,6 +1,7 @@
 #include <optional>
 
 #include "bindings.h"
+#include "kernels/device.h"
 #include "ops/cache_copy.h"
 #include "slot_list.h"
 
@@ -67,7 +68,9 @@ void bind_copy(nb::module_& module) {
              "dst_slots"_a.none(), "stream"_a, "max_sms"_a);
   module.def(
       "check_indices",
-      [](int cuda_index, uintptr_t stream) { check_indices({cuda_index}, to_stream(stream)); },
+      [](int cuda_index, uintptr_t stream) {
+        if (kernels::gpu_count() > 0) check_indices({cuda_index}, to_stream(stream));
+      },
       "cuda_index"_a, "stream"_a, nb::call_guard<nb::gil_scoped_release>());
 }
 

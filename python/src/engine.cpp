@@ -178,8 +178,15 @@ nb::class_<Node> bind_node(nb::module_& module, const char* name) {
           },
           "request_id"_a, "seconds"_a)
       .def(
-          "close", [](Node& self, double drain) { self.close(Seconds(drain)); }, "drain"_a = 0.0,
-          Blocking());
+          "is_draining",
+          [](const Node& self) {
+            engine::Roster& roster = engine::Access::engine_of(self).roster();
+            roster.close();
+            return !roster.pending().empty();
+          },
+          "Refuses new transfers, and says whether any is pending.")
+      .def(
+          "close", [](Node& self) { self.close(); }, Blocking());
 }
 
 Outgoing start_send(Sender& self, std::string_view request_id, nb::handle slots, double timeout,

@@ -24,7 +24,7 @@ class Client {
   /// Says goodbye, and stays away.
   void leave();
 
-  void on_timer(core::Time now);
+  void on_timer(core::Time time);
   core::Time next_timer() const { return timer_; }
 
  private:

@@ -131,7 +131,12 @@ Server::Server(const CoordinatorOptions& options) : process_(getpid()) {
   address_ = service_->address().to_string();
   thread_ = std::thread([service = service_.get()] {
     pthread_setname_np(pthread_self(), "kvferry coord");
-    service->run();
+    try {
+      service->run();
+    } catch (const std::exception& error) {
+      // Nodes find it silent, and its host process, which may be serving, goes on.
+      log::at(log::Level::kError, "the coordinator has stopped: {}", error.what());
+    }
   });
 }
 

@@ -9,17 +9,15 @@
 #include "transport/log.h"
 
 namespace kvferry::engine {
-namespace {
 
-/// For pools that a frozen receiver still has mapped. Nothing is left that could learn of its end.
-void keep_for_good(const CacheGroups& caches) {
+/// For pools that a receiver may still have mapped. Nothing is left that could learn of its end.
+void Engine::keep_caches_for_good() {
   static std::mutex mutex;
   static auto* const kept = new std::vector<CacheGroups>;
   const std::lock_guard lock(mutex);
-  kept->push_back(caches);
+  kept->push_back(settings_.caches);
+  still_lends_pools_ = true;
 }
-
-}  // namespace
 
 std::shared_ptr<Engine> Engine::start(core::Role role, CacheGroups caches, const Options& options,
                                       const Tap& tap) {
@@ -51,14 +49,14 @@ void Engine::serve(const Tap& tap, std::promise<void> started) {
     progress.run();
     if (progress.lends_pools()) {
       log::warn("{} closed while a receiver still maps its pool, which stays allocated", name);
-      keep_for_good(settings_.caches);
-      still_lends_pools_ = true;
+      keep_caches_for_good();
     }
   } catch (const std::exception& error) {
     if (!running) return started.set_exception(std::current_exception());
     // Progress has waited for its copies as it went, so the slots are safe to give back.
     const core::Failure failure{ErrorCode::kTransport, name + " has stopped: " + error.what()};
     log::at(log::Level::kError, "{}", failure.message);
+    if (settings_.sends() && settings_.device.is_cuda()) keep_caches_for_good();
     roster_.close();
     for (const std::shared_ptr<Ticket>& ticket : roster_.pending()) {
       ticket->end({.claim = ticket->claim(), .failure = failure}, roster_);

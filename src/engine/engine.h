@@ -44,6 +44,7 @@ class Engine {
 
  private:
   void serve(const Tap& tap, std::promise<void> started);
+  void keep_caches_for_good();
 
   const Settings settings_;
   const int process_;

@@ -43,7 +43,7 @@ struct Executor {
 class DeviceScope {
  public:
   explicit DeviceScope(Device device);
-  ~DeviceScope();
+  ~DeviceScope();  // NOLINT(performance-trivially-destructible): only without CUDA
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
 

@@ -1,7 +1,7 @@
 #include <cuda_runtime_api.h>
 
-#include "kernels/cuda_check.h"
 #include "kernels/device.h"
+#include "kernels/driver.h"
 
 namespace kvferry::kernels {
 namespace {
@@ -22,6 +22,19 @@ cudaEvent_t create_event(Event::Timing timing) {
   const unsigned flags = timing == Event::Timing::kOn ? cudaEventDefault : cudaEventDisableTiming;
   check(cudaEventCreateWithFlags(&event, flags), "creating an event");
   return event;
+}
+
+/// A thread that has chosen no GPU is said to be on the first, which the process may never have
+/// used.
+bool has_context(int index) {
+  static const auto kGetDevice = find_driver_call<decltype(cuDeviceGet)>("cuDeviceGet");
+  static const auto kGetState =
+      find_driver_call<decltype(cuDevicePrimaryCtxGetState)>("cuDevicePrimaryCtxGetState");
+  CUdevice device = 0;
+  unsigned flags = 0;
+  int active = 0;
+  return kGetDevice(&device, index) == CUDA_SUCCESS &&
+         kGetState(device, &flags, &active) == CUDA_SUCCESS && active != 0;
 }
 
 }  // namespace
@@ -64,7 +77,9 @@ bool is_gpu_addressable(const void* address) {
 
 DeviceScope::DeviceScope(Device device) {
   if (!device.is_cuda()) return;
+  // Going back to a GPU would make a context there, of hundreds of megabytes, if it had none.
   const int previous = current_gpu().cuda_index;
+  if (previous != device.cuda_index && has_context(previous)) previous_device_ = previous;
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   check(cudaThreadExchangeStreamCaptureMode(&mode), "relaxing the capture mode");
   // Also on the current GPU: this gives a new thread its context, which UCX looks for.
@@ -74,7 +89,6 @@ DeviceScope::DeviceScope(Device device) {
     check(status, ("selecting GPU " + std::to_string(device.cuda_index)).c_str());
   }
   previous_capture_mode_ = mode;
-  if (previous != device.cuda_index) previous_device_ = previous;
 }
 
 DeviceScope::~DeviceScope() {

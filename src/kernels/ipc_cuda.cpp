@@ -1,32 +1,13 @@
-#include <cuda.h>
-#include <cuda_runtime_api.h>
-
 #include <bit>
 
-#include "kernels/cuda_check.h"
+#include "kernels/driver.h"
 #include "kernels/ipc.h"
 
 namespace kvferry::kernels {
-namespace {
-
-/// The runtime has no such call, and linking the driver would keep machines without one out.
-decltype(&cuMemGetAddressRange) find_address_range_call() {
-  void* call = nullptr;
-#if CUDART_VERSION >= 12050
-  check(cudaGetDriverEntryPointByVersion("cuMemGetAddressRange", &call, 12000, cudaEnableDefault),
-        "looking up cuMemGetAddressRange");
-#else
-  check(cudaGetDriverEntryPoint("cuMemGetAddressRange", &call, cudaEnableDefault),
-        "looking up cuMemGetAddressRange");
-#endif
-  if (call == nullptr) throw CudaError("the CUDA driver lacks cuMemGetAddressRange");
-  return reinterpret_cast<decltype(&cuMemGetAddressRange)>(call);
-}
-
-}  // namespace
 
 Allocation allocation_of(const void* address) {
-  static const auto kAddressRange = find_address_range_call();
+  static const auto kAddressRange =
+      find_driver_call<decltype(cuMemGetAddressRange)>("cuMemGetAddressRange");
   CUdeviceptr base = 0;
   size_t bytes = 0;
   if (kAddressRange(&base, &bytes, std::bit_cast<CUdeviceptr>(address)) != CUDA_SUCCESS) {

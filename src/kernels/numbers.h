@@ -11,7 +11,7 @@
 
 namespace kvferry::kernels {
 
-enum class Element : uint8_t {
+enum class NumberType : uint8_t {
   kUint8,
   kInt8,
   kInt16,
@@ -88,32 +88,32 @@ struct SmallFloat {
 
 /// Calls `use` with a value of the element's type.
 template <class Use>
-KVFERRY_HOST_DEVICE auto with_type(Element element, Use use) {
+KVFERRY_HOST_DEVICE auto with_type(NumberType element, Use use) {
   // clang-format off
   switch (element) {
-    case Element::kUint8: return use(uint8_t{});
-    case Element::kInt8: return use(int8_t{});
-    case Element::kInt16: return use(int16_t{});
-    case Element::kInt32: return use(int32_t{});
-    case Element::kInt64: return use(int64_t{});
-    case Element::kFloat8E4m3: return use(SmallFloat<uint8_t, 3, false>{});
-    case Element::kFloat8E5m2: return use(SmallFloat<uint8_t, 2>{});
-    case Element::kFloat16: return use(SmallFloat<uint16_t, 10>{});
-    case Element::kBfloat16: return use(SmallFloat<uint16_t, 7>{});
-    case Element::kFloat32: return use(float{});
+    case NumberType::kUint8: return use(uint8_t{});
+    case NumberType::kInt8: return use(int8_t{});
+    case NumberType::kInt16: return use(int16_t{});
+    case NumberType::kInt32: return use(int32_t{});
+    case NumberType::kInt64: return use(int64_t{});
+    case NumberType::kFloat8E4m3: return use(SmallFloat<uint8_t, 3, false>{});
+    case NumberType::kFloat8E5m2: return use(SmallFloat<uint8_t, 2>{});
+    case NumberType::kFloat16: return use(SmallFloat<uint16_t, 10>{});
+    case NumberType::kBfloat16: return use(SmallFloat<uint16_t, 7>{});
+    case NumberType::kFloat32: return use(float{});
     default: return use(double{});
   }
   // clang-format on
 }
 
-KVFERRY_HOST_DEVICE int bytes_of(Element element) {
+KVFERRY_HOST_DEVICE int bytes_of(NumberType element) {
   return with_type(element, [](auto type) { return static_cast<int>(sizeof(type)); });
 }
 
 /// What happens to each element on its way. The default keeps every byte as it is.
 struct Conversion {
-  Element from = Element::kUint8;
-  Element to = Element::kUint8;
+  NumberType from = NumberType::kUint8;
+  NumberType to = NumberType::kUint8;
   Scaling scaling = Scaling::kNone;
   double scale = 1;
   /// In place of `scale`, in memory that whoever converts can read.

@@ -68,7 +68,7 @@ __device__ __forceinline__ void convert_vector(const StoreStack& stack, uint4 wo
     *reinterpret_cast<uint4*>(destination) = bits_as<uint4>(vector);
     return;
   }
-  const auto format = stack.conversion.to == Element::kFloat8E4m3 ? __NV_E4M3 : __NV_E5M2;
+  const auto format = stack.conversion.to == NumberType::kFloat8E4m3 ? __NV_E4M3 : __NV_E5M2;
   uint64_t packed = 0;
 #pragma unroll
   for (int pair = 0; pair < 4; ++pair) {
@@ -88,7 +88,7 @@ __device__ __forceinline__ void store_unit(const StoreStack& stack, const std::b
   const uint4 word = *reinterpret_cast<const uint4*>(source);
   if (stack.unit == Unit::kVectorAsItIs) {
     *reinterpret_cast<uint4*>(destination) = word;
-  } else if (stack.conversion.from == Element::kFloat16) {
+  } else if (stack.conversion.from == NumberType::kFloat16) {
     convert_vector<__half>(stack, word, static_cast<float>(scale), destination);
   } else {
     convert_vector<__nv_bfloat16>(stack, word, static_cast<float>(scale), destination);
@@ -142,7 +142,7 @@ Unit unit_for(const Stack& stack, const Conversion& conversion) {
            is_aligned(stack.destination, destination_bytes);
   };
   if (conversion.keeps_bits()) return fits(kVectorBytes) ? Unit::kVectorAsItIs : Unit::kElement;
-  if (conversion.from != Element::kFloat16 && conversion.from != Element::kBfloat16) {
+  if (conversion.from != NumberType::kFloat16 && conversion.from != NumberType::kBfloat16) {
     return Unit::kElement;
   }
   if (conversion.scaling == Scaling::kMultiply && conversion.to == conversion.from &&
@@ -150,7 +150,7 @@ Unit unit_for(const Stack& stack, const Conversion& conversion) {
     return Unit::kVectorScaled;
   }
   const bool to_fp8 =
-      conversion.to == Element::kFloat8E4m3 || conversion.to == Element::kFloat8E5m2;
+      conversion.to == NumberType::kFloat8E4m3 || conversion.to == NumberType::kFloat8E5m2;
   return conversion.scaling == Scaling::kDivideAndSaturate && to_fp8 && fits(kVectorBytes / 2)
              ? Unit::kVectorToFp8
              : Unit::kElement;
@@ -162,7 +162,7 @@ StoreStack prepare(const Stack& stack, Conversion conversion) {
   if (conversion.keeps_bits()) conversion = {};
   const Unit unit = unit_for(stack, conversion);
   const int elements = unit == Unit::kElement ? 1 : kVectorBytes / bytes_of(conversion.from);
-  const auto side = [elements](const Planes& planes, Element element) {
+  const auto side = [elements](const Planes& planes, NumberType element) {
     return StorePlanes{planes.origin, planes.layer_stride, planes.head_stride, RowOffsets(planes),
                        static_cast<uint32_t>(elements * bytes_of(element))};
   };

@@ -6,6 +6,7 @@
 
 #include "core/pool.h"
 #include "core/require.h"
+#include "core/shard.h"
 #include "core/text.h"
 #include "kernels/indices.h"
 #include "ops/listed_copy.h"
@@ -110,6 +111,17 @@ const Part& matching_part(const Part& part, const CacheLayout& destination) {
   return *found;
 }
 
+/// Whether two planes have pages in common under different numbers.
+bool are_shifted_views(const Part& part, const Plane& plane, const Part& other,
+                       const Plane& other_plane) {
+  if (plane.page_stride <= 0 || plane.page_stride != other_plane.page_stride) return false;
+  const int64_t shift =
+      reinterpret_cast<intptr_t>(other_plane.base) - reinterpret_cast<intptr_t>(plane.base);
+  const int64_t pages = shift / plane.page_stride;
+  return shift != 0 && shift % plane.page_stride == 0 && pages < part.num_pages &&
+         -pages < other.num_pages;
+}
+
 PlacedSlots placed(Slots slots) { return {slots, kernels::device_holding(slots.data())}; }
 
 Staging placed(std::span<const std::byte> staging) {
@@ -171,10 +183,18 @@ void copy_between(const KvCache& src, const PlacedSlots& src_slots, const KvCach
   std::vector<kernels::PlanePair> pairs;
   for (const Part& part : from.parts) {
     const Part& other = matching_part(part, to);
+    const int first = core::heads_of(from.tp_rank, from.tp_size, part.total_heads).begin;
+    const int other_first = core::heads_of(to.tp_rank, to.tp_size, other.total_heads).begin;
+    KVFERRY_REQUIRE(first == other_first && part.total_heads == other.total_heads,
+                    "the heads of part {} differ: src's start at {} of {}, dst's at {} of {}",
+                    core::quote(part.name), first, part.total_heads, other_first,
+                    other.total_heads);
     for (const auto& [layer, plane] : part.planes) {
       const auto target = other.planes.find(layer);
       KVFERRY_REQUIRE(target != other.planes.end(), "src has layer {} of part {}, but dst does not",
                       layer, core::quote(part.name));
+      KVFERRY_REQUIRE(!are_shifted_views(part, plane, other, target->second),
+                      "src and dst are overlapping views of one pool; give one cache for both");
       pairs.push_back(
           {plane, target->second, part.page_size, other.page_size, part.head_bytes, part.heads});
     }

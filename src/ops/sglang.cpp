@@ -204,7 +204,7 @@ void transfer_by_kernel(Site& site, const Batch& batch, const Tensor& src_indice
   // A quota that covers the GPU is no budget, and the launch without one is faster.
   const bool covers =
       site.on_gpu() && block_quota >= kernels::multiprocessor_count(site.executor().device);
-  if (!covers) site.limit_sms(static_cast<int>(std::min<int64_t>(block_quota, INT32_MAX)));
+  site.limit_sms(covers ? 0 : static_cast<int>(std::min<int64_t>(block_quota, INT32_MAX)));
 
   const kernels::ListedRoutes routes{
       {site.indices(src_indices), batch.source_capacity(), Negative::kIsOutOfRange},

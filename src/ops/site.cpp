@@ -64,6 +64,12 @@ kernels::Indices Site::indices(const Tensor& tensor) {
 
 const uint64_t* Site::addresses(const Tensor& table, int64_t count) {
   require_table(table, count);
+  // A kernel that met pageable memory would lose the whole context.
+  for (int64_t entry = 0; on_gpu() && !table.device.is_cuda() && entry < count; ++entry) {
+    KVFERRY_REQUIRE(kernels::is_gpu_addressable(reinterpret_cast<void* const*>(table.data)[entry]),
+                    "{}[{}] points to memory that is neither on a GPU nor pinned", table.name,
+                    entry);
+  }
   return reinterpret_cast<const uint64_t*>(reachable(table));
 }
 

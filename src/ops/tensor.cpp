@@ -10,22 +10,22 @@ namespace {
 struct KnownType {
   DType dtype;
   const char* name;
-  std::optional<kernels::Element> element;
+  std::optional<kernels::NumberType> element;
 };
 
 constexpr KnownType kKnownTypes[] = {
-    {kUint8, "uint8", kernels::Element::kUint8},
-    {{DType::kInt, 8}, "int8", kernels::Element::kInt8},
-    {{DType::kInt, 16}, "int16", kernels::Element::kInt16},
-    {kInt32, "int32", kernels::Element::kInt32},
-    {kInt64, "int64", kernels::Element::kInt64},
+    {kUint8, "uint8", kernels::NumberType::kUint8},
+    {{DType::kInt, 8}, "int8", kernels::NumberType::kInt8},
+    {{DType::kInt, 16}, "int16", kernels::NumberType::kInt16},
+    {kInt32, "int32", kernels::NumberType::kInt32},
+    {kInt64, "int64", kernels::NumberType::kInt64},
     {kUint64, "uint64", std::nullopt},
-    {{DType::kFloat8E4m3, 8}, "float8_e4m3fn", kernels::Element::kFloat8E4m3},
-    {{DType::kFloat8E5m2, 8}, "float8_e5m2", kernels::Element::kFloat8E5m2},
-    {{DType::kFloat, 16}, "float16", kernels::Element::kFloat16},
-    {{DType::kBfloat, 16}, "bfloat16", kernels::Element::kBfloat16},
-    {kFloat32, "float32", kernels::Element::kFloat32},
-    {{DType::kFloat, 64}, "float64", kernels::Element::kFloat64},
+    {{DType::kFloat8E4m3, 8}, "float8_e4m3fn", kernels::NumberType::kFloat8E4m3},
+    {{DType::kFloat8E5m2, 8}, "float8_e5m2", kernels::NumberType::kFloat8E5m2},
+    {{DType::kFloat, 16}, "float16", kernels::NumberType::kFloat16},
+    {{DType::kBfloat, 16}, "bfloat16", kernels::NumberType::kBfloat16},
+    {kFloat32, "float32", kernels::NumberType::kFloat32},
+    {{DType::kFloat, 64}, "float64", kernels::NumberType::kFloat64},
 };
 
 const KnownType* find_type(DType dtype) {
@@ -36,7 +36,7 @@ const KnownType* find_type(DType dtype) {
 
 }  // namespace
 
-std::optional<kernels::Element> DType::element() const {
+std::optional<kernels::NumberType> DType::element() const {
   const KnownType* known = find_type(*this);
   return known != nullptr ? known->element : std::nullopt;
 }

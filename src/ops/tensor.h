@@ -33,7 +33,7 @@ struct DType {
 
   int64_t bytes() const { return bits * lanes / 8; }
   /// Nothing for a type that cannot be converted.
-  std::optional<kernels::Element> element() const;
+  std::optional<kernels::NumberType> element() const;
   std::string name() const;
   friend bool operator==(DType, DType) = default;
 };

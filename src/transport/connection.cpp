@@ -304,10 +304,12 @@ void Connection::on_fault(size_t number, const std::string& reason) {
   shortfalls_ += fmt::format("; {}: {}", kTransportNames[number], reason);
   if (!sends()) {
     std::erase(untried_, number);
-  } else if (untried_.empty() && openings_.empty()) {
+  } else if (untried_.empty() && openings_.empty() &&
+             std::ranges::none_of(lines_,
+                                  [](const Line& line) { return line.channel && !line.closing; })) {
     fail({ErrorCode::kTransport, "no transport works" + shortfalls_});
   } else {
-    link_->send(core::Signal{static_cast<uint8_t>(number), ""});  // so that it tries the next
+    link_->send(core::Signal{static_cast<uint8_t>(number), ""});  // so that it goes on without
   }
 }
 

@@ -168,7 +168,7 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
   bool closed_ = false;
 };
 
-Link Link::dial(EventLoop& loop, const Address& address, Key key, Callbacks callbacks) {
+Link Link::dial(EventLoop& loop, const Address& address, const Key& key, Callbacks callbacks) {
   auto stream =
       std::make_shared<Stream>(loop, tcp::socket(loop.context()), key, Tls::Side::kClient);
   stream->set_callbacks(std::move(callbacks));

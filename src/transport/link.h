@@ -25,7 +25,7 @@ class Link {
   };
 
   /// Messages may be sent at once; they wait for the connection.
-  static Link dial(EventLoop& loop, const Address& address, Key key, Callbacks callbacks);
+  static Link dial(EventLoop& loop, const Address& address, const Key& key, Callbacks callbacks);
 
   Link(Link&&) noexcept = default;
   Link& operator=(Link&&) = delete;

@@ -3,6 +3,7 @@
 
 #include <unistd.h>
 
+#include <future>
 #include <stdexcept>
 #include <utility>
 
@@ -103,14 +104,22 @@ class MappedReceiver final : public Channel {
     outbox_.signals.push_back(signal::encode(signal::ChunkFreedT{.chunk = core::number(id)}));
   }
 
-  Pace poll() override { return Pace::kIdle; }
+  Pace poll() override {
+    if (!closing_ || closed()) return Pace::kIdle;
+    // Copies that still run hold the mappings too.
+    if (!unmapping_.valid() && staging_.use_count() <= 1 && pools_.use_count() <= 1) unmap();
+    return Pace::kWaiting;
+  }
 
   void close() override {
     expected_.fail_all();
-    pools_in_use_ = std::exchange(pools_, nullptr);
+    closing_ = true;
   }
 
-  bool closed() const override { return pools_in_use_.expired(); }
+  bool closed() const override {
+    return unmapping_.valid() &&
+           unmapping_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  }
 
  private:
   void map(const signal::MapOfferT& offer) {
@@ -122,6 +131,17 @@ class MappedReceiver final : public Channel {
     } catch (const std::runtime_error& error) {
       shortfall_ = error.what();
     }
+  }
+
+  /// CUDA may wait for all of the GPU's work before it unmaps, which the node's thread must not.
+  void unmap() {
+    unmapping_ =
+        std::async(std::launch::async, [device = node_.device, staging = std::move(staging_),
+                                        pools = std::move(pools_)]() mutable {
+          const kernels::DeviceScope scope(device);
+          pools.reset();
+          staging.reset();
+        });
   }
 
   std::shared_ptr<const MappedPools> map_pools(const signal::MapOfferT& offer) const {
@@ -154,7 +174,8 @@ class MappedReceiver final : public Channel {
   Outstanding expected_;
   std::shared_ptr<kernels::Buffer> staging_;
   std::shared_ptr<const MappedPools> pools_;
-  std::weak_ptr<const MappedPools> pools_in_use_;  // after closing, by copies that still run
+  bool closing_ = false;
+  std::future<void> unmapping_;
   std::string shortfall_;
 };
 

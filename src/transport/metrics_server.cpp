@@ -8,6 +8,7 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 
+#include "core/require.h"
 #include "transport/address.h"
 
 namespace kvferry::transport {
@@ -84,6 +85,8 @@ class MetricsServer::Http {
 MetricsServer::MetricsServer(const std::string& address, std::function<std::string()> page)
     : page_(std::move(page)), last_beat_(core::Time::clock::now()) {
   const Address resolved = Address::parse(address, "metrics").resolved();
+  KVFERRY_REQUIRE(resolved.port != 0,
+                  "metrics needs a port other than 0, or no scraper could find it");
   try {
     http_ = std::make_unique<Http>(*this, resolved);
   } catch (const std::system_error& error) {

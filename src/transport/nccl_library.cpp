@@ -10,10 +10,10 @@
 namespace kvferry::transport {
 namespace {
 
-/// The first with `maxCTAs`.
-constexpr int kOldestVersion = NCCL_VERSION(2, 17, 0);
+/// Older ones keep one job for all the non-blocking communicators of a thread.
+constexpr int kOldestVersion = NCCL_VERSION(2, 27, 0);
 constexpr const char* kAdvice =
-    "put libnccl.so.2, 2.17 or newer, on the library path, or import torch first";
+    "put libnccl.so.2, 2.27 or newer, on the library path, or import torch first";
 
 void* find(void* handle, const char* name) {
   void* const address = dlsym(handle, name);

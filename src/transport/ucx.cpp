@@ -2,6 +2,7 @@
 // where to.
 
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
@@ -10,6 +11,7 @@
 #include <utility>
 
 #include "transport/event_loop.h"
+#include "transport/ipc_gate.h"
 #include "transport/outstanding.h"
 #include "transport/signals.h"
 #include "transport/transports.h"
@@ -86,6 +88,7 @@ class UcxChannel final : public Channel {
     deaf_ = peer->network != network_namespace() && stays_in_machine((*paths_)[Lane::kHost]);
     has_written_ = true;
     if (!peer->gpu_staging || !context_.has_gpu_staging()) (*paths_)[Lane::kDevice].clear();
+    if ((*paths_)[Lane::kDevice] == "ucx/cuda_ipc") gate_ = IpcGate::to_process(peer->process);
   }
 
   std::optional<core::Paths> paths() const override { return paths_; }
@@ -109,21 +112,23 @@ class UcxChannel final : public Channel {
 
   Pace poll() override {
     if (!worker_ || (watch_->armed() && !touched_)) return Pace::kIdle;
+    // A fetch can only begin inside UCX's progress.
+    if (gate_ && !sends_ && !pass_ && !(pass_ = gate_->try_to_fetch()))
+      return keep_polling(Pace::kWaiting);
     touched_ = false;
     const bool progressed = ucx_.ucp_worker_progress(worker_.get()) > 0;
     const size_t running = operations_.size();
     std::erase_if(operations_, [this](const Operation& operation) { return reap(operation); });
 
-    if (close_deadline_) return poll_closing();
+    if (!close_deadline_ && !is_fetching_on_gpu()) pass_.reset();
+
+    if (must_close_) return poll_closing();
     if ((std::exchange(has_written_, false) || progressed) && deaf_) {
       outbox_.signals.push_back(signal::encode(signal::UcxWakeT{}));
     }
     if (progressed || operations_.size() < running) return keep_polling(Pace::kBusy);
     // To be woken by a GPU copy, UCX would queue a host callback behind it, which stalls the next.
-    const auto on_gpu = [](const Operation& operation) {
-      return operation.chunk.lane == Lane::kDevice;
-    };
-    if (!sends_ && std::ranges::any_of(operations_, on_gpu)) return keep_polling(Pace::kWaiting);
+    if (is_fetching_on_gpu()) return keep_polling(Pace::kWaiting);
 
     const ucs_status_t armed = ucx_.ucp_worker_arm(worker_.get());
     has_written_ =
@@ -136,12 +141,7 @@ class UcxChannel final : public Channel {
 
   void close() override {
     expected_.fail_all();
-    close_deadline_ = core::Time::clock::now() + kCloseTime;
-    touched_ = true;
-    if (endpoint_ == nullptr) return;
-    const ucp_request_param_t parameters{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
-                                         .flags = UCP_EP_CLOSE_FLAG_FORCE};
-    closing_ = ucx_.ucp_ep_close_nbx(std::exchange(endpoint_, nullptr), &parameters);
+    must_close_ = touched_ = true;
   }
 
   bool closed() const override { return !worker_; }
@@ -192,7 +192,8 @@ class UcxChannel final : public Channel {
     outbox_.signals.push_back(
         signal::encode(signal::UcxAddressT{.address = std::move(address),
                                            .gpu_staging = context_.has_gpu_staging(),
-                                           .network = network_namespace()}));
+                                           .network = network_namespace(),
+                                           .process = getpid()}));
   }
 
   ucs_status_t status_of(ucs_status_ptr_t request) const {
@@ -218,7 +219,28 @@ class UcxChannel final : public Channel {
     return pace;
   }
 
+  bool is_fetching_on_gpu() const {
+    return !sends_ && std::ranges::any_of(operations_, [](const Operation& operation) {
+      return operation.chunk.lane == Lane::kDevice;
+    });
+  }
+
+  void close_endpoint() {
+    close_deadline_ = core::Time::clock::now() + kCloseTime;
+    if (endpoint_ == nullptr) return;
+    const ucp_request_param_t parameters{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                         .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    closing_ = ucx_.ucp_ep_close_nbx(std::exchange(endpoint_, nullptr), &parameters);
+  }
+
   Pace poll_closing() {
+    if (!close_deadline_) {
+      // A copy over cuda_ipc needs nothing of the peer, so it ends; and until then it writes its
+      // slot.
+      if (gate_ && (is_fetching_on_gpu() || !(pass_ = gate_->try_to_close())))
+        return keep_polling(Pace::kWaiting);
+      close_endpoint();
+    }
     const bool quiet = operations_.empty() && status_of(closing_) != UCS_INPROGRESS;
     if (!quiet && core::Time::clock::now() < *close_deadline_) return keep_polling(Pace::kWaiting);
     destroy_worker();
@@ -234,6 +256,7 @@ class UcxChannel final : public Channel {
     free_request(closing_);
     watch_.reset();
     worker_.reset();
+    pass_.reset();
   }
 
   const UcxContext& context_;
@@ -251,6 +274,9 @@ class UcxChannel final : public Channel {
   // namespace, such as another container's. Then a signal does.
   bool deaf_ = false;
   bool has_written_ = false;
+  std::shared_ptr<IpcGate> gate_;  // if it uses cuda_ipc
+  IpcGate::Pass pass_;
+  bool must_close_ = false;
   ucs_status_ptr_t closing_ = nullptr;
   std::optional<core::Time> close_deadline_;
 };

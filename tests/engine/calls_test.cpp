@@ -52,8 +52,8 @@ TEST_F(Calls, MisuseIsRefusedAtTheCallAndChangesNothing) {
   Pair pair({options});
   const std::vector<int64_t> held{5, 6};
   const Incoming pending = pair.receiver.receive("pending", held);
-  const auto receive = [&](const std::string& id, std::vector<int64_t> slots,
-                           ReceiveOptions how = {}) {
+  const auto receive = [&](const std::string& id, const std::vector<int64_t>& slots,
+                           const ReceiveOptions& how = {}) {
     return [&pair, id, slots, how] { pair.receiver.receive(id, slots, how); };
   };
   EXPECT_TRUE(refuses(receive("a", {1, 2048}), "slot 2048 is out of range"));
@@ -105,6 +105,7 @@ TEST_F(Calls, BadOptionsAreRefusedByName) {
   EXPECT_TRUE(refuses(start([](Options& o) { o.lease = 1ms; }), "lease"));
   EXPECT_TRUE(refuses(start([](Options& o) { o.staging_bytes = 100; }), "need at least 16384"));
   EXPECT_TRUE(refuses(start([](Options& o) { o.max_sms = -1; }), "max_sms"));
+  EXPECT_TRUE(refuses(start([](Options& o) { o.metrics = "127.0.0.1:0"; }), "port other than 0"));
   EXPECT_TRUE(refuses(start([](Options& o) { o.listen = o.coordinator; }), "cannot listen"));
 }
 

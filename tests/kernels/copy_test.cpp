@@ -102,6 +102,7 @@ class CopyTest : public testing::TestWithParam<Backend> {
     std::iota(runs.begin(), runs.end(), 0);
     std::shuffle(runs.begin(), runs.end(), random_);
     std::vector<int32_t> slots;
+    slots.reserve(tokens);
     for (int64_t token = 0; token < tokens; ++token) {
       slots.push_back(
           static_cast<int32_t>(runs.at(static_cast<size_t>(token / run)) * run + token % run));

@@ -104,7 +104,7 @@ TEST_P(MultiNode, HeadsAndLayersGoFromTp4ToTp2Pp2) {
 /// The coordinator's rank tells the story; the others only speak of failures.
 class FailurePrinter final : public testing::EmptyTestEventListener {
   void OnTestPartResult(const testing::TestPartResult& result) override {
-    if (result.failed()) std::cerr << "rank " << world_rank() << ": " << result << std::endl;
+    if (result.failed()) std::cerr << "rank " << world_rank() << ": " << result << '\n';
   }
 };
 

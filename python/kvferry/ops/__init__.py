@@ -8,13 +8,11 @@ import importlib.util
 if importlib.util.find_spec("torch") is None:
     raise ModuleNotFoundError('kvferry.ops needs torch: pip install "kvferry[torch]"', name="torch")
 
-from kvferry._copy import check_indices
 from kvferry._native import ArgumentError
 from kvferry.ops import flashinfer, lmcache, paged, sglang, sglang_hicache
 
 __all__ = [
     "ArgumentError",
-    "check_indices",
     "flashinfer",
     "lmcache",
     "paged",

@@ -9,6 +9,12 @@ from torch import Tensor
 from kvferry._native import ArgumentError
 from kvferry.ops._library import operator, widened
 
+__all__ = [
+    "append_paged_kv_cache",
+    "append_paged_mla_kv_cache",
+    "block_sparse_indices_to_vector_sparse_offsets",
+]
+
 _append = operator("append_paged_kv_cache")
 _append_mla = operator("append_paged_mla_kv_cache")
 _expand = operator("block_sparse_indices_to_vector_sparse_offsets")
@@ -32,6 +38,8 @@ def append_paged_kv_cache(
     if layout is None:
         raise KeyError(f'kv_layout must be "NHD" or "HND", not {kv_layout!r}')
     if isinstance(paged_kv_cache, tuple):
+        if [isinstance(part, Tensor) for part in paged_kv_cache] != [True, True]:
+            raise ArgumentError("paged_kv_cache, as a tuple, must be two tensors: K and V")
         keys, values = paged_kv_cache
     elif not isinstance(paged_kv_cache, Tensor):
         kind = type(paged_kv_cache).__name__

@@ -10,6 +10,18 @@ from torch import Tensor
 
 from kvferry.ops._library import operator
 
+__all__ = [
+    "EngineKVFormat",
+    "TransferDirection",
+    "lmcache_memcpy_async",
+    "load_and_reshape_flash",
+    "multi_layer_kv_transfer",
+    "multi_layer_kv_transfer_unilateral",
+    "reshape_and_cache_back_flash",
+    "single_layer_kv_transfer",
+    "single_layer_kv_transfer_sgl",
+]
+
 _multi_layer = operator("multi_layer_kv_transfer")
 _unilateral = operator("multi_layer_kv_transfer_unilateral")
 _single_layer = operator("single_layer_kv_transfer")

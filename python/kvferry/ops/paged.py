@@ -7,6 +7,16 @@ from torch import Tensor
 
 from kvferry.ops._library import operator, widened
 
+__all__ = [
+    "copy_blocks",
+    "copy_blocks_pytorch",
+    "reshape_and_cache",
+    "reshape_and_cache_fp8",
+    "reshape_and_cache_pytorch",
+    "swap_blocks",
+    "swap_blocks_pytorch",
+]
+
 _reshape_and_cache = operator("reshape_and_cache")
 _reshape_and_cache_fp8 = operator("reshape_and_cache_fp8")
 _copy_blocks = operator("copy_blocks")
@@ -75,8 +85,18 @@ swap_blocks_pytorch = swap_blocks
 def _as_scale(scale: Tensor | float) -> Tensor:
     if isinstance(scale, Tensor):
         return scale
+    if not isinstance(scale, int | float):
+        raise TypeError(
+            f"k_scale and v_scale must be numbers or tensors, not {type(scale).__name__}"
+        )
     return torch.scalar_tensor(scale, dtype=torch.float32, device="cpu")
 
 
 def _as_mapping(pairs: BlockMapping) -> Tensor:
-    return widened(pairs) if isinstance(pairs, Tensor) else torch.tensor(pairs, device="cpu")
+    if isinstance(pairs, Tensor):
+        return widened(pairs)
+    if not isinstance(pairs, list | tuple):
+        raise TypeError(
+            f"block_mapping must be a tensor or a list of pairs, not {type(pairs).__name__}"
+        )
+    return torch.tensor(pairs, device="cpu")

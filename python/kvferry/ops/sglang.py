@@ -10,6 +10,16 @@ from torch import Tensor
 
 from kvferry.ops._library import operator, widened
 
+__all__ = [
+    "copy_all_layer_kv_cache_func",
+    "copy_all_layer_kv_cache_tiled",
+    "set_kv_buffer_prefix_valid_tiled",
+    "transfer_kv_all_layer",
+    "transfer_kv_all_layer_mla",
+    "transfer_kv_per_layer",
+    "transfer_kv_per_layer_mla",
+]
+
 _per_layer = operator("transfer_kv_per_layer")
 _all_layer = operator("transfer_kv_all_layer")
 _per_layer_mla = operator("transfer_kv_per_layer_mla")

@@ -12,6 +12,22 @@ from torch import Tensor
 
 from kvferry.ops._library import operator, widened
 
+__all__ = [
+    "transfer_kv_all_layer",
+    "transfer_kv_all_layer_direct_lf_pf",
+    "transfer_kv_all_layer_lf_pf",
+    "transfer_kv_all_layer_lf_ph",
+    "transfer_kv_all_layer_mla",
+    "transfer_kv_all_layer_mla_lf_pf",
+    "transfer_kv_direct",
+    "transfer_kv_per_layer",
+    "transfer_kv_per_layer_direct_pf_lf",
+    "transfer_kv_per_layer_mla",
+    "transfer_kv_per_layer_mla_pf_lf",
+    "transfer_kv_per_layer_pf_lf",
+    "transfer_kv_per_layer_ph_lf",
+]
+
 _per_layer = operator("hicache_transfer_kv_per_layer")
 _per_layer_pf_lf = operator("hicache_transfer_kv_per_layer_pf_lf")
 _per_layer_ph_lf = operator("hicache_transfer_kv_per_layer_ph_lf")

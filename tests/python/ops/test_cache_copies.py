@@ -145,3 +145,20 @@ def test_a_graph_of_gather_and_scatter_follows_new_slots_in_each_replay():
         graph.replay()
         expected[:, :, written[:count]] = src[:, :, read[:count]]
         assert torch.equal(dst, expected)
+
+
+def test_overlapping_views_and_other_heads_are_refused():
+    pool = torch.arange(2 * 8 * 4.0).reshape(2, 8, 1, 4)
+    before = pool.clone()
+
+    def cache(tensor, **place):
+        return kf.KvCache({"k": tensor}, axes="layer slot head dim", **place)
+
+    with pytest.raises(ValueError, match="overlapping views"):
+        kf.copy(cache(pool[:, :7]), [0, 1], cache(pool[:, 1:]), [0, 1])
+    with pytest.raises(ValueError, match="src's start at 0 of 2, dst's at 1 of 2"):
+        kf.copy(cache(before, tp_size=2), [0], cache(pool, tp_rank=1, tp_size=2), [1])
+    assert torch.equal(pool, before)
+    kf.copy(cache(pool[:, :4]), [0], cache(pool[:, 4:]), [0])
+    assert torch.equal(pool[:, 4], before[:, 0])
+    kf.check_indices()

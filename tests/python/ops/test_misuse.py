@@ -208,7 +208,7 @@ def expect_refusal(t, function, arguments, *, at_call):
     else:
         function(**arguments)
         with pytest.raises(IndexError, match="cuda:0"):
-            kf.ops.check_indices()
+            kf.check_indices()
     t.check()
 
 
