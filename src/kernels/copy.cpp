@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kernels/backends.h"
+#include "kernels/upload.h"
 
 namespace kvferry::kernels {
 namespace {
@@ -64,9 +65,11 @@ struct CopyLauncher::Tables {
 CopyLauncher::CopyLauncher(int max_pairs, int64_t max_tokens) {
   const Device device = current_gpu();
   const DeviceScope scope(device);
-  const size_t bytes = 2 * static_cast<size_t>(max_tokens) * sizeof(int32_t);
+  const size_t bytes =
+      2 * static_cast<size_t>(max_tokens) * sizeof(int32_t) + cuda::kUploadUnitBytes;
   tables_ = std::make_unique<Tables>(
       Tables{device, max_pairs, max_tokens, Buffer::pinned(bytes), Buffer::on(device, bytes)});
+  cuda::load_upload();
   cuda::load_copy();
 }
 
@@ -86,10 +89,12 @@ void CopyLauncher::launch(const RowCopy& copy, int max_sms, Stream stream) {
     return on_device + std::exchange(staged, staged + static_cast<size_t>(copy.tokens));
   };
   const ListedRoutes routes = routes_of(stage(copy.source_slots), stage(copy.destination_slots));
-  if (staged > 0) memcpy_async(on_device, pinned, staged * sizeof(int32_t), stream);
+  const Executor executor{tables_->device, stream, max_sms};
+  cuda::upload(tables_->pinned_slots.data(), tables_->device_slots.data(), staged * sizeof(int32_t),
+               executor);
 
   const std::vector<Stack> stacks = stack_up(copy.pairs);
-  run({stacks, routes, copy.tokens}, {tables_->device, stream, max_sms});
+  run({stacks, routes, copy.tokens}, executor);
 }
 
 }  // namespace kvferry::kernels

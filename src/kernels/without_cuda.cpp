@@ -4,6 +4,7 @@
 #include "kernels/device.h"
 #include "kernels/ipc.h"
 #include "kernels/trace.h"
+#include "kernels/upload.h"
 
 namespace kvferry::kernels {
 namespace {
@@ -54,6 +55,12 @@ IpcHandle export_allocation(const Allocation& /*allocation*/) { refuse(); }
 Buffer import_allocation(const IpcHandle& /*handle*/) { refuse(); }
 
 namespace cuda {
+
+void load_upload() { refuse(); }
+void upload(const std::byte* /*pinned*/, std::byte* /*on_gpu*/, size_t /*bytes*/,
+            const Executor& /*executor*/) {
+  refuse();
+}
 
 void load_copy() { refuse(); }
 void run(const Copy& /*copy*/, const Executor& /*executor*/) { refuse(); }

@@ -62,21 +62,11 @@ void load(Kernel kernel, uint32_t workspace_bytes) {
 }  // namespace
 
 void load_kernels() {
-  load(upload_units, 0);
   load(measure_blocks, 0);
   load(pack_blocks<false>, 0);
   load(pack_blocks<true>, Workspace::kBytes);
   load(unpack_blocks<false>, 0);
   load(unpack_blocks<true>, Workspace::kBytes);
-}
-
-void upload(const std::byte* pinned, std::byte* on_gpu, size_t bytes, const Budget& budget) {
-  auto units = static_cast<uint32_t>(bytes / kUnitBytes);
-  const uint32_t threads = threads_for(budget);
-  const auto thread_blocks = std::min<int64_t>(divide_up(units, threads), sms_for(budget));
-  void* parameters[] = {&pinned, &on_gpu, &units};
-  check(cudaLaunchKernel(upload_units, thread_blocks, threads, parameters, 0, budget.stream),
-        "uploading a chunk's tables");
 }
 
 void pack(const Job& job, bool compress, std::byte* out, const Budget& budget) {

@@ -63,9 +63,6 @@ struct Budget {
 /// GPU.
 void load_kernels();
 
-/// Copies whole units from pinned memory to the GPU.
-void upload(const std::byte* pinned, std::byte* on_gpu, size_t bytes, const Budget& budget);
-
 void pack(const Job& job, bool compress, std::byte* out, const Budget& budget);
 void unpack(const Job& job, const Sections& sections, const std::byte* packed,
             const Budget& budget);

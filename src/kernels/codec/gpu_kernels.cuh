@@ -85,15 +85,6 @@ __device__ __forceinline__ uint64_t final_checksum(const Job& job) {
   return job.checksum_seed + __ldcg(&job.totals->checksum_terms);
 }
 
-/// A copy engine takes several times as long to hand a small copy over to the kernel that follows.
-static __global__ void __launch_bounds__(kMaxThreads)
-    upload_units(const uint4* __restrict__ pinned, uint4* __restrict__ on_gpu, uint32_t units) {
-  for (uint32_t unit = blockIdx.x * blockDim.x + threadIdx.x; unit < units;
-       unit += gridDim.x * blockDim.x) {
-    on_gpu[unit] = __ldcg(pinned + unit);
-  }
-}
-
 static __global__ void __launch_bounds__(kMaxThreads)
     measure_blocks(const __grid_constant__ Job job, uint32_t blocks_per_warp) {
   uint32_t units = 0;

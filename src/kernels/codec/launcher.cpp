@@ -6,6 +6,7 @@
 #include "kernels/codec/checksum.h"
 #include "kernels/codec/gpu.h"
 #include "kernels/device.h"
+#include "kernels/upload.h"
 
 namespace kvferry::kernels {
 namespace {
@@ -38,6 +39,7 @@ size_t upload_bytes(size_t pieces, int64_t slots) {
 }  // namespace
 
 struct PackLauncher::Tables {
+  Device device;
   int max_pieces;
   int64_t max_tokens;
   int64_t max_staged_bytes;
@@ -83,7 +85,8 @@ struct PackLauncher::Tables {
 
   void upload(const Chunk& chunk, const gpu::Budget& budget) const {
     const int64_t slots = chunk.slots != nullptr ? chunk.tokens : 0;
-    gpu::upload(pinned.data(), on_gpu.data(), upload_bytes(chunk.pieces.size(), slots), budget);
+    cuda::upload(pinned.data(), on_gpu.data(), upload_bytes(chunk.pieces.size(), slots),
+                 {device, budget.stream, budget.max_sms});
   }
 };
 
@@ -95,9 +98,10 @@ PackLauncher::PackLauncher(int max_pieces, int64_t max_tokens, int64_t max_stage
   const size_t max_blocks = max_staged_bytes / codec::kBlockBytes + max_pieces;
   const size_t scratch_bytes = sizeof(gpu::Shares) + max_blocks * sizeof(gpu::BlockNote);
   tables_ = std::make_unique<Tables>(
-      Tables{max_pieces, max_tokens, max_staged_bytes, multiprocessor_count(device),
+      Tables{device, max_pieces, max_tokens, max_staged_bytes, multiprocessor_count(device),
              Buffer::pinned(upload_room + sizeof(gpu::Outcome)),
              Buffer::on(device, upload_room + scratch_bytes), upload_room});
+  cuda::load_upload();
   gpu::load_kernels();
 }
 

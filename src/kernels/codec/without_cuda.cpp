@@ -8,11 +8,6 @@ namespace kvferry::kernels::codec::gpu {
 
 void load_kernels() { std::abort(); }
 
-void upload(const std::byte* /*pinned*/, std::byte* /*on_gpu*/, size_t /*bytes*/,
-            const Budget& /*budget*/) {
-  std::abort();
-}
-
 void pack(const Job& /*job*/, bool /*compress*/, std::byte* /*out*/, const Budget& /*budget*/) {
   std::abort();
 }
