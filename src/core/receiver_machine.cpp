@@ -9,6 +9,14 @@
 #include "core/turns.h"
 
 namespace kvferry::core {
+namespace {
+
+/// Transfers take turns by the chunk, but one with no more than this many left keeps its turn.
+/// Otherwise those that began together would end together, and the path would stand idle while the
+/// next ones are paired.
+constexpr int64_t kLastChunks = 8;
+
+}  // namespace
 
 void ReceiverMachine::reserve(ClaimId claim, std::string request, Duration timeout,
                               std::vector<std::vector<int32_t>> slots) {
@@ -86,6 +94,7 @@ void ReceiverMachine::bind(Flow& flow, const std::shared_ptr<const Peer>& peer, 
   for (const Piece& piece : peer->plan.pieces) {
     source.unconfirmed_bytes += piece.row_bytes * in.wanted[piece.group].count();
   }
+  source.ungranted_bytes = source.unconfirmed_bytes;
   send(peer->id, Bind{route_to(flow, strand), flow.wants, flow.request});
 }
 
@@ -235,9 +244,12 @@ bool ReceiverMachine::grant_next(NodeId id, std::deque<ClaimId>& turn) {
 
   const ChunkKey key{id, ChunkId{++chunks_granted_}};
   Chunk chunk{flow->id, *slot, ungranted.front().cut(peer.plan, peer.chunk_bytes[lane])};
+  const bool finishing = source.ungranted_bytes <= kLastChunks * peer.chunk_bytes[lane];
+  const int64_t payload_bytes = chunk.region.payload_bytes(peer.plan);
+  source.ungranted_bytes -= payload_bytes;
   if (lane == Lane::kDirect) {
     chunk.scattering = true;
-    source.direct_bytes += chunk.region.payload_bytes(peer.plan);
+    source.direct_bytes += payload_bytes;
     start_copy(*flow, key, *slot, peer.plan, chunk.region,
                source.slots.at(chunk.region.of(peer.plan).front().group));
   } else {
@@ -247,6 +259,7 @@ bool ReceiverMachine::grant_next(NodeId id, std::deque<ClaimId>& turn) {
   chunks_.emplace(key, std::move(chunk));
 
   if (ungranted.front().done()) ungranted.pop_front();
+  if (finishing && !ungranted.empty()) return true;
   turn.pop_front();
   if (!ungranted.empty()) turn.push_back(flow->id);
   return true;

@@ -35,6 +35,7 @@ class ReceiverMachine final : public Node {
     std::optional<int64_t> final_ready_count;
     std::deque<ChunkCutter> ungranted;
     std::map<ChunkId, Region> landed;  // and not yet confirmed
+    int64_t ungranted_bytes = 0;       // whether pushed or not
     int64_t unconfirmed_bytes = 0;
     bool accepted = false;
     // Of groups in the direct lane: by token, the sender's slots.

@@ -84,6 +84,22 @@ TEST_F(Handover, AShortTransferWaitsForAFewChunksOfALongOne) {
   EXPECT_EQ(receiver.state("long"), "done");
 }
 
+TEST_F(Handover, TransfersThatBeginTogetherEndApart) {
+  cluster.hold = [](const Step& step) { return step.kind == Step::Kind::kWire; };
+  for (const char* const request : {"first", "second"}) {
+    sender.send(request, 400);
+    receiver.receive(request, 400);
+  }
+  std::vector<size_t> ends;
+  for (size_t chunks = 0; ends.size() < 2;) {
+    cluster.run(Step(cluster.held.at(chunks++)));
+    const size_t done = (receiver.state("first") == "done") + (receiver.state("second") == "done");
+    if (done > ends.size()) ends.push_back(chunks);
+  }
+  EXPECT_GE(ends[1] - ends[0], 8);
+  cluster.held.clear();
+}
+
 TEST_F(Handover, LayersArriveAsTheyArePushed) {
   const SlotLists slots = sender.pool.allocate(20);
   sender.open({"r", kTimeout});
