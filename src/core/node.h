@@ -39,6 +39,8 @@ class Node {
 
   const Hello& hello() const { return config_.hello; }
   size_t pending_transfers() const { return flows_.size(); }
+  /// Whether a claim's end is decided. Its copies that have not begun need only be reported.
+  bool has_stopped(ClaimId claim) const { return flows_.at(claim).stopped; }
   int32_t staging_in_use() const { return staging_.in_use(); }
 
   /// Also grants and starts whatever chunks the events since the last call have made room for.

@@ -110,6 +110,12 @@ bool Conveyor::should_compress(const core::Hello& peer) const {
 
 transport::Pace Conveyor::poll() {
   std::vector<CopyJob> finished;
+  const JobFilter has_stopped = [this](const CopyJob& job) {
+    return machine_.has_stopped(job.copy.claim);
+  };
+  host_.withdraw(has_stopped, finished);
+  if (gpu_) gpu_->withdraw(has_stopped, finished);
+
   transport::Pace pace = host_.poll(finished);
   if (gpu_) pace = std::max(pace, gpu_->poll(finished));
   if (finished.empty()) return pace;
@@ -138,7 +144,7 @@ void Conveyor::finish(const CopyJob& job, std::optional<Failure> failure) {
   if (sends()) {
     between_steps_.insert_or_assign(key, transport::Carried{job.chunk});
     const auto gauge = gauges_.find(key.peer);
-    if (job.compress && gauge != gauges_.end()) {
+    if (job.compress && job.wire_bytes > 0 && gauge != gauges_.end()) {
       gauge->second.on_compressed(job.payload_bytes(), job.host_time);
     }
   } else if (job.chunk.lane != Lane::kDirect) {

@@ -20,6 +20,17 @@ void run_on_host(CopyJob& job) {
   }
 }
 
+void move_out(std::deque<CopyJob>& jobs, const JobFilter& filter, std::vector<CopyJob>& out) {
+  for (auto job = jobs.begin(); job != jobs.end();) {
+    if (!filter(*job)) {
+      ++job;
+      continue;
+    }
+    out.push_back(std::move(*job));
+    job = jobs.erase(job);
+  }
+}
+
 }  // namespace
 
 HostCopier::~HostCopier() {
@@ -57,6 +68,12 @@ void HostCopier::work() {
   }
 }
 
+void HostCopier::withdraw(const JobFilter& is_unwanted, std::vector<CopyJob>& withdrawn) {
+  move_out(here_, is_unwanted, withdrawn);
+  const std::lock_guard lock(mutex_);
+  move_out(waiting_, is_unwanted, withdrawn);
+}
+
 Pace HostCopier::poll(std::vector<CopyJob>& finished) {
   if (!here_.empty()) {
     run_on_host(finished.emplace_back(std::move(here_.front())));
@@ -86,6 +103,10 @@ void GpuCopier::drain(const Queue& queue) {
 }
 
 void GpuCopier::start(CopyJob job) { waiting_.push_back(std::move(job)); }
+
+void GpuCopier::withdraw(const JobFilter& is_unwanted, std::vector<CopyJob>& withdrawn) {
+  move_out(waiting_, is_unwanted, withdrawn);
+}
 
 void GpuCopier::launch_waiting() {
   // Kernels on a budget run one after another, or together they would pass it. Others take turns

@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <deque>
+#include <functional>
 #include <list>
 #include <mutex>
 #include <thread>
@@ -10,10 +11,12 @@
 #include "engine/copy_job.h"
 #include "transport/event_loop.h"
 
-// Where copy jobs run. Both classes belong to the node's thread, finish every job that they are
+// Where copy jobs run. Both classes belong to the node's thread, give back every job that they are
 // given, and never throw for one: its `error` says what went wrong.
 
 namespace kvferry::engine {
+
+using JobFilter = std::function<bool(const CopyJob&)>;
 
 class HostCopier {
  public:
@@ -28,6 +31,8 @@ class HostCopier {
   /// On the node's thread, one for each poll. This saves two wake-ups a chunk.
   void start_here(CopyJob job) { here_.push_back(std::move(job)); }
 
+  /// Gives back the unwanted jobs that have not begun.
+  void withdraw(const JobFilter& is_unwanted, std::vector<CopyJob>& withdrawn);
   transport::Pace poll(std::vector<CopyJob>& finished);
 
  private:
@@ -54,6 +59,8 @@ class GpuCopier {
   GpuCopier& operator=(const GpuCopier&) = delete;
 
   void start(CopyJob job);
+  /// Gives back the unwanted jobs that have not been launched.
+  void withdraw(const JobFilter& is_unwanted, std::vector<CopyJob>& withdrawn);
   transport::Pace poll(std::vector<CopyJob>& finished);
 
  private:

@@ -89,6 +89,25 @@ TEST_P(Ownership, CancelWaitsForTheCopyThatIsRunning) {
   }
 }
 
+TEST_P(Ownership, CancelStartsNoCopyThatWasWaiting) {
+  if (GetParam().on_gpu) GTEST_SKIP() << "a kernel cannot be snared";
+  Pair pair({options});
+  const Placed request = pair.place("cancelled", 500);
+  Snare snare(row_of(pair.target, request.to.at("kv")[0]));
+  const Transfer outgoing = pair.send(request);
+  const Transfer incoming = pair.receive(request);
+  ASSERT_TRUE(eventually(Snare::sprung));
+  std::this_thread::sleep_for(50ms);  // for the next chunks to arrive
+
+  incoming.cancel();
+  EXPECT_THROW(incoming.wait(50ms), TimeoutError);
+  snare.release();
+  EXPECT_TRUE(ends_with(incoming, ErrorCode::kCancelled));
+  EXPECT_TRUE(ends_with(outgoing, ErrorCode::kCancelled));
+  pair.target.expect_anything(request.to, {.layers = std::vector{0, 1, 2}});
+  EXPECT_EQ(pair.target.first_difference(), "");
+}
+
 TEST_P(Ownership, ReceiverThatWakesAfterTheLeaseIsNeverDone) {
   options.lease = 500ms;
   Valve valve;
