@@ -222,6 +222,37 @@ INSTANTIATE_TEST_SUITE_P(Gpu, OnEveryPath,
                                          Path{"mapped", Device::cuda()}),
                          name_of);
 
+TEST(GpuNccl, SenderKilledInALargeReceiveStopsNoOtherCommunicatorAndComesBack) {
+  KVFERRY_SKIP_WITHOUT_GPU();
+  constexpr int kLargeTokens = 512;  // 256 MiB
+  Cluster cluster({.path = {"nccl", Device::cuda()}, .head_bytes = 32 << 10});
+  Member& decode = cluster.add(Duty::kDecode);
+  Member& prefill = cluster.add(Duty::kPrefill);
+  Member& victim = cluster.add(Duty::kPrefill);
+  const auto start_held = [&](Member& from, int tokens) {
+    const Command command{.request = cluster.new_request(), .tokens = tokens, .hold = true};
+    from.tell(command);
+    decode.tell(command);
+    decode.await(Event::Kind::kMidway, command.request);
+    return command.request;
+  };
+  const uint64_t bystander = start_held(prefill, kLargeTokens / 2);
+  const uint64_t doomed = start_held(victim, kLargeTokens);
+
+  prefill.tell({Command::Kind::kResume, bystander});
+  victim.tell({Command::Kind::kResume, doomed});
+  pause_for(20ms);
+  victim.kill();
+  // NCCL may notice before the control link does.
+  const std::optional<ErrorCode> code = failure_of(decode, doomed);
+  EXPECT_TRUE(code == ErrorCode::kPeerLost || code == ErrorCode::kTransport);
+  finish(prefill, decode, bystander);
+
+  victim.start();
+  cluster.transfer(victim, decode);
+  decode.audit();
+}
+
 /// Such as "decode-2 receiving 3, prefill-1 sending 3", with each claim's count of pages.
 std::string claims_of(const Cluster& cluster, uint64_t request) {
   std::set<std::string> claims;

@@ -21,8 +21,11 @@ Member::Member(const Setup& setup, const Network& network, int host, const Path&
   if (path.transport == "tcp") {
     launch_.environment.emplace_back("UCX_TLS", path.device.is_cuda() ? "tcp,cuda_copy" : "tcp");
   }
-  if (path.transport == "nccl" && !network.has_namespaces()) {
-    launch_.environment.emplace_back("NCCL_SOCKET_IFNAME", "lo");
+  if (path.transport == "nccl") {
+    // NCCL takes two ranks on one GPU only if it believes them to be on two machines.
+    launch_.environment.emplace_back("NCCL_HOSTID", name_);
+    launch_.environment.emplace_back("NCCL_RAS_ENABLE", "0");
+    if (!network.has_namespaces()) launch_.environment.emplace_back("NCCL_SOCKET_IFNAME", "lo");
   }
   start();
 }

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import os
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from shapes import MHA, mha, plain
 
 pytestmark = pytest.mark.gpu
 
-ROUNDS = 5
+ROUNDS = int(os.environ.get("KVFERRY_TEST_ROUNDS", "5"))
 WAYS = ["default stream", "current stream", "torch stream", "handle"]
 
 
