@@ -11,14 +11,24 @@
 namespace kvferry::bench {
 namespace {
 
+/// A GPU copies ten requests in a few milliseconds, of which the start of the batch would be a
+/// good part. So its mapped pools are larger.
+int requests_per_pool(const Run& run, Path path, int64_t request_bytes) {
+  constexpr int kMostRequests = 64;
+  if (!run.on_gpu() || path != kMapped) return kRequestsPerPool;
+  return static_cast<int>(std::clamp<int64_t>(run.machine.pool_budget_bytes() / request_bytes,
+                                              kRequestsPerPool, kMostRequests));
+}
+
 /// Hands over the path's sustained rate for each shape at both page sizes.
 void for_each_rate(Run& run, Path path,
                    const std::function<void(const Scenario&, const Measurement&)>& judge) {
   for (const Shape& shape : run.shapes()) {
     const int64_t tokens = run.tokens(shape);
+    const int requests = requests_per_pool(run, path, tokens * shape.token_bytes());
     for (const int page_size : {shape.page_size, 1}) {
       const Scenario scenario =
-          with_page_size(run.scenario(shape, tokens, kRequestsPerPool, path), page_size);
+          with_page_size(run.scenario(shape, tokens, requests, path), page_size);
       judge(scenario, run.rate("shuffled", scenario, tokens));
     }
   }
