@@ -48,16 +48,31 @@ void append(const CurrentStream& current_stream, const Tensor& first, const Tens
   batch.run(site, routes, tokens, first.name, "batch_indices, positions, kv_indptr or kv_indices");
 }
 
+/// The caches come as the caller has them, because torch 2.11's Inductor misplaces a written view
+/// that is made in its graph, if the view's base does not start its storage.
+std::pair<Tensor, Tensor> keys_and_values(const TensorList& caches) {
+  KVFERRY_REQUIRE(caches.size() == 1 || caches.size() == 2,
+                  "paged_kv_cache must be one tensor or two, not {}", caches.size());
+  if (caches.size() == 2) return {caches[0], caches[1]};
+  const Tensor& both = caches[0];
+  KVFERRY_REQUIRE((both.rank == 4 || both.rank == 5) && both.size(1) == 2,
+                  "paged_kv_cache has shape {}, but must be [pages, 2, ...]", both.shape());
+  return {both.select(1, 0), both.select(1, 1)};
+}
+
 void append_paged_kv_cache(const CurrentStream& current_stream, const Tensor& append_key,
                            const Tensor& append_value, const Tensor& batch_indices,
-                           const Tensor& positions, const Tensor& paged_k_cache,
-                           const Tensor& paged_v_cache, const Tensor& kv_indices,
-                           const Tensor& kv_indptr, const Tensor& kv_last_page_len,
-                           int64_t layout) {
+                           const Tensor& positions, const TensorList& paged_kv_cache,
+                           const Tensor& kv_indices, const Tensor& kv_indptr,
+                           const Tensor& kv_last_page_len, int64_t layout) {
   const bool head_major = require_in_range("layout", layout, 0, 1) == 1;
   append_key.require_shape({kAny, kAny, kAny}, "nnz, heads, head_size");
   append_value.require_shape({append_key.size(0), kAny, kAny}, "nnz, heads, head_size");
   const auto token_major = [head_major](const Tensor& cache, const Tensor& rows) {
+    if (cache.rank == 3) {
+      cache.require_shape({kAny, rows.size(1), rows.size(2)}, "pages, heads, head_size");
+      return cache.split(0, cache.size(0), 1);
+    }
     if (head_major) {
       cache.require_shape({kAny, rows.size(1), kAny, rows.size(2)},
                           "pages, heads, page_size, head_size");
@@ -67,8 +82,11 @@ void append_paged_kv_cache(const CurrentStream& current_stream, const Tensor& ap
                         "pages, page_size, heads, head_size");
     return cache;
   };
-  append(current_stream, append_key, append_value, token_major(paged_k_cache, append_key),
-         token_major(paged_v_cache, append_value),
+  auto [keys, values] = keys_and_values(paged_kv_cache);
+  keys.name = "K of paged_kv_cache";
+  values.name = "V of paged_kv_cache";
+  append(current_stream, append_key, append_value, token_major(keys, append_key),
+         token_major(values, append_value),
          {batch_indices, positions, kv_indices, kv_indptr, kv_last_page_len});
 }
 
@@ -127,7 +145,7 @@ std::vector<Operator> flashinfer_operators() {
   return {
       Operator::of<append_paged_kv_cache>(
           "append_paged_kv_cache",
-          "append_key append_value batch_indices positions paged_k_cache! paged_v_cache! "
+          "append_key append_value batch_indices positions paged_kv_cache! "
           "kv_indices kv_indptr kv_last_page_len layout"),
       Operator::of<append_paged_mla_kv_cache>(
           "append_paged_mla_kv_cache",

@@ -263,8 +263,8 @@ void append_paged_kv_cache(const Tensor& append_key, const Tensor& append_value,
                            const Tensor& paged_k_cache, const Tensor& paged_v_cache,
                            const Tensor& kv_indices, const Tensor& kv_indptr,
                            const Tensor& kv_last_page_len, int64_t layout) {
-  call("append_paged_kv_cache", append_key, append_value, batch_indices, positions, paged_k_cache,
-       paged_v_cache, kv_indices, kv_indptr, kv_last_page_len, layout);
+  call("append_paged_kv_cache", append_key, append_value, batch_indices, positions,
+       std::vector{paged_k_cache, paged_v_cache}, kv_indices, kv_indptr, kv_last_page_len, layout);
 }
 
 void append_paged_mla_kv_cache(const Tensor& append_ckv, const Tensor& append_kpe,

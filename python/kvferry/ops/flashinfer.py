@@ -40,19 +40,14 @@ def append_paged_kv_cache(
     if isinstance(paged_kv_cache, tuple):
         if [isinstance(part, Tensor) for part in paged_kv_cache] != [True, True]:
             raise ArgumentError("paged_kv_cache, as a tuple, must be two tensors: K and V")
-        keys, values = paged_kv_cache
-    elif not isinstance(paged_kv_cache, Tensor):
+        caches = list(paged_kv_cache)
+    elif isinstance(paged_kv_cache, Tensor):
+        caches = [paged_kv_cache]
+    else:
         kind = type(paged_kv_cache).__name__
         raise KeyError(f"paged_kv_cache must be a tensor or a tuple of two, not {kind}")
-    elif paged_kv_cache.ndim in (4, 5) and paged_kv_cache.shape[1] == 2:
-        keys, values = paged_kv_cache[:, 0], paged_kv_cache[:, 1]
-    else:
-        shape = list(paged_kv_cache.shape)
-        raise ArgumentError(f"paged_kv_cache has shape {shape}, but must be [pages, 2, ...]")
-    if keys.ndim == 3:
-        keys, values = keys.unsqueeze(1 + layout), values.unsqueeze(1 + layout)
     _append(
-        append_key, append_value, widened(batch_indices), widened(positions), keys, values,
+        append_key, append_value, widened(batch_indices), widened(positions), caches,
         widened(kv_indices), widened(kv_indptr), kv_last_page_len, layout,
     )  # fmt: skip
 

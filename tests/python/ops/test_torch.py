@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from kvferry import _native
 from kvferry.ops import ArgumentError
@@ -66,6 +67,20 @@ def test_every_operator_runs_in_one_compiled_graph(place, backend):
     call_all([(function, arguments) for _, function, arguments in cases])
     for twins, _, _ in cases:
         twins.check()
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_an_operator_writes_no_view_that_its_function_made(name):
+    """The Inductor of torch 2.11 counts the storage offset of such a view twice."""
+    for seed in range(4):
+        _, function, arguments = prepared(name, "cpu", seed)
+        with Recorder() as recorder:
+            function(*arguments)
+        given = {id(leaf) for leaf in tree_leaves(arguments)}
+        for operator, recorded in recorder.calls:
+            for parameter, value in zip(operator._schema.arguments, recorded, strict=True):
+                if parameter.is_write:
+                    assert {id(leaf) for leaf in tree_leaves(value)} <= given, parameter.name
 
 
 def test_kvferry_imports_without_torch_and_its_operators_say_that_they_need_it():
