@@ -172,13 +172,25 @@ void Crossing::run(const CurrentStream& current_stream, std::span<const int32_t>
     return;
   }
 
+  // The second half would write what the first had left out.
+  std::vector<int32_t> from;
+  std::vector<int32_t> to;
+  for (int64_t token = 0; token < tokens; ++token) {
+    if (source_slots[token] < 0 || destination_slots[token] < 0) continue;
+    from.push_back(source_slots[token]);
+    to.push_back(destination_slots[token]);
+  }
+  const int64_t moving = std::ssize(from);
+  if (moving == 0) return;
+
   const Bounce bounce(*this, slots_name);
-  const int64_t step = std::clamp<int64_t>(kBounceBytes / bounce.token_bytes(), 1, tokens);
+  const int64_t step = std::clamp<int64_t>(kBounceBytes / bounce.token_bytes(), 1, moving);
   const auto dense = std::make_unique_for_overwrite<std::byte[]>(step * bounce.token_bytes());
-  for (int64_t first = 0; first < tokens; first += step) {
-    const int64_t count = std::min(step, tokens - first);
-    bounce.gather({current_stream, source.device}, source_slots.subspan(first, count), dense.get());
-    bounce.scatter({current_stream, destination.device}, destination_slots.subspan(first, count),
+  for (int64_t first = 0; first < moving; first += step) {
+    const int64_t count = std::min(step, moving - first);
+    bounce.gather({current_stream, source.device}, std::span(from).subspan(first, count),
+                  dense.get());
+    bounce.scatter({current_stream, destination.device}, std::span(to).subspan(first, count),
                    dense.get());
   }
 }
