@@ -40,6 +40,9 @@ class Server::Service {
   void run() {
     while (!stopping_) {
       loop_.wait_until(next_timer());
+      // A pairing need not wait for the list of pages that follows its claim.
+      deliver();
+      loop_.flush();
       loop_.poll();
       if (now() >= next_timer()) {
         loop_.catch_up();

@@ -12,3 +12,5 @@ kvferry_layer(core
   USES third_party::fmt
   PRIVATE third_party::flatbuffers)
 target_include_directories(kvferry_core SYSTEM PRIVATE ${generated})
+# At -O2, GCC leaves the loops over a request's slots scalar.
+target_compile_options(kvferry_core PRIVATE -ftree-vectorize)

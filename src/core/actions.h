@@ -92,9 +92,9 @@ struct Reserved {
   std::map<std::string, int64_t> skip_tokens;
 };
 
-struct LayerArrived {
+struct LayersArrived {
   ClaimId claim{};
-  int32_t layer = 0;
+  RangeSet layers;
 };
 
 /// The one end of a transfer. No Copy of it is running, and none will follow.
@@ -109,6 +109,6 @@ struct End {
 
 using Action = std::variant<action::ToCoordinator, action::Reconnect, action::ToPeer, action::Dial,
                             action::HangUp, action::Copy, action::Carry, action::Withdraw,
-                            action::Reserved, action::LayerArrived, action::End>;
+                            action::Reserved, action::LayersArrived, action::End>;
 
 }  // namespace kvferry::core

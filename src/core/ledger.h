@@ -19,19 +19,23 @@ class Ledger {
   /// Claims all of `slots`, or throws std::invalid_argument and claims none. They are below the
   /// pool's size; negative ones are passed over.
   void claim(std::span<const int32_t> slots, Access access);
-  void release(std::span<const int32_t> slots, Access access);
+  void release(std::span<const int32_t> slots);
 
   int64_t claimed() const;
 
  private:
-  static constexpr int32_t kWriter = -1;
+  /// From calloc, so a huge pool costs little up front.
+  template <typename Item>
+  using Zeroed = std::unique_ptr<Item, decltype(&std::free)>;
 
-  void release_locked(std::span<const int32_t> slots, Access access);
+  void release_locked(std::span<const int32_t> slots);
 
   mutable std::mutex mutex_;
-  // Per slot, the number of readers or kWriter. From calloc, so a huge pool costs little up
-  // front.
-  std::unique_ptr<int32_t, decltype(&std::free)> users_;
+  // Two bits a slot. Callers claim and the node's thread releases, so each cache line that a
+  // request touches crosses between cores twice.
+  Zeroed<uint8_t> uses_;
+  // By slot, and kept only while several read it.
+  Zeroed<int32_t> readers_;
   int64_t claimed_ = 0;
 };
 

@@ -17,6 +17,9 @@ struct Range {
   friend bool operator==(Range, Range) = default;
 };
 
+/// Whether no slot is negative.
+bool all_present(std::span<const int32_t> slots);
+
 /// A set of tokens or pieces, kept as ascending ranges that neither touch nor are empty.
 class RangeSet {
  public:
@@ -28,7 +31,7 @@ class RangeSet {
 
   void add(Range range);
 
-  bool empty() const { return ranges_.empty(); }
+  bool empty() const { return count_ == 0; }
   /// How many numbers it holds.
   int32_t count() const { return count_; }
   /// From its least number to its greatest.
@@ -44,14 +47,19 @@ class RangeSet {
   /// For messages: "0-15, 32", with inclusive ends, cut short after a few ranges.
   std::string to_string() const;
 
-  auto begin() const { return ranges_.begin(); }
-  auto end() const { return ranges_.end(); }
+  const Range* begin() const { return several_.empty() ? &only_ : several_.data(); }
+  const Range* end() const {
+    return several_.empty() ? &only_ + (empty() ? 0 : 1) : several_.data() + several_.size();
+  }
   friend bool operator==(const RangeSet&, const RangeSet&) = default;
 
  private:
-  std::vector<Range>::const_iterator first_ending_after(int32_t number) const;
+  const Range* first_ending_after(int32_t number) const;
 
-  std::vector<Range> ranges_;
+  // At most one of these is in use. A transfer has a set for every layer, nearly always of one
+  // range, which then takes no allocation.
+  Range only_;
+  std::vector<Range> several_;
   int32_t count_ = 0;
 };
 

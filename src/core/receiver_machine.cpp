@@ -9,18 +9,12 @@
 #include "core/turns.h"
 
 namespace kvferry::core {
-namespace {
-
-/// Transfers take turns by the chunk, but one with no more than this many left keeps its turn.
-/// Otherwise those that began together would end together, and the path would stand idle while the
-/// next ones are paired.
-constexpr int64_t kLastChunks = 8;
-
-}  // namespace
 
 void ReceiverMachine::reserve(ClaimId claim, std::string request, Duration timeout,
                               std::vector<std::vector<int32_t>> slots) {
   Inflow& in = inflows_[claim];
+  const RangeSet own_layers = shard().layers();
+  in.missing_bytes.resize(own_layers.bounds().end);
   std::vector<Want> wants;
   for (size_t index = 0; index < slots.size(); ++index) {
     const GroupShape& group = shard().groups[index];
@@ -39,9 +33,13 @@ void ReceiverMachine::reserve(ClaimId claim, std::string request, Duration timeo
     }
   }
   start(claim, std::move(request), timeout, std::move(wants), std::move(slots));
-  for (const auto& [layer, bytes] : in.missing_bytes) {
-    if (bytes == 0) emit(action::LayerArrived{claim, layer});
+  RangeSet unwanted;
+  for (const Range layers : own_layers) {
+    for (int32_t layer = layers.begin; layer < layers.end; ++layer) {
+      if (in.missing_bytes[layer] == 0) unwanted.add({layer, layer + 1});
+    }
   }
+  if (!unwanted.empty()) emit(action::LayersArrived{claim, std::move(unwanted)});
 }
 
 void ReceiverMachine::on_writable(ClaimId claim) {
@@ -204,13 +202,15 @@ void ReceiverMachine::on_confirm(Flow& flow, Strand& strand, ChunkId id) {
   const auto confirmed = source.landed.extract(id);
   if (confirmed.empty()) return;
   const Region& region = confirmed.mapped();
+  RangeSet arrived;
   for (const Piece& piece : region.of(strand.peer->plan)) {
     const int64_t bytes = piece.row_bytes * region.tokens.count();
     source.unconfirmed_bytes -= bytes;
     int64_t& missing = in.missing_bytes.at(piece.layer);
     missing -= bytes;
-    if (missing == 0) emit(action::LayerArrived{flow.id, piece.layer});
+    if (missing == 0) arrived.add({piece.layer, piece.layer + 1});
   }
+  if (!arrived.empty()) emit(action::LayersArrived{flow.id, std::move(arrived)});
   release_if_whole(flow, strand);
 }
 
@@ -244,7 +244,11 @@ bool ReceiverMachine::grant_next(NodeId id, std::deque<ClaimId>& turn) {
 
   const ChunkKey key{id, ChunkId{++chunks_granted_}};
   Chunk chunk{flow->id, *slot, ungranted.front().cut(peer.plan, peer.chunk_bytes[lane])};
-  const bool finishing = source.ungranted_bytes <= kLastChunks * peer.chunk_bytes[lane];
+  // Transfers take turns by the chunk, but one that has a peer's share of staging or less to go
+  // keeps its turn. Otherwise those that began together would end together, and the path would
+  // stand idle while the next ones are paired.
+  const bool finishing =
+      source.ungranted_bytes <= staging().most_per_peer(lane) * peer.chunk_bytes[lane];
   const int64_t payload_bytes = chunk.region.payload_bytes(peer.plan);
   source.ungranted_bytes -= payload_bytes;
   if (lane == Lane::kDirect) {

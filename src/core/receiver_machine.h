@@ -44,8 +44,8 @@ class ReceiverMachine final : public Node {
   };
 
   struct Inflow {
-    std::vector<RangeSet> wanted;              // by group
-    std::map<int32_t, int64_t> missing_bytes;  // by layer
+    std::vector<RangeSet> wanted;        // by group
+    std::vector<int64_t> missing_bytes;  // by layer
     std::map<NodeId, Source> sources;
     bool writable = false;
     /// Whose payload the flow has: its last layer, and its rank negated, so that more is better.

@@ -6,8 +6,13 @@ namespace kvferry::core {
 
 StagingSlots::StagingSlots(const ByLane<int32_t>& counts) {
   for (size_t kind = 0; kind < counts.size(); ++kind) {
+    kinds_.at(kind).count = counts.at(kind);
     for (int32_t index = counts.at(kind); index-- > 0;) kinds_.at(kind).free.push_back(index);
   }
+}
+
+int32_t StagingSlots::most_per_peer(Lane lane) const {
+  return std::min((kinds_[lane].count + 1) / 2, kMaxPerPeer);
 }
 
 std::optional<StagingSlot> StagingSlots::take(Lane lane, NodeId peer) {

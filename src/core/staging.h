@@ -30,10 +30,13 @@ class StagingSlots {
   std::optional<StagingSlot> take(Lane lane, NodeId peer);
   void give_back(StagingSlot slot, NodeId peer);
 
+  /// What a peer can hold when it is alone.
+  int32_t most_per_peer(Lane lane) const;
   int32_t in_use() const { return in_use_; }
 
  private:
   struct Kind {
+    int32_t count = 0;
     std::vector<int32_t> free;  // a stack, so that the slots in use stay in the cache
     std::unordered_map<NodeId, int32_t> held;
   };

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "core/limits.h"
@@ -66,7 +67,8 @@ class Decoder {
 
   std::vector<int32_t> get(const flatbuffers::Vector<int32_t>* numbers) {
     spend(numbers->size() * sizeof(int32_t));
-    return {numbers->begin(), numbers->end()};
+    static_assert(std::endian::native == std::endian::little);
+    return {numbers->data(), numbers->data() + numbers->size()};
   }
 
   template <typename Table>

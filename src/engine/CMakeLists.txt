@@ -5,3 +5,4 @@ kvferry_layer(engine
   USES kvferry_coordinator)
 # These all include much the same headers, which take longer to compile than they do.
 set_target_properties(kvferry_engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
+target_compile_options(kvferry_engine PRIVATE -ftree-vectorize)

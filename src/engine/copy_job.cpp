@@ -119,10 +119,16 @@ int64_t CopyJob::staged_bytes() const {
 }
 
 bool CopyJob::has_valid_peer_slots() const {
-  const auto [least, most] = std::ranges::minmax(copy.peer_slots);
-  return least >= 0 && std::ranges::all_of(theirs->parts, [most = most](const Part& part) {
-           return most < part.num_pages * part.page_size;
-         });
+  int64_t capacity = core::kMaxSlots;
+  for (const Part& part : theirs->parts) {
+    capacity = std::min(capacity, part.num_pages * part.page_size);
+  }
+  // No exit from the loop, so that it vectorises. A negative slot becomes a large one.
+  uint32_t greatest = 0;
+  for (const int32_t slot : copy.peer_slots) {
+    greatest = std::max(greatest, static_cast<uint32_t>(slot));
+  }
+  return greatest < capacity;
 }
 
 void CopyJob::run_on_host() {

@@ -226,31 +226,33 @@ bool Progress::perform_actions() {
 }
 
 void Progress::perform(core::Action action, std::vector<action::End>& ends) {
-  std::visit(
-      core::Overloaded{
-          [&](action::ToCoordinator& send) { coordinator_.send(send.message); },
-          [&](action::Reconnect&) { coordinator_.reconnect(); },
-          [&](action::ToPeer& send) {
-            if (auto* const connection = peers_.find(send.peer)) connection->send(send.message);
-          },
-          [&](action::Dial& dial) { peers_.dial(dial.peer, dial.address); },
-          [&](action::HangUp& hang_up) {
-            peers_.hang_up(hang_up.peer, hang_up.reason);
-            conveyor_.on_peer_down(hang_up.peer);
-          },
-          [&](action::Copy& copy) {
-            waiting_.erase(copy.claim);
-            conveyor_.perform(std::move(copy));
-          },
-          [&](action::Carry& carry) { conveyor_.perform(carry); },
-          [&](action::Withdraw& withdraw) { conveyor_.perform(withdraw); },
-          [&](action::Reserved& reserved) {
-            tickets_.at(reserved.claim)->on_reserved(std::move(reserved.skip_tokens));
-          },
-          [&](action::LayerArrived& layer) { tickets_.at(layer.claim)->on_layer(layer.layer); },
-          [&](action::End& ending) { ends.push_back(std::move(ending)); },
-      },
-      action);
+  std::visit(core::Overloaded{
+                 [&](action::ToCoordinator& send) { coordinator_.send(send.message); },
+                 [&](action::Reconnect&) { coordinator_.reconnect(); },
+                 [&](action::ToPeer& send) {
+                   if (auto* const connection = peers_.find(send.peer))
+                     connection->send(send.message);
+                 },
+                 [&](action::Dial& dial) { peers_.dial(dial.peer, dial.address); },
+                 [&](action::HangUp& hang_up) {
+                   peers_.hang_up(hang_up.peer, hang_up.reason);
+                   conveyor_.on_peer_down(hang_up.peer);
+                 },
+                 [&](action::Copy& copy) {
+                   waiting_.erase(copy.claim);
+                   conveyor_.perform(std::move(copy));
+                 },
+                 [&](action::Carry& carry) { conveyor_.perform(carry); },
+                 [&](action::Withdraw& withdraw) { conveyor_.perform(withdraw); },
+                 [&](action::Reserved& reserved) {
+                   tickets_.at(reserved.claim)->on_reserved(std::move(reserved.skip_tokens));
+                 },
+                 [&](action::LayersArrived& arrived) {
+                   tickets_.at(arrived.claim)->on_layers(arrived.layers);
+                 },
+                 [&](action::End& ending) { ends.push_back(std::move(ending)); },
+             },
+             action);
 }
 
 void Progress::end(action::End ending) {

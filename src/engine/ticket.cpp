@@ -9,12 +9,12 @@
 namespace kvferry::engine {
 
 SlotClaim::SlotClaim(const KvCache& cache, std::vector<int32_t> slots, core::Access access)
-    : cache_(cache), slots_(std::move(slots)), access_(access) {
-  core::Pool::of(cache_).ledger().claim(slots_, access_);
+    : cache_(cache), slots_(std::move(slots)) {
+  core::Pool::of(cache_).ledger().claim(slots_, access);
 }
 
 SlotClaim::~SlotClaim() {
-  if (!slots_.empty()) core::Pool::of(cache_).ledger().release(slots_, access_);
+  if (!slots_.empty()) core::Pool::of(cache_).ledger().release(slots_);
 }
 
 std::optional<TransferError> Ticket::error() const {
@@ -76,9 +76,9 @@ void Ticket::on_reserved(std::map<std::string, int64_t> skip_tokens) {
   skip_tokens_ = std::move(skip_tokens);
 }
 
-void Ticket::on_layer(int32_t layer) {
+void Ticket::on_layers(const core::RangeSet& layers) {
   const std::lock_guard lock(mutex_);
-  layers_.add({layer, layer + 1});
+  for (const core::Range range : layers) layers_.add(range);
   if (layers_awaited_) changed_.notify_all();
 }
 

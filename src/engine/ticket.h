@@ -30,7 +30,6 @@ class SlotClaim {
  private:
   KvCache cache_;
   std::vector<int32_t> slots_;
-  core::Access access_;
 };
 
 /// What a sender's calls have said so far, kept to refuse a bad one at the call.
@@ -73,7 +72,7 @@ class Ticket {
 
   // For the node's thread.
   void on_reserved(std::map<std::string, int64_t> skip_tokens);
-  void on_layer(int32_t layer);
+  void on_layers(const core::RangeSet& layers);
   /// The slots and the id are free before anyone can see the new state.
   void end(core::action::End end, Roster& roster);
 

@@ -329,8 +329,11 @@ void Cluster::perform(Member& one, core::Action action) {
             if (!begun && one.carries_.erase(a.key) == 1) one.node().on_carried(a.key, false);
           },
           [&](act::Reserved& a) { one.transfers_.at(a.claim).skip_tokens = a.skip_tokens; },
-          [&](act::LayerArrived& a) {
-            one.transfers_.at(a.claim).arrived_layers.push_back(a.layer);
+          [&](act::LayersArrived& a) {
+            auto& arrived = one.transfers_.at(a.claim).arrived_layers;
+            for (const core::Range layers : a.layers) {
+              for (int layer = layers.begin; layer < layers.end; ++layer) arrived.push_back(layer);
+            }
           },
           [&](act::End& a) { one.on_end(std::move(a)); },
       },

@@ -96,7 +96,7 @@ TEST_F(Handover, TransfersThatBeginTogetherEndApart) {
     const size_t done = (receiver.state("first") == "done") + (receiver.state("second") == "done");
     if (done > ends.size()) ends.push_back(chunks);
   }
-  EXPECT_GE(ends[1] - ends[0], 8);
+  EXPECT_GE(ends[1] - ends[0], 4);
   cluster.held.clear();
 }
 

@@ -12,6 +12,7 @@
 #include "core/offer.h"
 #include "core/shard.h"
 #include "core/staging.h"
+#include "support/random.h"
 #include "support/test_pool.h"
 
 namespace kvferry::test {
@@ -36,13 +37,48 @@ TEST(Ledger, ManyMayReadASlotOrOneWriteIt) {
   EXPECT_EQ(claim_refusal(ledger, {5, 6, 5}, Access::kWrite), "slot 5 is repeated");
   EXPECT_EQ(ledger.claimed(), 4);
 
-  ledger.release(std::vector{1, 2, 2, -1}, Access::kRead);
+  ledger.release(std::vector{1, 2, 2, -1});
   EXPECT_EQ(claim_refusal(ledger, {1, 2}, Access::kWrite),
             "slot 2 is being read by a pending transfer");
-  ledger.release(std::vector{2, 3}, Access::kRead);
-  ledger.release(std::vector{4}, Access::kWrite);
+  ledger.release(std::vector{2, 3});
+  ledger.release(std::vector{4});
   EXPECT_EQ(ledger.claimed(), 0);
   ledger.claim(numbers(0, 8), Access::kWrite);
+}
+
+TEST(Ledger, AgreesWithACountForEachSlot) {
+  constexpr int kSlots = 23;
+  constexpr int kWritten = -1;
+  core::Ledger ledger(kSlots);
+  std::vector<int> users(kSlots);
+  std::vector<std::vector<int32_t>> held;
+  Random random(1);
+  for (int step = 0; step < 5000; ++step) {
+    if (!held.empty() && random.percent(55)) {
+      const auto one = held.begin() + random.between(0, static_cast<int>(held.size()) - 1);
+      ledger.release(*one);
+      for (const int32_t slot : *one) users[slot] = std::max(users[slot] - 1, 0);
+      held.erase(one);
+    } else {
+      const bool writes = random.percent(30);
+      std::vector<int32_t> slots(random.between(1, 6));
+      const bool consecutive = random.percent(70);
+      int next = random.between(0, kSlots - 1);
+      std::vector<int> after = users;
+      bool allowed = true;
+      for (int32_t& slot : slots) {
+        slot = consecutive ? next++ % kSlots : random.between(0, kSlots - 1);
+        allowed &= writes ? after[slot] == 0 : after[slot] != kWritten;
+        after[slot] = writes ? kWritten : after[slot] + 1;
+      }
+      const Access access = writes ? Access::kWrite : Access::kRead;
+      ASSERT_EQ(claim_refusal(ledger, slots, access) == "(not refused)", allowed);
+      if (!allowed) continue;
+      users = after;
+      held.push_back(slots);
+    }
+    ASSERT_EQ(ledger.claimed(), kSlots - std::ranges::count(users, 0));
+  }
 }
 
 TEST(Ledger, ThreadsNeverWriteASlotTogether) {
@@ -54,7 +90,7 @@ TEST(Ledger, ThreadsNeverWriteASlotTogether) {
       if (claim_refusal(ledger, slots, Access::kWrite) != "(not refused)") continue;
       ++guarded;
       granted.fetch_add(1, std::memory_order_relaxed);
-      ledger.release(slots, Access::kWrite);
+      ledger.release(slots);
     }
   };
   std::thread other(compete, std::vector{1, 0});

@@ -237,13 +237,17 @@ void Process::perform(const action::Reserved& reserved) {
   }
 }
 
-void Process::perform(const action::LayerArrived& arrived) {
+void Process::perform(const action::LayersArrived& arrived) {
   Transfer& incoming = transfer(arrived.claim);
-  const uint32_t bit = 1U << arrived.layer;
-  KVFERRY_INSIST(!incoming.ended && (incoming.arrived_layers & bit) == 0,
-                 "{} heard of layer {} twice, or after the end", name, arrived.layer);
-  incoming.arrived_layers |= bit;
-  check_layer(incoming, arrived.layer);
+  for (const core::Range layers : arrived.layers) {
+    for (int32_t layer = layers.begin; layer < layers.end; ++layer) {
+      const uint32_t bit = 1U << layer;
+      KVFERRY_INSIST(!incoming.ended && (incoming.arrived_layers & bit) == 0,
+                     "{} heard of layer {} twice, or after the end", name, layer);
+      incoming.arrived_layers |= bit;
+      check_layer(incoming, layer);
+    }
+  }
 }
 
 void Process::perform(const action::End& end) {

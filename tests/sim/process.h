@@ -84,7 +84,7 @@ class Process final : public Host {
   void allow_until(const std::string& request, Duration duration);
   int64_t check_layer(const Transfer& arrived, int layer);
   void perform(const core::action::Reserved& reserved);
-  void perform(const core::action::LayerArrived& arrived);
+  void perform(const core::action::LayersArrived& arrived);
   void perform(const core::action::End& end);
 
   // process_links.cpp: the control links
