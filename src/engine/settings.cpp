@@ -30,8 +30,10 @@ struct ChunkSizes {
 constexpr ChunkSizes kHostChunks{2 * kMiB, 8 * kMiB};
 /// A GPU moves a chunk in the time that it takes to launch one, so these are large.
 constexpr ChunkSizes kDeviceChunks{32 * kMiB, 256 * kMiB};
-/// These take no memory. They only bound how long a cancel or another request waits.
-constexpr int64_t kDirectChunkBytes = 128 * kMiB;
+/// These take no memory. They bound how long a cancel or another request waits, and each costs the
+/// node's thread about as long as a GPU takes for 100 MB.
+constexpr int64_t kDirectChunkBytes = 512 * kMiB;
+constexpr int32_t kDirectSlots = 6;
 
 core::NodeId draw_identity() {
   std::random_device source;
@@ -85,16 +87,28 @@ void size_lane(core::NodeConfig& node, Lane lane, ChunkSizes sizes, int64_t budg
       static_cast<int32_t>(std::min<int64_t>(kSlots, budget / slot_bytes(chunk_bytes)));
 }
 
-void size_staging(core::NodeConfig& node, Device device, const Options& options) {
+/// Over cuda_ipc the two processes may share a GPU, which takes some 150 us to change between them.
+/// A larger GPU moves more in that time, and has more memory to spare.
+ChunkSizes ipc_chunks(Device device) {
+  constexpr int64_t kShareOfGpu = 64;
+  const int64_t share = kernels::gpu_memory_bytes(device) / kShareOfGpu / kSlots;
+  constexpr int64_t kStep = 16 * kMiB;
+  return {std::clamp(share / kStep * kStep, kDeviceChunks.usual, 128 * kMiB), kDeviceChunks.most};
+}
+
+void size_staging(core::NodeConfig& node, Device device, const Options& options, bool loopback) {
   KVFERRY_REQUIRE(options.staging_bytes >= 0, "staging_bytes is {}; it cannot be negative",
                   options.staging_bytes);
   size_lane(node, Lane::kHost, kHostChunks, options.staging_bytes);
   if (!device.is_cuda()) return;
-  if (options.transport != "mapped")
-    size_lane(node, Lane::kDevice, kDeviceChunks, options.staging_bytes);
+  if (options.transport != "mapped") {
+    const bool only_ipc = options.transport == "ucx" && loopback;
+    size_lane(node, Lane::kDevice, only_ipc ? ipc_chunks(device) : kDeviceChunks,
+              options.staging_bytes);
+  }
   if (options.transport == "mapped" || options.transport == "auto") {
     node.hello.chunk_bytes[Lane::kDirect] = kDirectChunkBytes;
-    node.staging_slots[Lane::kDirect] = kSlots;
+    node.staging_slots[Lane::kDirect] = kDirectSlots;
   }
 }
 
@@ -130,7 +144,7 @@ Settings::Settings(core::Role role, CacheGroups groups, const Options& options)
   transport::check_exposure(listen, key, options.insecure);
   reachable = listen;
   if (listen.is_wildcard()) reachable.host = transport::local_host_towards(coordinators.front());
-  size_staging(node, device, options);
+  size_staging(node, device, options, reachable.is_loopback());
   for (const auto& [name, cache] : caches) {
     node.page_sizes.push_back(cache.layout().parts.front().page_size);
   }

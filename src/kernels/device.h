@@ -23,6 +23,7 @@ class CudaError : public std::runtime_error {
 int gpu_count();
 /// Such as "NVIDIA H100 80GB HBM3".
 std::string gpu_name(Device device);
+int64_t gpu_memory_bytes(Device device);
 int multiprocessor_count(Device device);
 /// The GPU that is current on this thread.
 Device current_gpu();

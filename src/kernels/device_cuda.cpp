@@ -24,6 +24,12 @@ cudaEvent_t create_event(Event::Timing timing) {
   return event;
 }
 
+cudaDeviceProp properties_of(Device device) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, device.cuda_index), "asking what the GPU is");
+  return properties;
+}
+
 /// A thread that has chosen no GPU is said to be on the first, which the process may never have
 /// used.
 bool has_context(int index) {
@@ -49,10 +55,10 @@ int gpu_count() {
   return kCount;
 }
 
-std::string gpu_name(Device device) {
-  cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, device.cuda_index), "asking for the GPU's name");
-  return properties.name;
+std::string gpu_name(Device device) { return properties_of(device).name; }
+
+int64_t gpu_memory_bytes(Device device) {
+  return static_cast<int64_t>(properties_of(device).totalGlobalMem);
 }
 
 int multiprocessor_count(Device device) {

@@ -17,6 +17,7 @@ namespace {
 
 int gpu_count() { return 0; }
 std::string gpu_name(Device /*device*/) { refuse(); }
+int64_t gpu_memory_bytes(Device /*device*/) { refuse(); }
 int multiprocessor_count(Device /*device*/) { refuse(); }
 Device current_gpu() { refuse(); }
 bool is_gpu_addressable(const void* /*address*/) { return false; }
