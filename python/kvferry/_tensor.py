@@ -111,6 +111,8 @@ def _from_torch(tensor: Any) -> View:
     # torch's DLPack export refuses tensors that require grad or are not on the current GPU.
     if str(tensor.layout) != "torch.strided":
         raise ValueError(f"a tensor must be strided, not {tensor.layout}")
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError("a tensor must hold its values, not be a conjugated or negated view")
     _cuda_index(tensor.device)
     # The storage outlives an assignment to `tensor.data`.
     owner = (tensor, tensor.untyped_storage())

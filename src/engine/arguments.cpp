@@ -69,6 +69,11 @@ std::string in_group(const Settings& settings, size_t group) {
   return " in group " + core::quote(settings.node.hello.shard.groups[group].name);
 }
 
+void check_request_id(std::string_view request) {
+  KVFERRY_REQUIRE(!request.empty(), "the request id is empty");
+  core::check_name("the request id", request);
+}
+
 core::Duration checked_timeout(Seconds timeout) {
   KVFERRY_REQUIRE(timeout.count() > 0, "timeout is {:g} s; it must be more than 0",
                   timeout.count());

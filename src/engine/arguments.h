@@ -29,6 +29,7 @@ std::vector<std::optional<int32_t>> by_group(const Settings& settings, const Tok
 /// For messages: " in group NAME", if there are several.
 std::string in_group(const Settings& settings, size_t group);
 
+void check_request_id(std::string_view request);
 core::Duration checked_timeout(Seconds timeout);
 
 }  // namespace kvferry::engine

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "core/require.h"
+#include "engine/arguments.h"
 #include "engine/progress.h"
 #include "transport/fork_safe.h"
 #include "transport/log.h"
@@ -66,7 +67,7 @@ void Engine::serve(const Tap& tap, std::promise<void> started) {
 
 core::ClaimId Engine::next_claim(std::string_view request) {
   KVFERRY_REQUIRE(getpid() == process_, "a sender or receiver cannot be used in a forked child");
-  core::check_name("the request id", request);
+  check_request_id(request);
   roster_.check(request);
   return core::ClaimId{++claims_};
 }
@@ -76,12 +77,12 @@ void Engine::begin(const std::shared_ptr<Ticket>& ticket, std::vector<Command> c
 }
 
 void Engine::cancel(std::string_view request) {
-  core::check_name("the request id", request);
+  check_request_id(request);
   post(command::CancelRequest{std::string(request)});
 }
 
 void Engine::extend(std::string_view request, Seconds duration) {
-  core::check_name("the request id", request);
+  check_request_id(request);
   post(command::Extend{std::string(request), checked_duration("the extension", duration)});
 }
 

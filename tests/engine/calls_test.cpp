@@ -62,6 +62,7 @@ TEST_F(Calls, MisuseIsRefusedAtTheCallAndChangesNothing) {
   EXPECT_TRUE(refuses(receive("a", {4, 5}), "slot 5 is being written"));
   EXPECT_TRUE(refuses(receive("pending", {7}), "already pending"));
   EXPECT_TRUE(refuses(receive(std::string(1025, 'x'), {7}), "the limit is 1024"));
+  EXPECT_TRUE(refuses(receive("", {7}), "the request id is empty"));
   EXPECT_TRUE(refuses(receive("a", {7}, {.skip_tokens = 2}), "only 1 slots"));
   EXPECT_TRUE(refuses(receive("a", {7}, {.timeout = 0s}), "timeout"));
   EXPECT_TRUE(

@@ -188,6 +188,7 @@ def test_a_buffer_keeps_its_dtype(cluster):
         (["text"], PAGED, {}, "DLPack tensor, not str"),
         (None, PAGED, {}, "DLPack tensor, not NoneType"),
         (torch.zeros(4, 4, device="meta"), "slot dim", {}, "not 'meta'"),
+        (torch.zeros(4, 4, dtype=torch.complex64).conj(), "slot dim", {}, "conjugated"),
         (np.zeros((4, 4), object), "slot dim", {}, "unsupported dtype 'object'"),
         (np.zeros((4, 4), ">f4"), "slot dim", {}, "unsupported dtype '>f4'"),
         ({"k": [layer(4, 4)], "v": []}, "slot dim", {}, "different numbers of layers"),
