@@ -120,7 +120,11 @@ class NcclChannel final : public Channel {
       try {
         const kernels::DeviceScope scope(communicator->device);
         if (communicator->handle != nullptr) {
-          nccl.check(nccl.ncclCommAbort(communicator->handle), "aborting a communicator");
+          // Even if this fails, the chunks are only given back once no kernel can touch them.
+          const ncclResult_t result = nccl.ncclCommAbort(communicator->handle);
+          if (result != ncclSuccess) {
+            log::warn("NCCL could not abort a communicator: {}", nccl.ncclGetErrorString(result));
+          }
         }
         kernels::synchronize(communicator->stream.get());
         communicator.reset();
