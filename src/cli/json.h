@@ -8,8 +8,8 @@
 #include "cli/bench/results.h"
 #include "core/status.h"
 
-// Every JSON form that the program reads or writes. The library is slow to compile, so json.cpp
-// alone includes it.
+// Every JSON form that the program reads or writes. The library is slow to compile, so its header
+// stays out of this one.
 
 namespace kvferry::cli {
 

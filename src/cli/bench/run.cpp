@@ -104,6 +104,20 @@ double Run::bare_rate(const Scenario& scenario, int64_t tokens) {
   return outcome.bytes_per_s() / 1e9;
 }
 
+Measurement::Baseline Run::ceiling(const Shape& shape, int64_t tokens) {
+  const double seconds = Stopwatch(shape, tokens, machine.device).ceiling_seconds();
+  const double rate = static_cast<double>(shape.token_bytes() * tokens) / seconds / 1e9;
+  if (!on_gpu()) return {"memcpy", rate};
+  double& best = best_ceilings[shape.token_bytes() * tokens];
+  best = std::max(best, rate);
+  return {"cudaMemcpyAsync", best};
+}
+
+void Run::measure_idle_ceilings() {
+  if (!on_gpu() || settings.trace) return;
+  for (const Shape& shape : shapes()) ceiling(shape, tokens(shape));
+}
+
 Scenario with_page_size(Scenario scenario, int page_size) {
   scenario.prefill.page_size = scenario.decode.page_size = page_size;
   return scenario;
@@ -127,12 +141,6 @@ std::vector<double> joined(const std::vector<Outcome>& outcomes,
     all.insert(all.end(), (outcome.*list).begin(), (outcome.*list).end());
   }
   return all;
-}
-
-Measurement::Baseline measure_ceiling(const Shape& shape, int64_t tokens, Device device) {
-  const double seconds = Stopwatch(shape, tokens, device).ceiling_seconds();
-  return {device.is_cuda() ? "cudaMemcpyAsync" : "memcpy",
-          static_cast<double>(shape.token_bytes() * tokens) / seconds / 1e9};
 }
 
 }  // namespace kvferry::bench

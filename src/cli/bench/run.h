@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string_view>
 #include <vector>
 
@@ -62,9 +63,17 @@ struct Run {
   /// The median rate of a yardstick that moves one request at a time, in GB/s.
   double bare_rate(const Scenario& scenario, int64_t tokens);
 
+  /// The ceiling of a rate on this device: a plain copy of one request's bytes, in GB/s. On a GPU
+  /// it is the best so far, because copies are a tenth slower for a while after large pools are
+  /// freed.
+  Measurement::Baseline ceiling(const Shape& shape, int64_t tokens);
+  /// Call it before any pool has been made.
+  void measure_idle_ceilings();
+
   Settings settings;
   Machine machine;
   Fleet fleet = {};
+  std::map<int64_t, double> best_ceilings = {};  // by a request's bytes
 };
 
 Scenario with_page_size(Scenario scenario, int page_size);
@@ -76,8 +85,5 @@ Measurement rate_row(std::string name, const Scenario& scenario, int64_t tokens,
 /// One list of every outcome, end to end.
 std::vector<double> joined(const std::vector<Outcome>& outcomes,
                            std::vector<double> Outcome::*list);
-
-/// The ceiling of a rate on this device: a plain copy of one request's bytes, in GB/s.
-Measurement::Baseline measure_ceiling(const Shape& shape, int64_t tokens, Device device);
 
 }  // namespace kvferry::bench

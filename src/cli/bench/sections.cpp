@@ -42,6 +42,7 @@ void run_bench(const bench::Settings& settings) {
   std::FILE* const table = settings.json ? stderr : stdout;
   bench::Results results(run.machine, table);
   save(results, settings.output);
+  run.measure_idle_ceilings();
   for (const bench::Section& section : chosen_sections(settings)) {
     results.begin_section(section.name, section.title);
     results.attempt([&] { section.measure(run, results); });

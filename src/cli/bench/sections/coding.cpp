@@ -21,6 +21,10 @@ void compare_compression(Run& run, Results& results, Path path) {
 
   scenario.tuning.compression = "off";
   const Measurement off = run.rate("off", scenario, tokens);
+  if (run.on_gpu() && path == kMapped) {  // which has no place for coding
+    scenario.tuning.compression = "auto";
+    return results.add(run.rate("auto", scenario, tokens).beside(off, at_least(0.95)));
+  }
   scenario.tuning.compression = "on";
   const Outcome coded = run.sustain(scenario, tokens);
   const Measurement on = rate_row("on", scenario, tokens, coded);

@@ -84,7 +84,7 @@ void measure_copies(Run& run, Results& results) {
                       .tokens = tokens,
                       .path = device.is_cuda() ? "kernel" : "one thread",
                       .unit = "GB/s",
-                      .baseline = measure_ceiling(shape, tokens, device)};
+                      .baseline = run.ceiling(shape, tokens)};
       if (device.is_cuda() && run.settings.tuning.max_sms == 0) row.target = at_least(0.85);
       row.name = "gather";
       row.value = gigabytes / seconds.gather;

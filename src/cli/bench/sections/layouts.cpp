@@ -57,6 +57,8 @@ void measure_expandable(Run& run, Results& results) {
   if (!run.on_gpu()) return results.skip("it needs a GPU");
   const int64_t tokens = run.tokens(kLlama8b);
   Scenario scenario = run.scenario(kLlama8b, tokens, kRequestsPerPool, run.chosen_path(kUcx));
+  // The default depends on the transport, and the pools alone are to differ.
+  if (scenario.tuning.staging_bytes == 0) scenario.tuning.staging_bytes = 513 << 20;
   const Measurement plain = run.rate("cudaMalloc", scenario, tokens);
   // Left to itself, the engine must find that it cannot map these pools.
   scenario.tuning.transport = run.chosen_path().transport;

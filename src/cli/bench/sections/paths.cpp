@@ -68,15 +68,14 @@ std::optional<Measurement::Target> mapped_target(const Run& run, const Measureme
 
 void measure_mapped(Run& run, Results& results) {
   for_each_rate(run, kMapped, [&](const Scenario& scenario, const Measurement& row) {
-    results.add(row.beside(measure_ceiling(scenario.shape, row.tokens, scenario.device),
-                           mapped_target(run, row)));
+    results.add(row.beside(run.ceiling(scenario.shape, row.tokens), mapped_target(run, row)));
   });
 }
 
 void measure_ucx(Run& run, Results& results) {
   std::vector<std::pair<Scenario, Measurement>> llamas;
   for_each_rate(run, kUcx, [&](const Scenario& scenario, const Measurement& row) {
-    results.add(row.beside(measure_ceiling(scenario.shape, row.tokens, scenario.device),
+    results.add(row.beside(run.ceiling(scenario.shape, row.tokens),
                            only_if(run.on_gpu() && row.shape == kLlama8b.name, at_least(0.22))));
     if (row.shape.starts_with("llama")) llamas.emplace_back(scenario, row);
   });

@@ -56,7 +56,7 @@ void replay_trace(Run& run, Results& results) {
       scenario.pool_slots * shape.token_bytes(),
       fmt::format("the longest request has {} tokens, so choose a smaller --shape", longest));
   const int64_t mean = total / std::ssize(lengths);
-  const Measurement::Baseline ceiling = measure_ceiling(shape, mean, scenario.device);
+  const Measurement::Baseline ceiling = run.ceiling(shape, mean);
 
   run.fleet.deploy(scenario);
   run.fleet.run({.tokens = {mean}});
