@@ -2,6 +2,9 @@
 // prefill ranks, and the last four decode ranks. MPI only starts them and keeps them in step.
 
 #include <mpi.h>
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+#endif
 
 #include <array>
 #include <cstdlib>
@@ -108,12 +111,28 @@ class FailurePrinter final : public testing::EmptyTestEventListener {
   }
 };
 
+// Open MPI leaks as it starts and as it stops. LeakSanitizer is to see what lies between.
+
+void start_mpi(int& argc, char**& argv) {
+#ifdef __SANITIZE_ADDRESS__
+  const __lsan::ScopedDisabler unchecked;
+#endif
+  int threads = 0;
+  MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &threads);
+}
+
+void stop_mpi() {
+#ifdef __SANITIZE_ADDRESS__
+  __lsan_do_leak_check();  // in place of the one at exit
+#endif
+  MPI_Finalize();
+}
+
 }  // namespace
 }  // namespace kvferry::test
 
 int main(int argc, char** argv) {
-  int threads = 0;
-  MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &threads);
+  kvferry::test::start_mpi(argc, argv);
   testing::InitGoogleTest(&argc, argv);
   int size = 0;
   MPI_Comm_size(MPI_COMM_WORLD, &size);
@@ -127,6 +146,6 @@ int main(int argc, char** argv) {
     listeners.Append(new kvferry::test::FailurePrinter);
   }
   const int status = RUN_ALL_TESTS();
-  MPI_Finalize();
+  kvferry::test::stop_mpi();
   return status;
 }
