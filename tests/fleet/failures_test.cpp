@@ -106,8 +106,10 @@ TEST_P(OnEveryPath, ReceiverCancelsWithoutItsFrozenSenderAndKeepsTheReusedPages)
   Member& decode = cluster.add(Duty::kDecode);
   Member& other_prefill = cluster.add(Duty::kPrefill);
 
-  // After one turn the chunks have been granted; after three they are on their way.
-  for (const int turns : {1, 3}) {
+  // After one turn the chunks have been granted; after three they are on their way. A receiver that
+  // reads the sender's pool has them after one, and is done after three.
+  const bool direct = GetParam().device.is_cuda() && GetParam().transport == "mapped";
+  for (const int turns : direct ? std::vector{1} : std::vector{1, 3}) {
     const uint64_t request = cluster.start_held(prefill, decode);
     Member* running = &prefill;
     Member* frozen = &decode;
