@@ -244,10 +244,12 @@ bool ReceiverMachine::grant_next(NodeId id, std::deque<ClaimId>& turn) {
 
   const ChunkKey key{id, ChunkId{++chunks_granted_}};
   Chunk chunk{flow->id, *slot, ungranted.front().cut(peer.plan, peer.chunk_bytes[lane])};
-  // Transfers take turns by the chunk, but one that has a peer's share of staging or less to go
-  // keeps its turn. Otherwise those that began together would end together, and the path would
-  // stand idle while the next ones are paired.
+  // Transfers take turns by the chunk. If they are few, one that has a peer's share of staging or
+  // less to go keeps its turn: otherwise those that began together would end together, and the path
+  // would stand idle while the next ones are paired.
+  constexpr size_t kFewTransfers = 4;
   const bool finishing =
+      turn.size() <= kFewTransfers &&
       source.ungranted_bytes <= staging().most_per_peer(lane) * peer.chunk_bytes[lane];
   const int64_t payload_bytes = chunk.region.payload_bytes(peer.plan);
   source.ungranted_bytes -= payload_bytes;

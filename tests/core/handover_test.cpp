@@ -84,6 +84,22 @@ TEST_F(Handover, AShortTransferWaitsForAFewChunksOfALongOne) {
   EXPECT_EQ(receiver.state("long"), "done");
 }
 
+TEST_F(Handover, AShortTransferWaitsForOneChunkOfEachOfMany) {
+  constexpr int kMany = 16;
+  cluster.hold = [](const Step& step) { return step.kind == Step::Kind::kWire; };
+  for (int index = 0; index < kMany; ++index) {
+    sender.send(std::to_string(index), 48);
+    receiver.receive(std::to_string(index), 48);
+  }
+  sender.send("short", 1);
+  receiver.receive("short", 1);
+  size_t chunks = 0;
+  while (receiver.state("short") == "pending") cluster.run(Step(cluster.held.at(chunks++)));
+  EXPECT_LE(chunks, kMany + 5);
+  cluster.held.erase(cluster.held.begin(), cluster.held.begin() + static_cast<int>(chunks));
+  cluster.release();
+}
+
 TEST_F(Handover, TransfersThatBeginTogetherEndApart) {
   cluster.hold = [](const Step& step) { return step.kind == Step::Kind::kWire; };
   for (const char* const request : {"first", "second"}) {
