@@ -96,7 +96,7 @@ def test_a_section_gives_its_cases(bench, section, cases):
 
 def test_real_kv_shrinks_on_every_path_and_random_data_does_not(bench, real_kv):
     def ratios(*arguments):
-        rows = bench("compression", *arguments)
+        rows = bench("compression", "--device", "host", *arguments)
         return [row["value"] for row in rows if row["case"] == "payload per wire byte"]
 
     real = ratios("--data", real_kv)

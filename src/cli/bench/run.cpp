@@ -16,6 +16,10 @@ Outcome median_by_rate(std::vector<Outcome> outcomes) {
   return outcomes.at((outcomes.size() - 1) / 2);
 }
 
+int64_t pool_bytes(const Shape& shape, int64_t tokens, int requests) {
+  return requests * whole_pages(tokens, shape.page_size) * shape.token_bytes();
+}
+
 }  // namespace
 
 std::vector<Shape> Run::shapes() const {
@@ -36,14 +40,18 @@ std::vector<Path> Run::chosen_paths(std::vector<Path> usual) const {
   return usual;
 }
 
-int64_t Run::tokens(const Shape& shape, int requests) const {
-  const auto pool_bytes = [&](int64_t count) {
-    return requests * whole_pages(count, shape.page_size) * shape.token_bytes();
-  };
+int64_t Run::usual_tokens(const Shape& shape, int requests) const {
   int64_t count = kStandardTokens;
-  while (count > shape.page_size && pool_bytes(count) > machine.pool_budget_bytes()) count /= 2;
-  count = settings.tokens.value_or(count);
-  machine.require_room_for_pools(pool_bytes(count), "lower --tokens, or choose a smaller --shape");
+  while (count > shape.page_size &&
+         pool_bytes(shape, count, requests) > machine.pool_budget_bytes())
+    count /= 2;
+  return settings.tokens.value_or(count);
+}
+
+int64_t Run::tokens(const Shape& shape, int requests) const {
+  const int64_t count = usual_tokens(shape, requests);
+  machine.require_room_for_pools(pool_bytes(shape, count, requests),
+                                 "lower --tokens, or choose a smaller --shape");
   return count;
 }
 
@@ -115,7 +123,11 @@ Measurement::Baseline Run::ceiling(const Shape& shape, int64_t tokens) {
 
 void Run::measure_idle_ceilings() {
   if (!on_gpu() || settings.trace) return;
-  for (const Shape& shape : shapes()) ceiling(shape, tokens(shape));
+  for (const Shape& shape : shapes()) {
+    // A count that does not fit is for the section that uses it to refuse.
+    const int64_t count = usual_tokens(shape, kRequestsPerPool);
+    if (count * shape.token_bytes() <= machine.pool_budget_bytes()) ceiling(shape, count);
+  }
 }
 
 Scenario with_page_size(Scenario scenario, int page_size) {

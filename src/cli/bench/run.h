@@ -39,7 +39,9 @@ struct Run {
   std::vector<Path> chosen_paths(std::vector<Path> usual) const;
 
   /// The user's token count, or else the standard one, halved until `requests` of them fit the
-  /// budget for a pool. Throws if they do not fit the machine.
+  /// budget for a pool.
+  int64_t usual_tokens(const Shape& shape, int requests) const;
+  /// The same, but throws if they do not fit the machine.
   int64_t tokens(const Shape& shape, int requests = kRequestsPerPool) const;
 
   /// Two single ranks with random data on shuffled NHD pages of the shape's usual size, in pools
