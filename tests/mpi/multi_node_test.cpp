@@ -131,6 +131,10 @@ void stop_mpi() {
 }  // namespace
 }  // namespace kvferry::test
 
+#ifdef __SANITIZE_ADDRESS__
+extern "C" const char* __lsan_default_suppressions() { return "leak:libpmix.so"; }
+#endif
+
 int main(int argc, char** argv) {
   kvferry::test::start_mpi(argc, argv);
   testing::InitGoogleTest(&argc, argv);

@@ -65,12 +65,20 @@ struct End {
     if (receiver) return start(id, slots);
     Outgoing outgoing = sender->open(id, {.timeout = kPatience, .payload_later = true});
     outgoing.push(slots.at("kv"));
-    return outgoing;
+    return endless.emplace_back(outgoing);
+  }
+
+  /// On the sending side, waits until the receiver has taken up every endless request.
+  void await_binding() const {
+    for (const Outgoing& outgoing : endless) {
+      EXPECT_TRUE(eventually([&] { return outgoing.skip_tokens().has_value(); }));
+    }
   }
 
   TestPool pool;
   std::optional<Sender> sender;
   std::optional<Receiver> receiver;
+  std::vector<Outgoing> endless;
 };
 
 class Conformance : public testing::TestWithParam<Way> {
@@ -100,9 +108,9 @@ class Conformance : public testing::TestWithParam<Way> {
     const SlotLists slots = end.pool.allocate(4000);
     partner->meet();
     const Transfer transfer = end.start_endless("cut short", slots);
+    end.await_binding();
     partner->meet();
     if (!leads) return partner->meet();
-    std::this_thread::sleep_for(2ms);
     partner->kill();
     EXPECT_TRUE(ends_with(transfer, ErrorCode::kPeerLost));
     end.settle(transfer, slots);
@@ -215,9 +223,9 @@ TEST_P(Conformance, FrozenSenderDelaysNoCancelAndIsWelcomeBack) {
   const SlotLists second = end.pool.allocate(2000);
   const Transfer cancelled = end.start_endless("cancelled", first);
   const Transfer lost = end.start_endless("lost", second);
+  end.await_binding();
   partner->meet();
   if (leads) {
-    std::this_thread::sleep_for(2ms);
     partner->freeze();
     cancelled.cancel(true);
     EXPECT_EQ(cancelled.state(), State::kCancelled);
