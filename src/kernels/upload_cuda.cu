@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kBudgetedThreads)
   await_earlier_kernels();
   for (uint32_t unit = blockIdx.x * blockDim.x + threadIdx.x; unit < upload.units;
        unit += gridDim.x * blockDim.x) {
-    upload.on_gpu[unit] = __ldcg(upload.pinned + unit);
+    upload.on_gpu[unit] = __ldcv(upload.pinned + unit);  // the host has rewritten it
   }
 }
 

@@ -85,8 +85,9 @@ void append_paged_kv_cache(const CurrentStream& current_stream, const Tensor& ap
   auto [keys, values] = keys_and_values(paged_kv_cache);
   keys.name = "K of paged_kv_cache";
   values.name = "V of paged_kv_cache";
-  append(current_stream, append_key, append_value, token_major(keys, append_key),
-         token_major(values, append_value),
+  keys = token_major(keys, append_key);
+  values = token_major(values, append_value);
+  append(current_stream, append_key, append_value, keys, values,
          {batch_indices, positions, kv_indices, kv_indptr, kv_last_page_len});
 }
 
