@@ -113,8 +113,10 @@ class UcxChannel final : public Channel {
   Pace poll() override {
     if (!worker_ || (watch_->armed() && !touched_)) return Pace::kIdle;
     // A fetch can only begin inside UCX's progress.
-    if (gate_ && !sends_ && !pass_ && !(pass_ = gate_->try_to_fetch()))
-      return keep_polling(Pace::kWaiting);
+    if (gate_ && !sends_ && !pass_) {
+      pass_ = gate_->try_to_fetch();
+      if (!pass_) return keep_polling(Pace::kWaiting);
+    }
     touched_ = false;
     const bool progressed = ucx_.ucp_worker_progress(worker_.get()) > 0;
     const size_t running = operations_.size();
@@ -237,8 +239,11 @@ class UcxChannel final : public Channel {
     if (!close_deadline_) {
       // A copy over cuda_ipc needs nothing of the peer, so it ends; and until then it writes its
       // slot.
-      if (gate_ && (is_fetching_on_gpu() || !(pass_ = gate_->try_to_close())))
-        return keep_polling(Pace::kWaiting);
+      if (gate_) {
+        if (is_fetching_on_gpu()) return keep_polling(Pace::kWaiting);
+        pass_ = gate_->try_to_close();
+        if (!pass_) return keep_polling(Pace::kWaiting);
+      }
       close_endpoint();
     }
     const bool quiet = operations_.empty() && status_of(closing_) != UCS_INPROGRESS;
