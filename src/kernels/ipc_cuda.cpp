@@ -1,9 +1,17 @@
 #include <bit>
+#include <mutex>
 
 #include "kernels/driver.h"
 #include "kernels/ipc.h"
 
 namespace kvferry::kernels {
+namespace {
+
+/// CUDA counts the opens of a handle, but of two threads that open it at once, one can be told that
+/// it is already mapped.
+std::mutex import_mutex;
+
+}  // namespace
 
 Allocation allocation_of(const void* address) {
   static const auto kAddressRange =
@@ -24,9 +32,12 @@ IpcHandle export_allocation(const Allocation& allocation) {
 
 Buffer import_allocation(const IpcHandle& handle) {
   void* base = nullptr;
-  check(cudaIpcOpenMemHandle(&base, std::bit_cast<cudaIpcMemHandle_t>(handle),
-                             cudaIpcMemLazyEnablePeerAccess),
-        "mapping another process's GPU memory");
+  {
+    const std::lock_guard lock(import_mutex);
+    check(cudaIpcOpenMemHandle(&base, std::bit_cast<cudaIpcMemHandle_t>(handle),
+                               cudaIpcMemLazyEnablePeerAccess),
+          "mapping another process's GPU memory");
+  }
   const std::shared_ptr<std::byte> mapping(static_cast<std::byte*>(base), [](std::byte* start) {
     release(cudaIpcCloseMemHandle, start);
   });
