@@ -16,7 +16,7 @@ using core::Lane;
 
 /// The most that the codec is trusted with: on a core that it may share with the network stack, and
 /// within the default share of a GPU.
-constexpr double kHostCodecBytesPerS = 2e9;
+constexpr double kHostCodecBytesPerS = 4e9;
 constexpr double kGpuCodecBytesPerS = 40e9;
 
 /// The least that keeps the path full; 0 is the whole GPU. One multiprocessor copies 50 GB/s.
