@@ -132,7 +132,9 @@ void stop_mpi() {
 }  // namespace kvferry::test
 
 #ifdef __SANITIZE_ADDRESS__
-extern "C" const char* __lsan_default_suppressions() { return "leak:libpmix.so"; }
+extern "C" [[gnu::visibility("default")]] const char* __lsan_default_suppressions() {
+  return "leak:libpmix.so";
+}
 #endif
 
 int main(int argc, char** argv) {
