@@ -14,3 +14,7 @@ kvferry_layer(core
 target_include_directories(kvferry_core SYSTEM PRIVATE ${generated})
 # At -O2, GCC leaves the loops over a request's slots scalar.
 target_compile_options(kvferry_core PRIVATE -ftree-vectorize)
+# Without it, the ledger's prefetches for writing become reads, and each line crosses cores twice.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_compile_options(kvferry_core PRIVATE -mprfchw)
+endif()

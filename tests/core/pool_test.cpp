@@ -4,6 +4,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <atomic>
 #include <thread>
 
@@ -47,7 +48,7 @@ TEST(Ledger, ManyMayReadASlotOrOneWriteIt) {
 }
 
 TEST(Ledger, AgreesWithACountForEachSlot) {
-  constexpr int kSlots = 23;
+  constexpr int kSlots = 43;
   constexpr int kWritten = -1;
   core::Ledger ledger(kSlots);
   std::vector<int> users(kSlots);
@@ -57,17 +58,21 @@ TEST(Ledger, AgreesWithACountForEachSlot) {
     if (!held.empty() && random.percent(55)) {
       const auto one = held.begin() + random.between(0, static_cast<int>(held.size()) - 1);
       ledger.release(*one);
-      for (const int32_t slot : *one) users[slot] = std::max(users[slot] - 1, 0);
+      for (const int32_t slot : *one) {
+        if (slot >= 0) users[slot] = std::max(users[slot] - 1, 0);
+      }
       held.erase(one);
     } else {
       const bool writes = random.percent(30);
-      std::vector<int32_t> slots(random.between(1, 6));
+      std::vector<int32_t> slots(random.between(1, 14));
       const bool consecutive = random.percent(70);
       int next = random.between(0, kSlots - 1);
       std::vector<int> after = users;
       bool allowed = true;
       for (int32_t& slot : slots) {
         slot = consecutive ? next++ % kSlots : random.between(0, kSlots - 1);
+        if (random.percent(5)) slot = -1;
+        if (slot < 0) continue;
         allowed &= writes ? after[slot] == 0 : after[slot] != kWritten;
         after[slot] = writes ? kWritten : after[slot] + 1;
       }
@@ -79,6 +84,12 @@ TEST(Ledger, AgreesWithACountForEachSlot) {
     }
     ASSERT_EQ(ledger.claimed(), kSlots - std::ranges::count(users, 0));
   }
+}
+
+TEST(Ledger, NegativeSlotsAreNoPage) {
+  core::Ledger ledger(8);
+  ledger.claim(numbers(-8, 2), Access::kWrite);
+  EXPECT_EQ(ledger.claimed(), 2);
 }
 
 TEST(Ledger, ThreadsNeverWriteASlotTogether) {
