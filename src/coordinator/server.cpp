@@ -21,6 +21,8 @@ using core::LinkId;
 
 /// A client that has not said who it is by then is dropped.
 constexpr std::chrono::seconds kGreetingTime{5};
+/// While claims come closer together than this, the server does not sleep between them.
+constexpr std::chrono::microseconds kSpinTime{300};
 
 core::Time now() { return core::Time::clock::now(); }
 
@@ -39,7 +41,7 @@ class Server::Service {
 
   void run() {
     while (!stopping_) {
-      loop_.wait_until(next_timer());
+      if (!loop_.spin_until(awake_until_)) loop_.wait_until(next_timer());
       // A pairing need not wait for the list of pages that follows its claim.
       deliver();
       loop_.flush();
@@ -61,12 +63,7 @@ class Server::Service {
   void accept(transport::Link accepted) {
     const LinkId id{++links_accepted_};
     transport::Link& link = links_.emplace(id, std::move(accepted)).first->second;
-    link.start({[this, id](const core::Message& message) {
-                  machine_.set_time(now());
-                  machine_.on_message(id, message);
-                  const auto* const outcome = std::get_if<core::Outcome>(&message);
-                  if (metrics_ && outcome != nullptr) metrics_->count(outcome->failure);
-                },
+    link.start({[this, id](const core::Message& message) { on_message(id, message); },
                 [this, id](const core::Failure& failure) { on_down(id, failure); }});
     if (links_.size() > core::kMaxConnections) {
       link.send(core::Refusal{
@@ -76,6 +73,18 @@ class Server::Service {
     } else {
       greetings_.emplace_back(now() + kGreetingTime, id);
     }
+  }
+
+  void on_message(LinkId id, const core::Message& message) {
+    const core::Time time = now();
+    machine_.set_time(time);
+    machine_.on_message(id, message);
+    if (may_spin_ && std::holds_alternative<core::Claim>(message)) {
+      if (time < last_claim_ + kSpinTime) awake_until_ = time + kSpinTime;
+      last_claim_ = time;
+    }
+    const auto* const outcome = std::get_if<core::Outcome>(&message);
+    if (metrics_ && outcome != nullptr) metrics_->count(outcome->failure);
   }
 
   void on_down(LinkId id, const core::Failure& failure) {
@@ -123,6 +132,9 @@ class Server::Service {
   uint64_t links_accepted_ = 0;
   transport::Listener listener_;
   std::optional<Metrics> metrics_;
+  const bool may_spin_ = transport::has_cores_to_spin();
+  core::Time last_claim_;
+  core::Time awake_until_;
   std::atomic<bool> stopping_ = false;
 };
 

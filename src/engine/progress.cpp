@@ -1,7 +1,5 @@
 #include "engine/progress.h"
 
-#include <sched.h>
-
 #include <algorithm>
 
 #include "core/receiver_machine.h"
@@ -23,12 +21,8 @@ constexpr core::Duration kPartingTime = 3s;
 
 core::Time now() { return core::Time::clock::now(); }
 
-/// An answer from a peer or a GPU often comes sooner than a sleeping thread could be woken for it.
-/// With few cores, though, spinning takes one from whoever is to answer.
 core::Duration choose_spin_time(Device device) {
-  cpu_set_t cores{};
-  const bool roomy = sched_getaffinity(0, sizeof cores, &cores) != 0 || CPU_COUNT(&cores) > 4;
-  return !roomy ? 0us : device.is_cuda() ? 300us : 50us;
+  return !transport::has_cores_to_spin() ? 0us : device.is_cuda() ? 300us : 50us;
 }
 
 std::optional<transport::Listener> listen(transport::EventLoop& loop, const Settings& settings,

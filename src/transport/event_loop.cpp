@@ -5,6 +5,7 @@
 #include <asio/posix/stream_descriptor.hpp>
 #include <asio/post.hpp>
 #include <asio/steady_timer.hpp>
+#include <sched.h>
 
 #include <atomic>
 #include <utility>
@@ -62,6 +63,14 @@ bool EventLoop::wait_until(core::Time time) {
   return reactor_->alarms == alarms;
 }
 
+bool EventLoop::spin_until(core::Time time) {
+  flush();
+  while (core::Time::clock::now() < time) {
+    if (poll()) return true;
+  }
+  return false;
+}
+
 void EventLoop::wake() {
   if (reactor_->woken.exchange(true)) return;
   asio::post(reactor_->context, [this] { reactor_->woken = false; });
@@ -75,6 +84,11 @@ void EventLoop::linger() {
   const core::Time deadline = core::Time::clock::now() + kLingerTime;
   flush();
   while (lingering_.use_count() > 1 && core::Time::clock::now() < deadline) wait_until(deadline);
+}
+
+bool has_cores_to_spin() {
+  cpu_set_t cores{};
+  return sched_getaffinity(0, sizeof cores, &cores) != 0 || CPU_COUNT(&cores) > 4;
 }
 
 struct Watch::State {

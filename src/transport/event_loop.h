@@ -29,6 +29,8 @@ class EventLoop {
   /// Sleeps until a callback has run, `wake` is called, or the time comes. Says whether it was
   /// not the time.
   bool wait_until(core::Time time);
+  /// Polls until a callback has run or the time comes, and says whether it was not the time.
+  bool spin_until(core::Time time);
   /// From any thread.
   void wake();
 
@@ -50,6 +52,10 @@ class EventLoop {
   std::unique_ptr<Reactor> reactor_;
   std::vector<std::function<void()>> unflushed_;
 };
+
+/// An answer often comes sooner than a sleeping thread could be woken for it. With few cores,
+/// though, spinning takes one from whoever is to answer. This is about the calling thread's cores.
+bool has_cores_to_spin();
 
 /// Makes a loop wake when a descriptor that belongs to someone else becomes readable.
 class Watch {
