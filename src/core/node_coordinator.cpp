@@ -106,19 +106,7 @@ void Node::report_pages(const Flow& flow, int32_t group, std::span<const int32_t
 }
 
 std::vector<int32_t> Node::pages_of(int32_t group, std::span<const int32_t> slots) const {
-  const auto page_size = static_cast<uint32_t>(config_.page_sizes[group]);
-  if (page_size == 1 && all_present(slots)) return {slots.begin(), slots.end()};
-  std::vector<int32_t> pages;
-  pages.reserve(slots.size() / page_size + 1);
-  uint32_t page_start = 0;
-  for (const int32_t slot : slots) {
-    if (slot < 0 || (!pages.empty() && static_cast<uint32_t>(slot) - page_start < page_size))
-      continue;
-    const uint32_t page = static_cast<uint32_t>(slot) / page_size;
-    page_start = page * page_size;
-    pages.push_back(static_cast<int32_t>(page));
-  }
-  return pages;
+  return pages_under(slots, static_cast<uint32_t>(config_.page_sizes[group]));
 }
 
 }  // namespace kvferry::core

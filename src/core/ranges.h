@@ -20,6 +20,10 @@ struct Range {
 /// Whether no slot is negative.
 bool all_present(std::span<const int32_t> slots);
 
+/// The pages of the slots that are not negative, in order. A page that the slots leave and come
+/// back to is named again, as a page of one slot may be if its slot is repeated.
+std::vector<int32_t> pages_under(std::span<const int32_t> slots, uint32_t page_size);
+
 /// A set of tokens or pieces, kept as ascending ranges that neither touch nor are empty.
 class RangeSet {
  public:

@@ -54,6 +54,7 @@ void SenderMachine::push(ClaimId claim, const Push& push) {
   std::copy(push.slots.begin(), push.slots.end(), slots.begin() + tokens.begin);
 
   const RangeSet present = RangeSet::of_present(push.slots, tokens.begin);
+  group.readable.resize(std::max<size_t>(group.readable.size(), push.layers.bounds().end));
   for (const Range layers : push.layers) {
     for (int32_t layer = layers.begin; layer < layers.end; ++layer) {
       for (const Range range : present) group.readable[layer].add(range);
@@ -217,12 +218,11 @@ bool SenderMachine::can_serve(const Flow& flow, const Peer& peer, const Grant& g
   const int32_t group = pieces.front().group;
   if (pieces.back().group != group) return false;
 
-  const std::map<int32_t, RangeSet>& readable = outflows_.at(flow.id).groups[group].readable;
+  const std::vector<RangeSet>& readable = outflows_.at(flow.id).groups[group].readable;
   return std::all_of(pieces.begin(), pieces.end(), [&](const Piece& piece) {
-    const auto layer = readable.find(piece.layer);
-    return layer != readable.end() &&
+    return piece.layer < std::ssize(readable) &&
            std::all_of(region.tokens.begin(), region.tokens.end(),
-                       [&](Range tokens) { return layer->second.contains(tokens); });
+                       [&](Range tokens) { return readable[piece.layer].contains(tokens); });
   });
 }
 

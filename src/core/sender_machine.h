@@ -50,7 +50,7 @@ class SenderMachine final : public Node {
   struct Group {
     std::optional<int32_t> num_tokens;
     std::optional<int32_t> skip_tokens;
-    std::map<int32_t, RangeSet> readable;  // by layer
+    std::vector<RangeSet> readable;  // by layer
   };
 
   struct Outflow {

@@ -108,7 +108,7 @@ class Decoder {
   }
   PageList get(const wire::PageList* m) {
     PageList list{get(m->group()), get(m->pages())};
-    for (const int32_t page : list.pages) within("a page", page, 0, kMaxSlots);
+    KVFERRY_REQUIRE(all_present(list.pages), "a page is {}", std::ranges::min(list.pages));
     return list;
   }
   PartShape get(const wire::Part* m) {

@@ -16,18 +16,39 @@ struct Located {
   Plane plane;
 };
 
-const Part& part_of(const CacheLayout& layout, const CopyJob& job, const Piece& piece) {
-  return *std::ranges::find(layout.parts, job.shape->parts[piece.part].name, &Part::name);
-}
+/// Finds a job's pieces in one pool. There may be hundreds, each nearly always in the layer after
+/// its part's last, so it remembers where it was.
+class Locator {
+ public:
+  Locator(const CacheLayout& layout, const core::GroupShape& shape)
+      : layout_(layout), shape_(shape), cursors_(shape.parts.size()) {}
 
-Located locate(const CacheLayout& layout, const CopyJob& job, const Piece& piece) {
-  const Part& part = part_of(layout, job, piece);
-  Plane plane = part.planes.at(piece.layer);
-  const int32_t first = core::heads_of(layout.tp_rank, layout.tp_size, part.total_heads).begin;
-  plane.base =
-      static_cast<std::byte*>(plane.base) + (piece.heads.begin - first) * plane.head_stride;
-  return {part, plane};
-}
+  Located locate(const Piece& piece) {
+    auto& [part, first_head, next] = cursors_[piece.part];
+    if (part == nullptr) {
+      part = &*std::ranges::find(layout_.parts, shape_.parts[piece.part].name, &Part::name);
+      first_head = core::heads_of(layout_.tp_rank, layout_.tp_size, part->total_heads).begin;
+      next = part->planes.begin();
+    }
+    const bool follows = next != part->planes.end() && next->first == piece.layer;
+    Plane plane = follows ? next->second : part->planes.at(piece.layer);
+    next = follows ? std::next(next) : part->planes.upper_bound(piece.layer);
+    plane.base =
+        static_cast<std::byte*>(plane.base) + (piece.heads.begin - first_head) * plane.head_stride;
+    return {*part, plane};
+  }
+
+ private:
+  struct Cursor {
+    const Part* part = nullptr;
+    int32_t first_head = 0;
+    std::map<int, Plane>::const_iterator next;
+  };
+
+  const CacheLayout& layout_;
+  const core::GroupShape& shape_;
+  std::vector<Cursor> cursors_;
+};
 
 bool gathers(const CopyJob& job) { return job.role == core::Role::kSender; }
 
@@ -38,16 +59,19 @@ void as_row_copy(const CopyJob& job, Run run) {
   std::vector<kernels::PlanePair> pairs;
   pairs.reserve(job.copy.pieces.size());
   std::byte* staged = job.chunk.bytes.data();
+  Locator own_pool(*job.own, *job.shape);
+  std::optional<Locator> their_pool;
+  if (job.theirs != nullptr) their_pool.emplace(*job.theirs, *job.shape);
   for (const Piece& piece : job.copy.pieces) {
-    const Located own = locate(*job.own, job, piece);
+    const Located own = own_pool.locate(piece);
     kernels::PlanePair pair{
         .source = {staged, piece.row_bytes, piece.row_bytes, own.part.head_bytes},
         .destination = own.plane,
         .destination_page_size = own.part.page_size,
         .head_bytes = own.part.head_bytes,
         .heads = piece.heads.size()};
-    if (job.theirs != nullptr) {
-      const Located theirs = locate(*job.theirs, job, piece);
+    if (their_pool) {
+      const Located theirs = their_pool->locate(piece);
       pair.source = theirs.plane;
       pair.source_page_size = theirs.part.page_size;
     } else {
@@ -78,8 +102,9 @@ template <typename Run>
 void as_packed_chunk(const CopyJob& job, Run run) {
   std::vector<kernels::ChunkPiece> pieces;
   pieces.reserve(job.copy.pieces.size());
+  Locator pool(*job.own, *job.shape);
   for (const Piece& piece : job.copy.pieces) {
-    const Located own = locate(*job.own, job, piece);
+    const Located own = pool.locate(piece);
     pieces.push_back({.plane = own.plane,
                       .page_size = own.part.page_size,
                       .head_bytes = own.part.head_bytes,

@@ -8,8 +8,9 @@
 #include <asio/write.hpp>
 #include <fcntl.h>
 
-#include <array>
+#include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "core/require.h"
 #include "transport/framing.h"
@@ -22,6 +23,9 @@ using asio::ip::tcp;
 
 /// More than this waiting for a peer that keeps its lease but does not read ends the link.
 constexpr size_t kMaxUnsentBytes = size_t{256} << 20;
+/// A link's buffer grows between these as reads fill it, so that a list of slots takes one read.
+constexpr size_t kLeastReadBytes = size_t{4} << 10;
+constexpr size_t kMostReadBytes = size_t{64} << 10;
 /// How long a closed link waits for the other end to have read its last messages.
 constexpr std::chrono::seconds kCloseTime{1};
 
@@ -118,6 +122,8 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
                             [self = shared_from_this()](std::error_code error, size_t bytes) {
                               if (error) return self->lose(error);
                               if (!self->closed_) self->deliver(bytes);
+                              if (bytes == self->reading_.size())
+                                self->reading_.resize(std::min(2 * bytes, kMostReadBytes));
                               self->read();
                             });
   }
@@ -161,7 +167,7 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
   Framing framing_;
   Callbacks callbacks_;
   std::shared_ptr<void> lingering_;
-  std::array<uint8_t, 16384> reading_{};
+  std::vector<uint8_t> reading_ = std::vector<uint8_t>(kLeastReadBytes);
   std::vector<uint8_t> writing_;
   bool connected_ = false;
   bool flush_due_ = false;

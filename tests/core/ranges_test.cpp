@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <bit>
 
 #include "core/text.h"
@@ -24,6 +25,33 @@ uint64_t bits_of(const core::RangeSet& set) {
   }
   EXPECT_EQ(set.count(), std::popcount(bits));
   return bits;
+}
+
+TEST(PagesUnder, NamesAPageOnceForEachStretchOfSlots) {
+  Random random(1);
+  for (int round = 0; round < 2000; ++round) {
+    const int page_size = random.pick({1, 3, 16, 64});
+    std::vector<int32_t> slots;
+    for (int run = random.between(0, 6); run > 0; --run) {
+      const int first = random.between(0, 3) * page_size + random.pick({0, 0, 1});
+      const bool absent = random.percent(20);
+      const int count = random.pick({1, 15, 16, 32, 70});
+      for (int token = 0; token < count; ++token) slots.push_back(absent ? -1 : first + token);
+    }
+    if (!slots.empty() && random.percent(30)) {
+      slots[random.between(0, static_cast<int>(slots.size()) - 1)] = 1000;
+    }
+
+    std::vector<int32_t> expected;
+    for (const int32_t slot : slots) {
+      if (slot >= 0) expected.push_back(slot / page_size);
+    }
+    // Pages of one slot are listed as they stand.
+    if (page_size > 1 || !core::all_present(slots)) {
+      expected.erase(std::unique(expected.begin(), expected.end()), expected.end());
+    }
+    ASSERT_EQ(core::pages_under(slots, page_size), expected) << "round " << round;
+  }
 }
 
 TEST(RangeSet, BehavesAsASetOfBits) {
