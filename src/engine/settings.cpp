@@ -33,7 +33,7 @@ constexpr ChunkSizes kDeviceChunks{32 * kMiB, 256 * kMiB};
 /// These take no memory. They bound how long a cancel or another request waits, and each costs the
 /// node's thread about as long as a GPU takes for 100 MB.
 constexpr int64_t kDirectChunkBytes = 512 * kMiB;
-constexpr int32_t kDirectSlots = 6;
+constexpr int32_t kDirectSlots = 8;
 
 core::NodeId draw_identity() {
   std::random_device source;
