@@ -14,7 +14,7 @@ namespace {
 /// A GPU copies ten requests in a few milliseconds, of which the start of the batch would be a
 /// good part. So its mapped pools are larger.
 int requests_per_pool(const Run& run, Path path, int64_t request_bytes) {
-  constexpr int kMostRequests = 64;
+  constexpr int kMostRequests = 128;
   if (!run.on_gpu() || path != kMapped) return kRequestsPerPool;
   return static_cast<int>(std::clamp<int64_t>(run.machine.pool_budget_bytes() / request_bytes,
                                               kRequestsPerPool, kMostRequests));
