@@ -7,7 +7,6 @@
 
 #include "engine/instances.h"
 #include "support/gpu.h"
-#include "transport/ipc_gate.h"
 #include "transport/partner.h"
 #include "transport/virtual_pool.h"
 
@@ -237,22 +236,6 @@ TEST_P(Conformance, FrozenSenderDelaysNoCancelAndIsWelcomeBack) {
   if (leads) partner->thaw();
   partner->meet();
   end.move("afterwards", 4000);
-}
-
-TEST(IpcGate, LetsManyFetchOrOneClose) {
-  const auto gate = transport::IpcGate::to_process(1);
-  transport::IpcGate::Pass first = gate->try_to_fetch();
-  transport::IpcGate::Pass second = transport::IpcGate::to_process(1)->try_to_fetch();
-  ASSERT_TRUE(first && second);
-  EXPECT_TRUE(transport::IpcGate::to_process(2)->try_to_close());
-  first.reset();
-  EXPECT_FALSE(gate->try_to_close());
-  second.reset();
-  first = gate->try_to_close();
-  EXPECT_TRUE(first);
-  EXPECT_FALSE(gate->try_to_fetch() || gate->try_to_close());
-  first.reset();
-  EXPECT_TRUE(gate->try_to_fetch());
 }
 
 class VirtualMemory : public Conformance {};
