@@ -18,8 +18,6 @@ struct Setting {
 };
 
 constexpr std::array kSettings{
-    // Some of these name transports that a machine lacks.
-    Setting{"WARN_INVALID_CONFIG", "n"},
     // Without error handling of its own, shared memory gives way to TCP.
     Setting{"POSIX_ERROR_HANDLING", "y", "UCX_MM_ERROR_HANDLING"},
     Setting{"SYSV_ERROR_HANDLING", "y", "UCX_MM_ERROR_HANDLING"},
@@ -83,6 +81,10 @@ UcxContext::UcxContext(const Endowment& node)
     static_cast<void>(ucx_.ucp_config_modify(read, setting.name, setting.value));
   };
   std::ranges::for_each(kSettings, set);
+  // Some of these settings name transports that a machine lacks. What the user named must be there.
+  if (user_value("NET_DEVICES") == nullptr && user_value("TLS") == nullptr) {
+    set({"WARN_INVALID_CONFIG", "n"});
+  }
   if (user_value("NET_DEVICES") == nullptr) {
     ucx_.check(ucx_.ucp_config_modify(read, "NET_DEVICES", network_devices(node, devices_).c_str()),
                "confining it to the node's interface");

@@ -8,6 +8,7 @@
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <fstream>
 #include <memory>
 #include <span>
@@ -90,7 +91,10 @@ void* load() {
   // Each by its path, so that the library path cannot mix in the parts of another UCX.
   for (const char* const part : {"ucm", "ucs", "uct", "ucp"}) {
     handle = dlopen(fmt::format("{}/lib{}.so.0", folder, part).c_str(), RTLD_LAZY);
-    if (handle == nullptr) throw std::runtime_error(fmt::format("{}; {}", dlerror(), kAdvice));
+    if (handle != nullptr) continue;
+    const bool named = !variable("KVFERRY_UCX_DIR").empty();
+    throw std::runtime_error(fmt::format(
+        "{}{}; {}", named ? "KVFERRY_UCX_DIR names no usable UCX: " : "", dlerror(), kAdvice));
   }
   return handle;
 }
@@ -112,7 +116,9 @@ ucs_log_func_rc_t on_log(const char* /*file*/, unsigned /*line*/, const char* /*
   }
   std::array<char, 1024> text{};
   static_cast<void>(std::vsnprintf(text.data(), text.size(), format, arguments));
-  log::debug("UCX: {}", text.data());
+  // UCX goes on without a device or transport that the user named, perhaps much slower.
+  const bool missing = std::strstr(text.data(), "not available, please use") != nullptr;
+  log::at(missing ? log::Level::kWarn : log::Level::kDebug, "UCX: {}", text.data());
   last_complaint = text.data();
   return UCS_LOG_FUNC_RC_STOP;
 }

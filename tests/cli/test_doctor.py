@@ -34,5 +34,6 @@ def test_without_ucx_it_fails_and_says_what_to_install(kvferry, tmp_path):
     result = kvferry("doctor", "--json", status=1, env=variables)
     [ucx] = findings_of(result, "ucx")
     assert ucx["verdict"] == "error"
+    assert ucx["advice"].startswith("KVFERRY_UCX_DIR names no usable UCX")
     assert "pip install libucx" in ucx["advice"]
     assert findings_of(result, "transfer")[0]["verdict"] == "ok"

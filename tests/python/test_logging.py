@@ -45,3 +45,26 @@ def test_the_engine_logs_and_works_while_python_holds_the_gil(cluster, caplog):
     times = [record.created for record in caplog.records if '"late-' in record.getMessage()]
     assert len(times) == 2
     assert max(times) < released - 0.1
+
+
+def test_both_ends_log_the_path(cluster, caplog, device):
+    caplog.set_level(logging.INFO, "kvferry")
+    ending = f" by {Pair(cluster, device).move().path}"
+    until(lambda: sum(line.endswith(ending) for line in caplog.messages) == 2)
+    assert {record.levelno for record in caplog.records} == {logging.INFO}
+
+
+@pytest.mark.gpu
+def test_gpu_pages_that_pass_through_the_host_are_a_warning(cluster, caplog, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    Pair(cluster, "cuda", transport="ucx").move()
+    until(lambda: "by ucx/tcp, which takes GPU pages through host memory" in caplog.text)
+
+
+@pytest.mark.parametrize(("variable", "present"), [("UCX_NET_DEVICES", "lo"), ("UCX_TLS", "tcp")])
+def test_what_ucx_is_told_to_use_and_lacks_is_a_warning(
+    cluster, caplog, monkeypatch, variable, present
+):
+    monkeypatch.setenv(variable, f"{present},mistyped")
+    Pair(cluster, transport="ucx").move()
+    until(lambda: "'mistyped' is not available" in caplog.text)
