@@ -8,6 +8,9 @@
 namespace kvferry::bench {
 namespace {
 
+/// A GPU's copies are slower for a while after memory has been freed.
+constexpr double kSettlingS = 0.1;
+
 /// One contiguous allocation that holds a request's pattern.
 CacheLayout random_block(const Shape& shape, int64_t tokens, Device device) {
   Pool pool(shape, {.shuffled = false}, 0, tokens, device);
@@ -31,7 +34,11 @@ Stopwatch::Stopwatch(const Shape& shape, int64_t tokens, Device device)
       source_(random_block(shape, tokens, device)),
       destination_(random_block(shape, tokens, device)) {
   const kernels::DeviceScope scope(device);
-  if (device.is_cuda()) stream_.emplace();
+  if (!device.is_cuda()) return;
+  stream_.emplace();
+  for (double spent_s = 0; spent_s < kSettlingS;) {
+    spent_s += seconds([this](Stream stream) { plain_copy(stream); });
+  }
 }
 
 double Stopwatch::seconds(const std::function<void(Stream)>& work) {

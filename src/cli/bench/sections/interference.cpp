@@ -66,7 +66,7 @@ void measure_interference(Run& run, Results& results) {
   Scenario scenario = run.scenario(kLlama8b, tokens, kRequestsPerPool, run.chosen_path(kMapped));
   measure_steps(run, results, scenario, tokens, /*usual=*/true);
   if (!run.on_gpu() || scenario.tuning.max_sms != 0) return;
-  for (const int max_sms : {2, 4, 8, 16, kernels::multiprocessor_count(scenario.device)}) {
+  for (const int max_sms : {2, 4, 8, 16, 32, 64, kernels::multiprocessor_count(scenario.device)}) {
     scenario.tuning.max_sms = max_sms;
     measure_steps(run, results, scenario, tokens, /*usual=*/false);
   }
