@@ -86,6 +86,19 @@ TEST(Ledger, AgreesWithACountForEachSlot) {
   }
 }
 
+TEST(Ledger, OnlyFourSlotsInOrderAreTakenAsAPage) {
+  for (const std::vector<int32_t>& slots :
+       {std::vector{2, 3, 4, 1}, {0, 5, 2, 3}, {0, 1, 6, 3}, {0, 1, 2, 7}, {1, 2, 3, 4}}) {
+    core::Ledger ledger(8);
+    ledger.claim(slots, Access::kRead);
+    for (const int32_t slot : numbers(0, 8)) {
+      EXPECT_EQ(claim_refusal(ledger, {slot}, Access::kWrite) == "(not refused)",
+                std::ranges::count(slots, slot) == 0)
+          << "slot " << slot << " after " << testing::PrintToString(slots);
+    }
+  }
+}
+
 TEST(Ledger, NegativeSlotsAreNoPage) {
   core::Ledger ledger(8);
   ledger.claim(numbers(-8, 2), Access::kWrite);

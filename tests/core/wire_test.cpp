@@ -12,6 +12,7 @@
 #include "core/expectations.h"
 #include "core/samples.h"
 #include "support/frames.h"
+#include "support/test_pool.h"
 
 namespace kvferry::core {
 namespace {
@@ -120,6 +121,17 @@ TEST(Wire, FramesOfVersionOneStillDecode) {
     ADD_FAILURE() << "a new sample needs its line: " << name << " " << hex;
   }
   EXPECT_TRUE(frames.empty()) << "a released frame has lost its sample";
+}
+
+TEST(Wire, AHelloDoesNotGrowWithThePool) {
+  const test::TestPool pool(test::Model::mla(2), {}, {.page_size = 16, .num_pages = 2});
+  const auto hello_bytes = [&](int64_t num_pages) {
+    CacheLayout layout = pool.cache().layout();
+    for (Part& part : layout.parts) part.num_pages = num_pages;
+    const Shard shard = describe({{"kv", KvCache(layout)}}, Role::kSender, NodeId{1}, "model", "");
+    return frame_of(Hello{.shard = shard}).size();
+  };
+  EXPECT_EQ(hello_bytes(2), hello_bytes(1 << 20));
 }
 
 TEST(Wire, ATruncatedFrameIsRefused) {

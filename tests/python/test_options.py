@@ -1,5 +1,7 @@
 """Transports, coding, tokens, lists of coordinators and draining."""
 
+import json
+import math
 import threading
 
 import pytest
@@ -38,6 +40,28 @@ def test_sides_with_no_transport_in_common_fail(cluster):
     error = failure_of(receiver.receive("request", [0]))
     assert error.code is kf.ErrorCode.MISMATCH
     assert "transport" in str(error)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "options", [{}, {"transport": "ucx"}, {"checksum": True, "compression": "on"}], ids=str
+)
+def test_max_sms_bounds_every_kernel(cluster, tmp_path, options):
+    def most_blocks(**budget):
+        pools = [torch.randn(2, 512, 8, 64, device="cuda").bfloat16() for _ in range(2)]
+        source, target = (kf.KvCache(pool, "kv slot head dim") for pool in pools)
+        sender = cluster.sender(source, **options, **budget)
+        receiver = cluster.receiver(target, **options, **budget)
+        torch.cuda.synchronize()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            sender.send(str(budget), range(512))
+            receiver.receive(str(budget), range(512)).wait(WAIT_S)
+        assert torch.equal(*pools)
+        profile.export_chrome_trace(str(tmp_path / "trace.json"))
+        events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+        return max(math.prod(e["args"]["grid"]) for e in events if e.get("cat") == "kernel")
+
+    assert most_blocks(max_sms=3) <= 3 < most_blocks()
 
 
 def test_checksums_travel_with_the_bytes(cluster, device):

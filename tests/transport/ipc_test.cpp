@@ -51,14 +51,12 @@ TEST(GpuIpc, ThreadsMayMapOnePoolAtOnce) {
   const auto map_again_and_again = [&] {
     const kernels::DeviceScope own_scope(Device::cuda());
     for (int round = 0; round < kRounds; ++round) {
-      kernels::Buffer mapping;
       together.arrive_and_wait();
       try {
-        mapping = kernels::import_allocation(handle);
+        kernels::import_allocation(handle);  // and unmaps it, while others map
       } catch (const kernels::CudaError&) {
         ++refusals;
       }
-      together.arrive_and_wait();
     }
   };
   std::vector<std::jthread> threads(kThreads);
