@@ -33,7 +33,7 @@ std::vector<int32_t> pages_under(std::span<const int32_t> slots, uint32_t page_s
     note(stretch.front());
     uint32_t inside = 0;
     for (const int32_t slot : stretch) inside += is_in_page(slot) ? 1 : 0;
-    if (pages.empty() || inside < kStretch) std::ranges::for_each(stretch, note);
+    if (inside < kStretch) std::ranges::for_each(stretch, note);
   }
   std::ranges::for_each(slots, note);
   return pages;

@@ -20,8 +20,7 @@ struct Range {
 /// Whether no slot is negative.
 bool all_present(std::span<const int32_t> slots);
 
-/// The pages of the slots that are not negative, in order. A page that the slots leave and come
-/// back to is named again, as a page of one slot may be if its slot is repeated.
+/// The pages of the slots that are not negative, in order. A page may be named more than once.
 std::vector<int32_t> pages_under(std::span<const int32_t> slots, uint32_t page_size);
 
 /// A set of tokens or pieces, kept as ascending ranges that neither touch nor are empty.

@@ -298,7 +298,7 @@ std::string SenderMachine::awaited(const Flow& flow) const {
   const Outflow& out = outflows_.at(flow.id);
   const char* const hint = out.payload_later ? "; finish was never given the payload"
                            : out.finished    ? ""
-                                             : "; was everything pushed?";
+                                             : "; some of it may not have been pushed";
   return fmt::format("{} had not received all that it wants{}", waiting->peer->name, hint);
 }
 
