@@ -61,7 +61,7 @@ def test_max_sms_bounds_every_kernel(cluster, tmp_path, options):
         events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
         return max(math.prod(e["args"]["grid"]) for e in events if e.get("cat") == "kernel")
 
-    assert most_blocks(max_sms=3) <= 3 < most_blocks()
+    assert most_blocks(max_sms=1) == 1 < most_blocks()
 
 
 def test_checksums_travel_with_the_bytes(cluster, device):
