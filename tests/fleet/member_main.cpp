@@ -237,6 +237,8 @@ void run(const Setup& setup) {
 
 int main() {
   namespace test = kvferry::test;
+  // malloc_trim leaves the tops of other arenas alone, where each thread copied the GPU's pool.
+  mallopt(M_ARENA_MAX, 1);
   try {
     test::run(test::receive_packet<test::Setup>(STDIN_FILENO).value());
     return 0;
