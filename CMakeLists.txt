@@ -17,10 +17,11 @@ list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(Toolchain)
 include(Dependencies)
 
-# Each folder may use those above it.
-foreach(folder core kernels transport coordinator engine ops torch cli)
+# Each folder may use those before it.
+foreach(folder base core gpu kernels net metrics transport coordinator engine ops)
   add_subdirectory(src/${folder})
 endforeach()
+add_subdirectory(tools)
 include(Library)
 
 if(KVFERRY_PYTHON)

@@ -4,8 +4,10 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
 # Only what the public headers mark is exported, and the linker drops what that does not need.
-add_library(kvferry SHARED $<TARGET_OBJECTS:kvferry_core> $<TARGET_OBJECTS:kvferry_coordinator>
-                           $<TARGET_OBJECTS:kvferry_engine> $<TARGET_OBJECTS:kvferry_ops>)
+add_library(kvferry SHARED)
+foreach(layer base core coordinator engine ops)
+  target_sources(kvferry PRIVATE $<TARGET_OBJECTS:kvferry_${layer}>)
+endforeach()
 target_link_libraries(kvferry PRIVATE kvferry_engine kvferry_ops)
 target_link_options(kvferry PRIVATE LINKER:--exclude-libs,ALL LINKER:--gc-sections
                                     LINKER:--no-undefined)

@@ -20,7 +20,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 CONFIG = ROOT / ".clang-tidy"
-OWN_FILES = f"^{re.escape(str(ROOT))}/(benchmarks|examples|include|python|src|tests)/"
+OWN_FILES = f"^{re.escape(str(ROOT))}/(benchmarks|examples|include|python|src|tests|tools)/"
 EXTRA_FLAGS = (
     # Warnings are the compiler's job.
     "-w",

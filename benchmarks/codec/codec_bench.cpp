@@ -17,7 +17,7 @@
 #include <vector>
 
 #include "kernels/codec/host.h"
-#include "kernels/copy.h"
+#include "kernels/copy/copy.h"
 
 namespace kvferry::kernels {
 namespace {
@@ -71,7 +71,8 @@ class Side {
  public:
   Side(const Setting& setting, uint64_t seed)
       : setting_(setting),
-        pool_(Buffer::on(setting.on_gpu ? Device::cuda() : Device::host(), setting.pool_bytes)),
+        pool_(
+            gpu::Buffer::on(setting.on_gpu ? Device::cuda() : Device::host(), setting.pool_bytes)),
         pages_(kPoolTokens / setting.page_size) {
     std::iota(pages_.begin(), pages_.end(), 0);
     std::shuffle(pages_.begin(), pages_.end(), std::mt19937_64(seed));
@@ -124,7 +125,7 @@ class Side {
 
  private:
   const Setting& setting_;
-  Buffer pool_;
+  gpu::Buffer pool_;
   std::vector<int32_t> pages_;
   std::vector<int32_t> slots_;
   std::vector<ChunkPiece> pieces_;
@@ -143,17 +144,17 @@ class Trial {
       : setting_(setting), source_(setting, 1), destination_(setting, 2) {
     const Device device = setting.on_gpu ? Device::cuda() : Device::host();
     const size_t staging_bytes = setting.chunks() * packed_bound(setting.chunk_bytes);
-    staging_ =
-        setting.pinned_staging ? Buffer::pinned(staging_bytes) : Buffer::on(device, staging_bytes);
-    zeros_ = Buffer::on(device, setting.pool_bytes);
-    image_ = Buffer::on(Device::host(), setting.pool_bytes);
-    wanted_ = Buffer::on(Device::host(), setting.pool_bytes);
+    staging_ = setting.pinned_staging ? gpu::Buffer::pinned(staging_bytes)
+                                      : gpu::Buffer::on(device, staging_bytes);
+    zeros_ = gpu::Buffer::on(device, setting.pool_bytes);
+    image_ = gpu::Buffer::on(Device::host(), setting.pool_bytes);
+    wanted_ = gpu::Buffer::on(Device::host(), setting.pool_bytes);
     std::memset(image_.data(), 0, image_.size());
     copy_now(zeros_.data(), image_.data());
 
     source_.set_element(element);
     destination_.set_element(element);
-    const auto lay_out = [&](const Side& side, const Buffer& image) {
+    const auto lay_out = [&](const Side& side, const gpu::Buffer& image) {
       side.for_each_head(kv.size(), [&](int64_t at, size_t in_kv) {
         std::memcpy(image.data() + at, &kv[in_kv], kHeadBytes);
       });
@@ -191,7 +192,7 @@ class Trial {
 
   void copy(void* to, const void* from, size_t bytes) const {
     if (setting_.on_gpu) {
-      memcpy_async(to, from, bytes, nullptr);
+      gpu::memcpy_async(to, from, bytes, nullptr);
     } else {
       std::memcpy(to, from, bytes);
     }
@@ -199,7 +200,7 @@ class Trial {
 
   void copy_now(void* to, const void* from) const {
     copy(to, from, setting_.pool_bytes);
-    if (setting_.on_gpu) synchronize(nullptr);
+    if (setting_.on_gpu) gpu::synchronize(nullptr);
   }
 
   /// Of the median pass over all chunks, after one that is not timed.
@@ -210,8 +211,8 @@ class Trial {
     std::vector<double> seconds(setting_.on_gpu ? 12 : 6);
     for (double& taken : seconds) {
       if (setting_.on_gpu) {
-        Event start(Event::Timing::kOn);
-        Event stop(Event::Timing::kOn);
+        gpu::Event start(gpu::Event::Timing::kOn);
+        gpu::Event stop(gpu::Event::Timing::kOn);
         start.record(nullptr);
         pass();
         stop.record(nullptr);
@@ -309,11 +310,11 @@ class Trial {
   const Setting& setting_;
   Side source_;
   Side destination_;
-  Buffer staging_;
-  Buffer zeros_;
+  gpu::Buffer staging_;
+  gpu::Buffer zeros_;
   /// On the host: room for either pool, and what the destination should be.
-  Buffer image_;
-  Buffer wanted_;
+  gpu::Buffer image_;
+  gpu::Buffer wanted_;
   std::deque<CopyLauncher> copiers_;
   std::deque<PackLauncher> packers_;
   Rates ceiling_;
@@ -359,7 +360,7 @@ void run_settings(std::span<const std::string_view> arguments) {
   }
 
   std::printf("%s; the entropy bound on the ratio is %.3f\n",
-              on_gpu ? gpu_name(Device::cuda()).c_str() : codec::block_coders().back().name,
+              on_gpu ? gpu::name(Device::cuda()).c_str() : codec::block_coders().back().name,
               entropy_bound(kv, codec::coding_of(element).element_bytes));
   std::printf("%-24s %14s %14s %6s\n", "GB/s (of memcpy)", "gather", "scatter", "ratio");
   for (const Setting* setting : chosen) Trial(*setting, element, kv).run();

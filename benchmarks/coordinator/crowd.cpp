@@ -19,8 +19,8 @@ core::Time now() { return core::Time::clock::now(); }
 }  // namespace
 
 Crowd::Crowd(const std::string& coordinator, const std::string& token, int nodes) {
-  const transport::Address address = transport::Address::parse(coordinator, "coordinator");
-  const transport::Key key = transport::find_key(token);
+  const net::Address address = net::Address::parse(coordinator, "coordinator");
+  const net::Key key = net::find_key(token);
   const test::Model model = test::Model::gqa(32, 8, 256);
   for (int index = 0; index < nodes; ++index) {
     const core::Role role = index % 2 == 0 ? core::Role::kSender : core::Role::kReceiver;
@@ -31,7 +31,7 @@ Crowd::Crowd(const std::string& coordinator, const std::string& token, int nodes
                   .address = fmt::format("node-{}.invalid:7000", index),
                   .transport = "auto"};
     node.hello.chunk_bytes[core::Lane::kHost] = 2 << 20;
-    node.link.emplace(transport::Link::dial(
+    node.link.emplace(net::Link::dial(
         loop_, address, key,
         {[this, &node](const core::Message& message) { on_message(node, message); },
          [](const core::Failure& failure) {

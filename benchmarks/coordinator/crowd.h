@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "kvferry/options.h"
+#include "net/link.h"
 #include "support/random.h"
-#include "transport/link.h"
 
 namespace kvferry::bench {
 
@@ -32,7 +32,7 @@ class Crowd {
  private:
   struct Node {
     core::Hello hello;
-    std::optional<transport::Link> link;
+    std::optional<net::Link> link;
     bool welcomed = false;
     bool spoke = false;  // since the last round of heartbeats
   };
@@ -49,7 +49,7 @@ class Crowd {
   void beat();
   void turn();
 
-  transport::EventLoop loop_;
+  net::EventLoop loop_;
   std::deque<Node> nodes_;  // senders at even places
   test::Random random_{1};
   std::unordered_map<core::ClaimId, HandOver> pending_;  // both of its claims have that number

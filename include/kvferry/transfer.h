@@ -18,7 +18,7 @@ namespace kvferry {
 namespace engine {
 struct Access;
 class Engine;
-class Ticket;
+class TransferState;
 }  // namespace engine
 
 /// A transfer leaves kPending exactly once. From then on the engine does not touch its slots.
@@ -64,20 +64,20 @@ class KVFERRY_API Transfer {
   /// are free, which takes no answer from any peer.
   void cancel(bool wait = false) const;
 
-  friend bool operator==(const Transfer& a, const Transfer& b) { return a.ticket_ == b.ticket_; }
+  friend bool operator==(const Transfer& a, const Transfer& b) { return a.shared_ == b.shared_; }
 
  protected:
-  Transfer(std::shared_ptr<engine::Engine> engine, std::shared_ptr<engine::Ticket> ticket)
-      : engine_(std::move(engine)), ticket_(std::move(ticket)) {}
+  Transfer(std::shared_ptr<engine::Engine> engine, std::shared_ptr<engine::TransferState> transfer)
+      : engine_(std::move(engine)), shared_(std::move(transfer)) {}
 
   engine::Engine& engine() const { return *engine_; }
-  const std::shared_ptr<engine::Ticket>& ticket() const { return ticket_; }
+  const std::shared_ptr<engine::TransferState>& shared() const { return shared_; }
 
  private:
   friend struct engine::Access;
 
   std::shared_ptr<engine::Engine> engine_;
-  std::shared_ptr<engine::Ticket> ticket_;
+  std::shared_ptr<engine::TransferState> shared_;
 };
 
 }  // namespace kvferry

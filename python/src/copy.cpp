@@ -1,7 +1,7 @@
 #include <optional>
 
 #include "bindings.h"
-#include "kernels/device.h"
+#include "gpu/device.h"
 #include "ops/cache_copy.h"
 #include "slot_list.h"
 
@@ -69,7 +69,7 @@ void bind_copy(nb::module_& module) {
   module.def(
       "check_indices",
       [](int cuda_index, uintptr_t stream) {
-        if (kernels::gpu_count() > 0) check_indices({cuda_index}, to_stream(stream));
+        if (gpu::count() > 0) check_indices({cuda_index}, to_stream(stream));
       },
       "cuda_index"_a, "stream"_a, nb::call_guard<nb::gil_scoped_release>());
 }

@@ -180,9 +180,9 @@ nb::class_<Node> bind_node(nb::module_& module, const char* name) {
       .def(
           "is_draining",
           [](const Node& self) {
-            engine::Roster& roster = engine::Access::engine_of(self).roster();
-            roster.close();
-            return !roster.pending().empty();
+            engine::TransferTable& table = engine::Access::engine_of(self).table();
+            table.close();
+            return !table.pending().empty();
           },
           "Refuses new transfers, and says whether any is pending.")
       .def(

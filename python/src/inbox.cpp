@@ -15,10 +15,10 @@
 #include <system_error>
 #include <utility>
 
+#include "base/log_sink.h"
 #include "bindings.h"
 #include "engine/hooks.h"
 #include "kvferry/transfer.h"
-#include "transport/log_sink.h"
 
 namespace kvferry::python {
 namespace {

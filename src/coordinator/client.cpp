@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "transport/log.h"
+#include "base/log.h"
 
 namespace kvferry::coordinator {
 namespace {
@@ -22,17 +22,16 @@ core::Time now() { return core::Time::clock::now(); }
 
 }  // namespace
 
-Client::Client(transport::EventLoop& loop, std::vector<transport::Address> addresses,
-               transport::Key key, core::Node& node)
+Client::Client(net::EventLoop& loop, std::vector<net::Address> addresses, net::Key key,
+               core::Node& node)
     : loop_(loop), addresses_(std::move(addresses)), key_(std::move(key)), node_(node) {
   dial();
 }
 
 void Client::dial() {
-  link_.emplace(
-      transport::Link::dial(loop_, addresses_[current_], key_,
-                            {[this](const core::Message& message) { on_message(message); },
-                             [this](const core::Failure& failure) { on_down(failure); }}));
+  link_.emplace(net::Link::dial(loop_, addresses_[current_], key_,
+                                {[this](const core::Message& message) { on_message(message); },
+                                 [this](const core::Failure& failure) { on_down(failure); }}));
   link_->send(node_.hello());
   timer_ = now() + std::max(node_.hello().lease, kLeastWelcomeTime);
 }

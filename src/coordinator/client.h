@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "core/node.h"
-#include "transport/link.h"
+#include "core/protocol/node.h"
+#include "net/link.h"
 
 namespace kvferry::coordinator {
 
@@ -13,8 +13,7 @@ namespace kvferry::coordinator {
 /// belongs to the node's thread.
 class Client {
  public:
-  Client(transport::EventLoop& loop, std::vector<transport::Address> addresses, transport::Key key,
-         core::Node& node);
+  Client(net::EventLoop& loop, std::vector<net::Address> addresses, net::Key key, core::Node& node);
   Client(const Client&) = delete;
   Client& operator=(const Client&) = delete;
 
@@ -32,12 +31,12 @@ class Client {
   void on_message(const core::Message& message);
   void on_down(const core::Failure& failure);
 
-  transport::EventLoop& loop_;
-  std::vector<transport::Address> addresses_;
-  transport::Key key_;
+  net::EventLoop& loop_;
+  std::vector<net::Address> addresses_;
+  net::Key key_;
   core::Node& node_;
 
-  std::optional<transport::Link> link_;
+  std::optional<net::Link> link_;
   size_t current_ = 0;
   size_t failed_dials_ = 0;
   bool welcomed_ = false;

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/require.h"
-#include "core/shard.h"
-#include "transport/log.h"
+#include "base/log.h"
+#include "base/require.h"
+#include "core/cache/shard.h"
 
 namespace kvferry::coordinator {
 namespace {

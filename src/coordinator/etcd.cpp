@@ -11,8 +11,8 @@
 #include <charconv>
 #include <memory>
 
-#include "core/require.h"
-#include "core/text.h"
+#include "base/require.h"
+#include "base/text.h"
 
 namespace kvferry::coordinator {
 namespace {
@@ -25,13 +25,13 @@ constexpr size_t kMaxQuotedBytes = 200;
 
 core::Time now() { return core::Time::clock::now(); }
 
-transport::Address parse_url(std::string_view url) {
+net::Address parse_url(std::string_view url) {
   constexpr std::string_view kScheme = "http://";
   KVFERRY_REQUIRE(url.starts_with(kScheme) && url.find('@') == std::string_view::npos,
                   "each etcd URL must be http://host:port; TLS and passwords are not supported");
   url.remove_prefix(kScheme.size());
   if (url.ends_with('/')) url.remove_suffix(1);
-  return transport::Address::parse(url, "what follows http:// in an etcd URL");
+  return net::Address::parse(url, "what follows http:// in an etcd URL");
 }
 
 std::string base64(const std::string& text) {
@@ -48,7 +48,7 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
   Exchange(asio::io_context& context, std::string request)
       : resolver_(context), socket_(context), request_(std::move(request)) {}
 
-  std::string run(transport::EventLoop& loop, const transport::Address& to, core::Time deadline) {
+  std::string run(net::EventLoop& loop, const net::Address& to, core::Time deadline) {
     resolver_.async_resolve(to.host, std::to_string(to.port), tcp::resolver::numeric_service,
                             [self = shared_from_this()](std::error_code error,
                                                         const tcp::resolver::results_type& found) {
@@ -105,7 +105,7 @@ json parse_answer(std::string_view answer) {
   json parsed = json::parse(body, nullptr, false);
   if (parsed.contains("result")) parsed = json(std::move(parsed["result"]));
   if (!parsed.contains("header")) {
-    throw EtcdError("it answered " + core::quote(body.substr(0, kMaxQuotedBytes)));
+    throw EtcdError("it answered " + quote(body.substr(0, kMaxQuotedBytes)));
   }
   return parsed;
 }
@@ -138,7 +138,7 @@ std::optional<int64_t> Etcd::call(const char* method, const std::string& body, c
                                   core::Time deadline) {
   std::string troubles;
   for (size_t tried = 0; tried < members_.size() && now() < deadline; ++tried) {
-    const transport::Address& member = members_[current_];
+    const net::Address& member = members_[current_];
     // The answer to HTTP/1.0 is never chunked, and ends where the connection does.
     std::string request = fmt::format(
         "POST /v3/{} HTTP/1.0\r\nHost: {}\r\nContent-Type: application/json\r\n"

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "core/types.h"
-#include "transport/address.h"
-#include "transport/event_loop.h"
+#include "net/address.h"
+#include "net/event_loop.h"
 
 namespace kvferry::coordinator {
 
@@ -44,10 +44,10 @@ class Etcd {
   std::optional<int64_t> call(const char* method, const std::string& body, const char* pointer,
                               core::Time deadline);
 
-  std::vector<transport::Address> members_;
+  std::vector<net::Address> members_;
   size_t current_ = 0;  // the last that answered
   core::Duration patience_;
-  transport::EventLoop loop_;
+  net::EventLoop loop_;
 };
 
 }  // namespace kvferry::coordinator

@@ -4,13 +4,13 @@ namespace kvferry::coordinator {
 
 void Metrics::refresh(core::Time now, std::vector<core::NodeStatus> nodes) {
   server_.beat(now);
-  next_refresh_ = now + transport::MetricsServer::kBeatTime;
+  next_refresh_ = now + metrics::Server::kBeatTime;
   const std::lock_guard lock(mutex_);
   nodes_ = std::move(nodes);
 }
 
 std::string Metrics::page() const {
-  transport::MetricsPage page;
+  metrics::Page page;
   const std::lock_guard lock(mutex_);
   const auto sum_by_role = [&](auto figure) {
     for (const core::Role role : {core::Role::kSender, core::Role::kReceiver}) {

@@ -3,9 +3,9 @@
 #include <mutex>
 #include <string>
 
-#include "core/status.h"
-#include "transport/metrics_server.h"
-#include "transport/outcome_counts.h"
+#include "core/protocol/status.h"
+#include "metrics/outcome_counts.h"
+#include "metrics/server.h"
 
 namespace kvferry::coordinator {
 
@@ -23,10 +23,10 @@ class Metrics {
   std::string page() const;
 
   core::Time next_refresh_;
-  transport::OutcomeCounts outcomes_;
+  metrics::OutcomeCounts outcomes_;
   mutable std::mutex mutex_;
   std::vector<core::NodeStatus> nodes_;
-  transport::MetricsServer server_;
+  metrics::Server server_;
 };
 
 }  // namespace kvferry::coordinator

@@ -6,24 +6,24 @@
 #include <list>
 #include <stdexcept>
 
-#include "transport/link.h"
+#include "net/link.h"
 
 namespace kvferry::coordinator {
 
 core::Status query_status(const std::string& addresses,
                           const std::optional<std::string>& request_id, Seconds timeout,
                           const std::string& token) {
-  const auto candidates = transport::Address::parse_list(addresses, "the coordinator's address");
+  const auto candidates = net::Address::parse_list(addresses, "the coordinator's address");
   if (request_id) core::check_name("the request id", *request_id);
-  const transport::Key key = transport::find_key(token);
+  const net::Key key = net::find_key(token);
   const core::Time deadline =
       core::Time::clock::now() + std::chrono::duration_cast<core::Duration>(timeout);
 
   // All are asked at once, since only one serves.
-  transport::EventLoop loop;
+  net::EventLoop loop;
   std::optional<core::Status> status;
   std::vector<std::string> troubles(candidates.size());
-  std::list<transport::Link> links;
+  std::list<net::Link> links;
   for (size_t index = 0; index < candidates.size(); ++index) {
     const auto note = [&trouble = troubles[index]](const core::Failure& failure) {
       if (trouble.empty()) trouble = failure.message;
@@ -32,8 +32,8 @@ core::Status query_status(const std::string& addresses,
       if (const auto* const table = std::get_if<core::Status>(&message)) status = *table;
       if (const auto* const refusal = std::get_if<core::Refusal>(&message)) note(refusal->failure);
     };
-    links.push_back(transport::Link::dial(loop, candidates[index], key,
-                                          {on_message, note, core::kMaxStatusBytes}));
+    links.push_back(
+        net::Link::dial(loop, candidates[index], key, {on_message, note, kMaxStatusBytes}));
     links.back().send(core::Query{request_id});
   }
   while (!status && std::ranges::count(troubles, "") > 0 && core::Time::clock::now() < deadline) {

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "core/status.h"
+#include "core/protocol/status.h"
 #include "kvferry/options.h"
 
 namespace kvferry::coordinator {

@@ -7,11 +7,11 @@
 #include <deque>
 #include <unordered_map>
 
+#include "base/fork_safe.h"
+#include "base/log.h"
 #include "coordinator/metrics.h"
-#include "core/coordinator_machine.h"
-#include "transport/fork_safe.h"
-#include "transport/link.h"
-#include "transport/log.h"
+#include "core/protocol/coordinator_machine.h"
+#include "net/link.h"
 
 namespace kvferry {
 namespace coordinator {
@@ -31,13 +31,13 @@ core::Time now() { return core::Time::clock::now(); }
 /// All but `stop` belongs to the server's thread.
 class Server::Service {
  public:
-  Service(const transport::Address& address, transport::Key key, const std::string& metrics)
+  Service(const net::Address& address, net::Key key, const std::string& metrics)
       : listener_(loop_, address, std::move(key),
-                  [this](transport::Link link) { accept(std::move(link)); }) {
+                  [this](net::Link link) { accept(std::move(link)); }) {
     if (!metrics.empty()) metrics_.emplace(metrics);
   }
 
-  const transport::Address& address() const { return listener_.address(); }
+  const net::Address& address() const { return listener_.address(); }
 
   void run() {
     while (!stopping_) {
@@ -60,15 +60,15 @@ class Server::Service {
   }
 
  private:
-  void accept(transport::Link accepted) {
+  void accept(net::Link accepted) {
     const LinkId id{++links_accepted_};
-    transport::Link& link = links_.emplace(id, std::move(accepted)).first->second;
+    net::Link& link = links_.emplace(id, std::move(accepted)).first->second;
     link.start({[this, id](const core::Message& message) { on_message(id, message); },
                 [this, id](const core::Failure& failure) { on_down(id, failure); }});
-    if (links_.size() > core::kMaxConnections) {
+    if (links_.size() > kMaxConnections) {
       link.send(core::Refusal{
           {ErrorCode::kRefused,
-           fmt::format("it has reached its limit of {} connections", core::kMaxConnections)}});
+           fmt::format("it has reached its limit of {} connections", kMaxConnections)}});
       links_.erase(id);
     } else {
       greetings_.emplace_back(now() + kGreetingTime, id);
@@ -125,23 +125,23 @@ class Server::Service {
     }
   }
 
-  transport::EventLoop loop_;
+  net::EventLoop loop_;
   core::CoordinatorMachine machine_;
-  std::unordered_map<LinkId, transport::Link> links_;
+  std::unordered_map<LinkId, net::Link> links_;
   std::deque<std::pair<core::Time, LinkId>> greetings_;
   uint64_t links_accepted_ = 0;
-  transport::Listener listener_;
+  net::Listener listener_;
   std::optional<Metrics> metrics_;
-  const bool may_spin_ = transport::has_cores_to_spin();
+  const bool may_spin_ = net::has_cores_to_spin();
   core::Time last_claim_;
   core::Time awake_until_;
   std::atomic<bool> stopping_ = false;
 };
 
 Server::Server(const CoordinatorOptions& options) : process_(getpid()) {
-  const transport::Address address = transport::Address::parse(options.listen, "listen").resolved();
-  const transport::Key key = transport::find_key(options.token);
-  transport::check_exposure(address, key, options.insecure);
+  const net::Address address = net::Address::parse(options.listen, "listen").resolved();
+  const net::Key key = net::find_key(options.token);
+  net::check_exposure(address, key, options.insecure);
   service_ = std::make_unique<Service>(address, key, options.metrics);
   address_ = service_->address().to_string();
   thread_ = std::thread([service = service_.get()] {
@@ -169,7 +169,7 @@ void Server::close() {
 }  // namespace coordinator
 
 Coordinator::Coordinator(const CoordinatorOptions& options)
-    : server_(transport::make_fork_safe<coordinator::Server>(options)) {}
+    : server_(make_fork_safe<coordinator::Server>(options)) {}
 
 const std::string& Coordinator::address() const { return server_->address(); }
 

@@ -1,15 +1,14 @@
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 add_custom_command(
   OUTPUT ${generated}/wire_generated.h
-  COMMAND ${KVFERRY_FLATC} --cpp --scoped-enums -o ${generated} ${CMAKE_CURRENT_SOURCE_DIR}/wire.fbs
-  DEPENDS wire.fbs)
+  COMMAND ${KVFERRY_FLATC} --cpp --scoped-enums -o ${generated}
+          ${CMAKE_CURRENT_SOURCE_DIR}/protocol/wire.fbs
+  DEPENDS protocol/wire.fbs)
 
+file(GLOB sources CONFIGURE_DEPENDS cache/*.cpp protocol/*.cpp)
 kvferry_layer(core
-  SOURCES coordinator_machine.cpp coordinator_status.cpp fmt.cpp ledger.cpp mismatch.cpp node.cpp
-          node_coordinator.cpp node_links.cpp offer.cpp peer.cpp plan.cpp pool.cpp ranges.cpp
-          receiver_machine.cpp sender_machine.cpp shard.cpp staging.cpp text.cpp wire_decode.cpp
-          wire_encode.cpp ${generated}/wire_generated.h
-  USES third_party::fmt
+  SOURCES ${sources} ${generated}/wire_generated.h
+  USES kvferry_base
   PRIVATE third_party::flatbuffers)
 target_include_directories(kvferry_core SYSTEM PRIVATE ${generated})
 # At -O2, GCC leaves the loops over a request's slots scalar.

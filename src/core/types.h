@@ -1,5 +1,7 @@
 #pragma once
 
+#include <fmt/core.h>
+
 #include <chrono>
 #include <cstdint>
 #include <string>
@@ -20,6 +22,9 @@ template <typename Enum>
 constexpr auto number(Enum value) {
   return static_cast<std::underlying_type_t<Enum>>(value);
 }
+
+/// Sixteen hexadecimal digits.
+inline std::string to_hex(NodeId id) { return fmt::format("{:016x}", number(id)); }
 
 enum class Role : uint8_t { kSender, kReceiver };
 

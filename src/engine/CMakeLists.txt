@@ -1,8 +1,8 @@
 kvferry_layer(engine
-  SOURCES arguments.cpp conveyor.cpp copier.cpp copy_job.cpp endowment.cpp engine.cpp fence.cpp
-          link_gauge.cpp metrics.cpp progress.cpp receiver.cpp roster.cpp sender.cpp settings.cpp
-          ticket.cpp transfer.cpp
-  USES kvferry_coordinator)
+  SOURCES arguments.cpp pipeline.cpp copier.cpp copy_job.cpp resources.cpp engine.cpp fence.cpp
+          link_gauge.cpp metrics.cpp node_thread.cpp receiver.cpp transfer_table.cpp sender.cpp settings.cpp
+          transfer_state.cpp transfer.cpp
+  USES kvferry_coordinator kvferry_kernels kvferry_transport)
 # These all include much the same headers, which take longer to compile than they do.
 set_target_properties(kvferry_engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
 target_compile_options(kvferry_engine PRIVATE -ftree-vectorize)

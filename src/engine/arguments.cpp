@@ -1,8 +1,8 @@
 #include "engine/arguments.h"
 
-#include "core/limits.h"
-#include "core/require.h"
-#include "core/text.h"
+#include "base/limits.h"
+#include "base/require.h"
+#include "base/text.h"
 
 namespace kvferry::engine {
 namespace {
@@ -10,13 +10,13 @@ namespace {
 std::string list_groups(const Settings& settings) {
   std::string names;
   for (const auto& [name, cache] : settings.caches)
-    names += (names.empty() ? "" : ", ") + core::quote(name);
+    names += (names.empty() ? "" : ", ") + quote(name);
   return names;
 }
 
 int32_t checked_count(int64_t count, std::string_view what) {
-  KVFERRY_REQUIRE(count >= 0 && count <= core::kMaxTokens, "{} is {}; it must be from 0 to {}",
-                  what, count, core::kMaxTokens);
+  KVFERRY_REQUIRE(count >= 0 && count <= kMaxTokens, "{} is {}; it must be from 0 to {}", what,
+                  count, kMaxTokens);
   return static_cast<int32_t>(count);
 }
 
@@ -32,7 +32,7 @@ size_t group_number(const Settings& settings, const std::optional<std::string>& 
   }
   const auto found = settings.caches.find(*name);
   KVFERRY_REQUIRE(found != settings.caches.end(), "there is no group {}; the groups are {}",
-                  core::quote(name->substr(0, core::kMaxNameBytes)), list_groups(settings));
+                  quote(name->substr(0, kMaxNameBytes)), list_groups(settings));
   return std::distance(settings.caches.begin(), found);
 }
 
@@ -46,7 +46,7 @@ std::vector<Slots> by_group(const Settings& settings, const SlotGroups& slots) {
   std::vector<Slots> lists(settings.caches.size());
   for (const auto& [name, list] : slots) lists[group_number(settings, name)] = list;
   for (const auto& [name, cache] : settings.caches) {
-    KVFERRY_REQUIRE(slots.contains(name), "there are no slots for group {}", core::quote(name));
+    KVFERRY_REQUIRE(slots.contains(name), "there are no slots for group {}", quote(name));
   }
   return lists;
 }
@@ -66,7 +66,7 @@ std::vector<std::optional<int32_t>> by_group(const Settings& settings, const Tok
 
 std::string in_group(const Settings& settings, size_t group) {
   if (settings.caches.size() == 1) return "";
-  return " in group " + core::quote(settings.node.hello.shard.groups[group].name);
+  return " in group " + quote(settings.node.hello.shard.groups[group].name);
 }
 
 void check_request_id(std::string_view request) {

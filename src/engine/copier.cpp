@@ -4,13 +4,13 @@
 
 #include <utility>
 
-#include "core/staging.h"
-#include "transport/log.h"
+#include "base/log.h"
+#include "core/protocol/staging.h"
 
 namespace kvferry::engine {
 namespace {
 
-using transport::Pace;
+using transport::Activity;
 
 void run_on_host(CopyJob& job) {
   try {
@@ -74,14 +74,14 @@ void HostCopier::withdraw(const JobFilter& is_unwanted, std::vector<CopyJob>& wi
   move_out(waiting_, is_unwanted, withdrawn);
 }
 
-Pace HostCopier::poll(std::vector<CopyJob>& finished) {
+Activity HostCopier::poll(std::vector<CopyJob>& finished) {
   if (!here_.empty()) {
     run_on_host(finished.emplace_back(std::move(here_.front())));
     here_.pop_front();
   }
   const std::lock_guard lock(mutex_);
   for (CopyJob& job : std::exchange(finished_, {})) finished.push_back(std::move(job));
-  return here_.empty() ? Pace::kIdle : Pace::kBusy;
+  return here_.empty() ? Activity::kIdle : Activity::kBusy;
 }
 
 GpuCopier::GpuCopier(int64_t max_staged_bytes) {
@@ -96,8 +96,8 @@ GpuCopier::~GpuCopier() {
 
 void GpuCopier::drain(const Queue& queue) {
   try {
-    kernels::synchronize(queue.stream.get());
-  } catch (const kernels::CudaError& error) {
+    gpu::synchronize(queue.stream.get());
+  } catch (const gpu::CudaError& error) {
     log::debug("{}", error.what());  // the GPU has failed, and runs nothing any more
   }
 }
@@ -124,14 +124,14 @@ void GpuCopier::launch_waiting() {
   }
 }
 
-Pace GpuCopier::poll(std::vector<CopyJob>& finished) {
+Activity GpuCopier::poll(std::vector<CopyJob>& finished) {
   const size_t before = finished.size();
   for (Queue& queue : queues_) {
     for (; !queue.running.empty(); queue.running.pop_front()) {
       auto& [job, seat] = queue.running.front();
       try {
         if (!job.error && !seat->collect(job)) break;
-      } catch (const kernels::CudaError& error) {
+      } catch (const gpu::CudaError& error) {
         job.error = error.what();
       }
       free_seats_.push_back(seat);
@@ -141,8 +141,8 @@ Pace GpuCopier::poll(std::vector<CopyJob>& finished) {
   // One a turn, so that the messages that keep the other side busy do not wait for eight launches.
   const bool launches = !waiting_.empty() && !free_seats_.empty();
   if (launches) launch_waiting();
-  if (launches || finished.size() > before) return Pace::kBusy;
-  return free_seats_.size() < seats_.size() ? Pace::kWaiting : Pace::kIdle;
+  if (launches || finished.size() > before) return Activity::kBusy;
+  return free_seats_.size() < seats_.size() ? Activity::kWaiting : Activity::kIdle;
 }
 
 }  // namespace kvferry::engine

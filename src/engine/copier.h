@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "engine/copy_job.h"
-#include "transport/event_loop.h"
+#include "net/event_loop.h"
 
 // Where copy jobs run. Both classes belong to the node's thread, give back every job that they are
 // given, and never throw for one: its `error` says what went wrong.
@@ -20,7 +20,7 @@ using JobFilter = std::function<bool(const CopyJob&)>;
 
 class HostCopier {
  public:
-  explicit HostCopier(transport::EventLoop& loop) : loop_(loop) {}
+  explicit HostCopier(net::EventLoop& loop) : loop_(loop) {}
   /// Waits for the job that is running.
   ~HostCopier();
   HostCopier(const HostCopier&) = delete;
@@ -33,12 +33,12 @@ class HostCopier {
 
   /// Gives back the unwanted jobs that have not begun.
   void withdraw(const JobFilter& is_unwanted, std::vector<CopyJob>& withdrawn);
-  transport::Pace poll(std::vector<CopyJob>& finished);
+  transport::Activity poll(std::vector<CopyJob>& finished);
 
  private:
   void work();
 
-  transport::EventLoop& loop_;
+  net::EventLoop& loop_;
   std::deque<CopyJob> here_;
 
   std::mutex mutex_;  // for all below
@@ -61,7 +61,7 @@ class GpuCopier {
   void start(CopyJob job);
   /// Gives back the unwanted jobs that have not been launched.
   void withdraw(const JobFilter& is_unwanted, std::vector<CopyJob>& withdrawn);
-  transport::Pace poll(std::vector<CopyJob>& finished);
+  transport::Activity poll(std::vector<CopyJob>& finished);
 
  private:
   struct Running {
@@ -70,7 +70,7 @@ class GpuCopier {
   };
 
   struct Queue {
-    kernels::OwnedStream stream{kernels::OwnedStream::Priority::kUrgent};
+    gpu::OwnedStream stream{gpu::OwnedStream::Priority::kUrgent};
     std::deque<Running> running;
   };
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/limits.h"
+#include "base/limits.h"
 
 namespace kvferry::engine {
 namespace {
@@ -144,7 +144,7 @@ int64_t CopyJob::staged_bytes() const {
 }
 
 bool CopyJob::has_valid_peer_slots() const {
-  int64_t capacity = core::kMaxSlots;
+  int64_t capacity = kMaxSlots;
   for (const Part& part : theirs->parts) {
     capacity = std::min(capacity, part.num_pages * part.page_size);
   }
@@ -174,8 +174,8 @@ void CopyJob::run_on_host() {
 }
 
 GpuSeat::GpuSeat(int64_t max_packed_bytes)
-    : copier_(core::kMaxChunkPieces, core::kMaxChunkTokens),
-      packer_(core::kMaxChunkPieces, core::kMaxChunkTokens, max_packed_bytes) {}
+    : copier_(kMaxChunkPieces, kMaxChunkTokens),
+      packer_(kMaxChunkPieces, kMaxChunkTokens, max_packed_bytes) {}
 
 void GpuSeat::launch(const CopyJob& job, Stream stream) {
   if (!job.chunk.packed) {

@@ -4,9 +4,9 @@
 #include <optional>
 #include <string>
 
-#include "core/actions.h"
-#include "kernels/copy.h"
-#include "kernels/pack.h"
+#include "core/protocol/actions.h"
+#include "kernels/codec/pack.h"
+#include "kernels/copy/copy.h"
 #include "transport/channel.h"
 
 namespace kvferry::engine {
@@ -63,7 +63,7 @@ class GpuSeat {
  private:
   kernels::CopyLauncher copier_;
   kernels::PackLauncher packer_;
-  kernels::Event end_;
+  gpu::Event end_;
 };
 
 }  // namespace kvferry::engine

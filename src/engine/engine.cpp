@@ -3,11 +3,11 @@
 #include <pthread.h>
 #include <unistd.h>
 
-#include "core/require.h"
+#include "base/fork_safe.h"
+#include "base/log.h"
+#include "base/require.h"
 #include "engine/arguments.h"
-#include "engine/progress.h"
-#include "transport/fork_safe.h"
-#include "transport/log.h"
+#include "engine/node_thread.h"
 
 namespace kvferry::engine {
 
@@ -22,7 +22,7 @@ void Engine::keep_caches_for_good() {
 
 std::shared_ptr<Engine> Engine::start(core::Role role, CacheGroups caches, const Options& options,
                                       const Tap& tap) {
-  return transport::make_fork_safe<Engine>(Settings(role, std::move(caches), options), tap);
+  return make_fork_safe<Engine>(Settings(role, std::move(caches), options), tap);
 }
 
 Engine::Engine(Settings settings, const Tap& tap)
@@ -43,8 +43,8 @@ void Engine::serve(const Tap& tap, std::promise<void> started) {
   const std::string name = settings_.node.hello.shard.name();
   bool running = false;
   try {
-    const kernels::DeviceScope scope(settings_.device);
-    Progress progress(settings_, mailbox_, roster_, tap);
+    const gpu::DeviceScope scope(settings_.device);
+    NodeThread progress(settings_, mailbox_, table_, tap);
     running = true;
     started.set_value();
     progress.run();
@@ -54,13 +54,13 @@ void Engine::serve(const Tap& tap, std::promise<void> started) {
     }
   } catch (const std::exception& error) {
     if (!running) return started.set_exception(std::current_exception());
-    // Progress has waited for its copies as it went, so the slots are safe to give back.
+    // NodeThread has waited for its copies as it went, so the slots are safe to give back.
     const core::Failure failure{ErrorCode::kTransport, name + " has stopped: " + error.what()};
     log::at(log::Level::kError, "{}", failure.message);
     if (settings_.sends() && settings_.device.is_cuda()) keep_caches_for_good();
-    roster_.close();
-    for (const std::shared_ptr<Ticket>& ticket : roster_.pending()) {
-      ticket->end({.claim = ticket->claim(), .failure = failure}, roster_);
+    table_.close();
+    for (const std::shared_ptr<TransferState>& transfer : table_.pending()) {
+      transfer->end({.claim = transfer->claim(), .failure = failure}, table_);
     }
   }
 }
@@ -68,12 +68,12 @@ void Engine::serve(const Tap& tap, std::promise<void> started) {
 core::ClaimId Engine::next_claim(std::string_view request) {
   KVFERRY_REQUIRE(getpid() == process_, "a sender or receiver cannot be used in a forked child");
   check_request_id(request);
-  roster_.check(request);
+  table_.check(request);
   return core::ClaimId{++claims_};
 }
 
-void Engine::begin(const std::shared_ptr<Ticket>& ticket, std::vector<Command> commands) {
-  roster_.admit(ticket, [&] { mailbox_.post(std::move(commands)); });
+void Engine::begin(const std::shared_ptr<TransferState>& transfer, std::vector<Command> commands) {
+  table_.admit(transfer, [&] { mailbox_.post(std::move(commands)); });
 }
 
 void Engine::cancel(std::string_view request) {
@@ -89,7 +89,7 @@ void Engine::extend(std::string_view request, Seconds duration) {
 void Engine::close(Seconds drain) {
   if (getpid() != process_) return;
   const core::Duration duration = checked_duration("drain", drain);
-  roster_.close();
+  table_.close();
   post(command::Close{duration});
   const std::lock_guard lock(joining_);
   if (thread_.joinable()) thread_.join();

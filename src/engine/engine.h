@@ -7,8 +7,8 @@
 #include <thread>
 
 #include "engine/mailbox.h"
-#include "engine/roster.h"
 #include "engine/settings.h"
+#include "engine/transfer_table.h"
 #include "transport/transports.h"
 
 namespace kvferry::engine {
@@ -28,12 +28,12 @@ class Engine {
   Engine& operator=(const Engine&) = delete;
 
   const Settings& settings() const { return settings_; }
-  Roster& roster() { return roster_; }
+  TransferTable& table() { return table_; }
 
   /// Throws std::invalid_argument if no transfer could start under that id now.
   core::ClaimId next_claim(std::string_view request);
   /// Throws as `next_claim` does, and then nothing has been posted.
-  void begin(const std::shared_ptr<Ticket>& ticket, std::vector<Command> commands);
+  void begin(const std::shared_ptr<TransferState>& transfer, std::vector<Command> commands);
   void post(Command command) { mailbox_.post(std::move(command)); }
 
   void cancel(std::string_view request);
@@ -49,7 +49,7 @@ class Engine {
   const Settings settings_;
   const int process_;
   Mailbox mailbox_;
-  Roster roster_;
+  TransferTable table_;
   std::atomic<uint64_t> claims_ = 0;
   std::atomic<bool> still_lends_pools_ = false;
   std::mutex joining_;

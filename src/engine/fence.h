@@ -7,13 +7,13 @@
 #include <string>
 
 #include "core/types.h"
-#include "kernels/device.h"
+#include "gpu/device.h"
 #include "transport/channel.h"
 
 namespace kvferry::engine {
 
 /// The work that a caller had queued on its stream when it called. Null if there was none.
-using Fence = std::shared_ptr<const kernels::Event>;
+using Fence = std::shared_ptr<const gpu::Event>;
 
 /// On the caller's thread. Throws std::invalid_argument if the stream is being captured.
 Fence fence_after(Device device, Stream stream);
@@ -31,7 +31,7 @@ class Fences {
 
   void run_after(core::ClaimId claim, Fence fence, Step step);
   void forget(core::ClaimId claim) { waiting_.erase(claim); }
-  transport::Pace poll();
+  transport::Activity poll();
 
  private:
   OnError on_error_;

@@ -22,12 +22,12 @@ struct Access {
   static Engine& engine_of(const Node& node) {
     return *node.engine_;
   }
-  static Ticket& ticket_of(const Transfer& transfer) { return *transfer.ticket_; }
+  static TransferState& state_of(const Transfer& transfer) { return *transfer.shared_; }
 };
 
 /// `call` may run on the node's thread, so it must neither block nor throw.
 inline void when_ended(const Transfer& transfer, std::function<void()> call) {
-  Access::ticket_of(transfer).when_ended(std::move(call));
+  Access::state_of(transfer).when_ended(std::move(call));
 }
 
 inline bool still_lends_pools(const Sender& sender) {

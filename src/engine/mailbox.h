@@ -8,10 +8,10 @@
 #include <variant>
 #include <vector>
 
-#include "core/sender_machine.h"
+#include "core/protocol/sender_machine.h"
 #include "engine/fence.h"
-#include "engine/ticket.h"
-#include "transport/event_loop.h"
+#include "engine/transfer_state.h"
+#include "net/event_loop.h"
 
 namespace kvferry::engine {
 
@@ -19,7 +19,7 @@ namespace kvferry::engine {
 namespace command {
 
 struct Open {
-  std::shared_ptr<Ticket> ticket;
+  std::shared_ptr<TransferState> transfer;
   core::Opening opening;
 };
 
@@ -35,7 +35,7 @@ struct Finish {
 };
 
 struct Reserve {
-  std::shared_ptr<Ticket> ticket;
+  std::shared_ptr<TransferState> transfer;
   core::Duration timeout{};
   std::vector<std::vector<int32_t>> slots;
   Fence fence;
@@ -68,7 +68,7 @@ using Command =
 class Mailbox {
  public:
   /// Commands that come while there is no loop are dropped.
-  void attach(transport::EventLoop* loop) {
+  void attach(net::EventLoop* loop) {
     const std::lock_guard lock(mutex_);
     loop_ = loop;
     commands_.clear();
@@ -94,7 +94,7 @@ class Mailbox {
 
  private:
   std::mutex mutex_;
-  transport::EventLoop* loop_ = nullptr;
+  net::EventLoop* loop_ = nullptr;
   std::vector<Command> commands_;
 };
 

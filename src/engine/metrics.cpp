@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "kernels/trace.h"
+#include "gpu/trace.h"
 
 namespace kvferry::engine {
 namespace {
@@ -15,7 +15,7 @@ constexpr std::array kRangeNames{"kvferry waiting", "kvferry gather", "kvferry w
 
 std::string Metrics::page(const Settings& settings) const {
   const core::NodeConfig& node = settings.node;
-  transport::MetricsPage page;
+  metrics::Page page;
   page.family("node_info", "Always 1; the label names this rank.")
       .value("name", node.hello.shard.name(), 1);
   page.family("payload_bytes_total", "Bytes of the cache in transfers that have ended.")
@@ -42,10 +42,10 @@ std::string Metrics::page(const Settings& settings) const {
 StageTimer::StageTimer(Metrics& metrics, Stage stage)
     : seconds_(metrics.stage_seconds[core::number(stage)]),
       start_(core::Time::clock::now()),
-      range_(kernels::begin_range(kRangeNames[core::number(stage)])) {}
+      range_(gpu::begin_range(kRangeNames[core::number(stage)])) {}
 
 StageTimer::~StageTimer() {
-  kernels::end_range(range_);
+  gpu::end_range(range_);
   seconds_ += Seconds(core::Time::clock::now() - start_).count();
 }
 

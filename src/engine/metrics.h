@@ -6,7 +6,7 @@
 #include <string>
 
 #include "engine/settings.h"
-#include "transport/outcome_counts.h"
+#include "metrics/outcome_counts.h"
 
 namespace kvferry::engine {
 
@@ -19,7 +19,7 @@ struct Metrics {
   std::atomic<double> wire_bytes = 0;
   std::atomic<double> chunks = 0;
   std::array<std::atomic<double>, 4> stage_seconds{};
-  transport::OutcomeCounts outcomes;
+  metrics::OutcomeCounts outcomes;
   std::atomic<int64_t> pending_transfers = 0;
   std::atomic<int64_t> staging_in_use = 0;
 

@@ -1,7 +1,7 @@
 #include "kvferry/receiver.h"
 
-#include "core/pool.h"
-#include "core/require.h"
+#include "base/require.h"
+#include "core/cache/pool.h"
 #include "engine/arguments.h"
 #include "engine/engine.h"
 
@@ -40,18 +40,19 @@ Incoming Receiver::receive(std::string_view request_id, const SlotGroups& slots,
   }
   reserve.fence = engine::fence_after(settings.device, options.stream);
 
-  auto ticket = std::make_shared<engine::Ticket>(std::string(request_id), claim, std::move(claims));
-  reserve.ticket = ticket;
+  auto transfer =
+      std::make_shared<engine::TransferState>(std::string(request_id), claim, std::move(claims));
+  reserve.transfer = transfer;
   std::vector<engine::Command> commands;
   commands.emplace_back(std::move(reserve));
-  engine_->begin(ticket, std::move(commands));
-  return {engine_, std::move(ticket)};
+  engine_->begin(transfer, std::move(commands));
+  return {engine_, std::move(transfer)};
 }
 
 std::vector<Incoming> Receiver::poll() {
   std::vector<Incoming> ended;
-  for (auto& ticket : engine_->roster().take_unreported())
-    ended.push_back({engine_, std::move(ticket)});
+  for (auto& transfer : engine_->table().take_unreported())
+    ended.push_back({engine_, std::move(transfer)});
   return ended;
 }
 

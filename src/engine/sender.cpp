@@ -2,9 +2,9 @@
 
 #include <utility>
 
-#include "core/limits.h"
-#include "core/pool.h"
-#include "core/require.h"
+#include "base/limits.h"
+#include "base/require.h"
+#include "core/cache/pool.h"
 #include "engine/arguments.h"
 #include "engine/engine.h"
 
@@ -14,9 +14,9 @@ namespace {
 namespace command = engine::command;
 
 void check_payload(const std::optional<std::string>& payload) {
-  KVFERRY_REQUIRE(!payload || payload->size() <= core::kMaxPayloadBytes,
+  KVFERRY_REQUIRE(!payload || payload->size() <= kMaxPayloadBytes,
                   "the payload is {} bytes long; the limit is {}", payload->size(),
-                  core::kMaxPayloadBytes);
+                  kMaxPayloadBytes);
 }
 
 core::RangeSet checked_layers(const engine::Settings& settings, size_t group,
@@ -68,11 +68,11 @@ Outgoing Sender::send(std::string_view request_id, const SlotGroups& slots,
   }
   commands.emplace_back(command::Finish{claim, std::nullopt});
 
-  auto ticket = std::make_shared<engine::Ticket>(opening.request, claim, std::move(claims),
-                                                 engine::Promise{.finished = true});
-  commands.front() = command::Open{ticket, std::move(opening)};
-  engine_->begin(ticket, std::move(commands));
-  return {engine_, std::move(ticket)};
+  auto transfer = std::make_shared<engine::TransferState>(opening.request, claim, std::move(claims),
+                                                          engine::Promise{.finished = true});
+  commands.front() = command::Open{transfer, std::move(opening)};
+  engine_->begin(transfer, std::move(commands));
+  return {engine_, std::move(transfer)};
 }
 
 Outgoing Sender::open(std::string_view request_id, const OpenOptions& options) {
@@ -87,18 +87,18 @@ Outgoing Sender::open(std::string_view request_id, const OpenOptions& options) {
                        "num_tokens"),
       options.payload, options.payload_later};
 
-  auto ticket = std::make_shared<engine::Ticket>(
+  auto transfer = std::make_shared<engine::TransferState>(
       opening.request, claim, std::vector<engine::SlotClaim>(),
       engine::Promise{opening.num_tokens, std::vector<core::Offer>(settings.caches.size()),
                       options.payload_later});
-  engine_->begin(ticket, {command::Open{ticket, std::move(opening)}});
-  return {engine_, std::move(ticket)};
+  engine_->begin(transfer, {command::Open{transfer, std::move(opening)}});
+  return {engine_, std::move(transfer)};
 }
 
 std::vector<Outgoing> Sender::poll() {
   std::vector<Outgoing> ended;
-  for (auto& ticket : engine_->roster().take_unreported())
-    ended.push_back({engine_, std::move(ticket)});
+  for (auto& transfer : engine_->table().take_unreported())
+    ended.push_back({engine_, std::move(transfer)});
   return ended;
 }
 
@@ -117,13 +117,13 @@ void Outgoing::push(Slots slots, const PushOptions& options) const {
   core::Push push{static_cast<int32_t>(group), checked_layers(settings, group, options.layers), 0,
                   core::Pool::of(cache).checked(slots)};
   KVFERRY_REQUIRE(
-      options.first_token >= 0 && options.first_token <= core::kMaxTokens - std::ssize(push.slots),
+      options.first_token >= 0 && options.first_token <= kMaxTokens - std::ssize(push.slots),
       "first_token is {}; with {} slots it must be from 0 to {}", options.first_token,
-      push.slots.size(), core::kMaxTokens - std::ssize(push.slots));
+      push.slots.size(), kMaxTokens - std::ssize(push.slots));
   push.first_token = static_cast<int32_t>(options.first_token);
   engine::Fence fence = engine::fence_after(cache.layout().device, options.stream);
 
-  ticket()->amend([&](engine::Promise& promise, std::vector<engine::SlotClaim>* claims) {
+  shared()->amend([&](engine::Promise& promise, std::vector<engine::SlotClaim>* claims) {
     KVFERRY_REQUIRE(!promise.finished, "nothing can be pushed after finish, or after send");
     const std::optional<int32_t> count = promise.num_tokens[group];
     KVFERRY_REQUIRE(!count || push.tokens().end <= *count,
@@ -136,22 +136,22 @@ void Outgoing::push(Slots slots, const PushOptions& options) const {
     }
     promise.offers[group].add(push);
     if (claims != nullptr)
-      engine().post(command::Push{ticket()->claim(), std::move(push), std::move(fence)});
+      engine().post(command::Push{shared()->claim(), std::move(push), std::move(fence)});
   });
 }
 
 void Outgoing::finish(std::optional<std::string> payload) const {
   check_payload(payload);
-  ticket()->amend([&](engine::Promise& promise, const std::vector<engine::SlotClaim>*) {
+  shared()->amend([&](engine::Promise& promise, const std::vector<engine::SlotClaim>*) {
     KVFERRY_REQUIRE(!payload || (promise.payload_later && !promise.finished),
                     "finish takes a payload only once, and only if open promised it for later");
     if (std::exchange(promise.finished, true)) return;
-    engine().post(command::Finish{ticket()->claim(), std::move(payload)});
+    engine().post(command::Finish{shared()->claim(), std::move(payload)});
   });
 }
 
 std::optional<std::map<std::string, int64_t>> Outgoing::skip_tokens() const {
-  return ticket()->skip_tokens();
+  return shared()->skip_tokens();
 }
 
 }  // namespace kvferry

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <random>
 
-#include "core/limits.h"
-#include "core/require.h"
-#include "core/text.h"
-#include "kernels/pack.h"
-#include "transport/link.h"
+#include "base/limits.h"
+#include "base/require.h"
+#include "base/text.h"
+#include "kernels/codec/pack.h"
+#include "net/link.h"
 #include "transport/transports.h"
 
 namespace kvferry::engine {
@@ -48,9 +48,9 @@ Device device_of(const CacheGroups& caches) {
     KVFERRY_REQUIRE(!found.is_cuda() || found == device,
                     "the caches are on GPUs {} and {}; a sender or receiver serves one GPU",
                     found.cuda_index, device.cuda_index);
-    KVFERRY_REQUIRE(device.cuda_index < kernels::gpu_count(),
+    KVFERRY_REQUIRE(device.cuda_index < gpu::count(),
                     "group {} is on GPU {}, but kvferry finds {} GPUs (was it built with CUDA?)",
-                    core::quote(name), device.cuda_index, kernels::gpu_count());
+                    quote(name), device.cuda_index, gpu::count());
     found = device;
   }
   return found;
@@ -58,7 +58,7 @@ Device device_of(const CacheGroups& caches) {
 
 core::Compression compression_of(const std::string& setting) {
   KVFERRY_REQUIRE(setting == "auto" || setting == "off" || setting == "on",
-                  R"(compression must be "auto", "off" or "on", not {})", core::quote(setting));
+                  R"(compression must be "auto", "off" or "on", not {})", quote(setting));
   return setting == "auto"  ? core::Compression::kAuto
          : setting == "off" ? core::Compression::kOff
                             : core::Compression::kOn;
@@ -74,7 +74,7 @@ int64_t largest_head_bytes(const core::Shard& shard) {
 
 /// A budget too small for the usual number of slots of one head each makes fewer.
 void size_lane(core::NodeConfig& node, Lane lane, ChunkSizes sizes, int64_t budget) {
-  constexpr int64_t kUnit = core::kMinChunkBytes;
+  constexpr int64_t kUnit = kMinChunkBytes;
   const int64_t least = (largest_head_bytes(node.hello.shard) + kUnit - 1) / kUnit * kUnit;
   if (budget == 0) budget = std::max(kSlots * slot_bytes(sizes.usual), 4 * slot_bytes(least));
   KVFERRY_REQUIRE(budget >= 2 * slot_bytes(least),
@@ -91,7 +91,7 @@ void size_lane(core::NodeConfig& node, Lane lane, ChunkSizes sizes, int64_t budg
 /// A larger GPU moves more in that time, and has more memory to spare.
 ChunkSizes ipc_chunks(Device device) {
   constexpr int64_t kShareOfGpu = 64;
-  const int64_t share = kernels::gpu_memory_bytes(device) / kShareOfGpu / kSlots;
+  const int64_t share = gpu::memory_bytes(device) / kShareOfGpu / kSlots;
   constexpr int64_t kStep = 16 * kMiB;
   return {std::clamp(share / kStep * kStep, kDeviceChunks.usual, 128 * kMiB), kDeviceChunks.most};
 }
@@ -116,10 +116,10 @@ core::Hello hello_of(core::Role role, const CacheGroups& caches, const Options& 
   KVFERRY_REQUIRE(options.transport == "auto" ||
                       std::ranges::count(transport::kTransportNames, options.transport) > 0,
                   R"(transport must be "auto", "ucx", "nccl" or "mapped", not {})",
-                  core::quote(options.transport));
+                  quote(options.transport));
   const core::Duration lease = checked_duration("lease", options.lease);
-  KVFERRY_REQUIRE(lease >= core::kMinLease, "lease is {:g} s; it must be at least {:g} s",
-                  options.lease.count(), Seconds(core::kMinLease).count());
+  KVFERRY_REQUIRE(lease >= kMinLease, "lease is {:g} s; it must be at least {:g} s",
+                  options.lease.count(), Seconds(kMinLease).count());
   const core::NodeId id = draw_identity();
   return {.node = id,
           .shard = core::describe(caches, role, id, options.model, options.instance),
@@ -135,15 +135,15 @@ Settings::Settings(core::Role role, CacheGroups groups, const Options& options)
     : caches(std::move(groups)),
       device(device_of(caches)),
       node{.hello = hello_of(role, caches, options)},
-      coordinators(transport::Address::parse_list(options.coordinator, "coordinator")),
-      listen(transport::Address::parse(options.listen, "listen").resolved()),
-      key(transport::find_key(options.token)),
+      coordinators(net::Address::parse_list(options.coordinator, "coordinator")),
+      listen(net::Address::parse(options.listen, "listen").resolved()),
+      key(net::find_key(options.token)),
       max_sms(options.max_sms),
       metrics(options.metrics) {
   KVFERRY_REQUIRE(max_sms >= 0, "max_sms is {}; it cannot be negative", max_sms);
-  transport::check_exposure(listen, key, options.insecure);
+  net::check_exposure(listen, key, options.insecure);
   reachable = listen;
-  if (listen.is_wildcard()) reachable.host = transport::local_host_towards(coordinators.front());
+  if (listen.is_wildcard()) reachable.host = net::local_host_towards(coordinators.front());
   size_staging(node, device, options, reachable.is_loopback());
   for (const auto& [name, cache] : caches) {
     node.page_sizes.push_back(cache.layout().parts.front().page_size);
@@ -153,7 +153,7 @@ Settings::Settings(core::Role role, CacheGroups groups, const Options& options)
 core::Duration checked_duration(std::string_view what, Seconds seconds) {
   KVFERRY_REQUIRE(seconds.count() >= 0, "{} is {:g} s; it must be a number, and not negative", what,
                   seconds.count());
-  return std::chrono::duration_cast<core::Duration>(std::min<Seconds>(seconds, core::kMaxDuration));
+  return std::chrono::duration_cast<core::Duration>(std::min<Seconds>(seconds, kMaxDuration));
 }
 
 }  // namespace kvferry::engine

@@ -2,10 +2,10 @@
 
 #include <vector>
 
-#include "core/node.h"
+#include "core/protocol/node.h"
 #include "kvferry/options.h"
-#include "transport/address.h"
-#include "transport/token.h"
+#include "net/address.h"
+#include "net/token.h"
 
 namespace kvferry::engine {
 
@@ -25,12 +25,12 @@ struct Settings {
   Device device;
   /// Complete but for a sender's address, which takes a listener.
   core::NodeConfig node;
-  std::vector<transport::Address> coordinators;
+  std::vector<net::Address> coordinators;
   /// Numeric, and perhaps a wildcard.
-  transport::Address listen;
+  net::Address listen;
   /// The address of this machine's by which peers reach it.
-  transport::Address reachable;
-  transport::Key key;
+  net::Address reachable;
+  net::Key key;
   int max_sms = 0;
   std::string metrics;
 };

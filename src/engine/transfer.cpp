@@ -1,7 +1,7 @@
 #include "kvferry/transfer.h"
 
-#include "core/require.h"
-#include "core/text.h"
+#include "base/require.h"
+#include "base/text.h"
 #include "engine/engine.h"
 #include "kvferry/receiver.h"
 
@@ -14,41 +14,41 @@ std::optional<core::Duration> checked(std::optional<Seconds> timeout) {
 
 }  // namespace
 
-const std::string& Transfer::request_id() const { return ticket_->request(); }
+const std::string& Transfer::request_id() const { return shared_->request(); }
 
-State Transfer::state() const { return ticket_->state(); }
+State Transfer::state() const { return shared_->state(); }
 
-std::optional<TransferError> Transfer::error() const { return ticket_->error(); }
+std::optional<TransferError> Transfer::error() const { return shared_->error(); }
 
-Report Transfer::report() const { return ticket_->report(); }
+Report Transfer::report() const { return shared_->report(); }
 
 void Transfer::wait(std::optional<Seconds> timeout) const {
-  if (!ticket_->wait_for_end(checked(timeout))) {
-    throw TimeoutError(fmt::format("request {} is still pending after {:g} s",
-                                   core::quote(request_id()), timeout->count()));
+  if (!shared_->wait_for_end(checked(timeout))) {
+    throw TimeoutError(fmt::format("request {} is still pending after {:g} s", quote(request_id()),
+                                   timeout->count()));
   }
-  engine_->roster().mark_reported(*ticket_);
+  engine_->table().mark_reported(*shared_);
   if (std::optional<TransferError> failure = error()) throw *std::move(failure);
 }
 
 void Transfer::cancel(bool wait) const {
   if (state() != State::kPending) return;
-  engine_->post(engine::command::CancelClaim{ticket_->claim()});
-  if (wait) ticket_->wait_for_end(std::nullopt);
+  engine_->post(engine::command::CancelClaim{shared_->claim()});
+  if (wait) shared_->wait_for_end(std::nullopt);
 }
 
 void Incoming::wait_layer(int layer, std::optional<Seconds> timeout) const {
   const core::RangeSet layers = engine().settings().node.hello.shard.layers();
   KVFERRY_REQUIRE(layer >= 0 && layer < layers.bounds().end && layers.contains({layer, layer + 1}),
                   "this rank has no layer {}; it has {}", layer, layers.to_string());
-  if (!ticket()->wait_for_layer_or_end(layer, checked(timeout))) {
+  if (!shared()->wait_for_layer_or_end(layer, checked(timeout))) {
     throw TimeoutError(fmt::format("layer {} of request {} has not arrived after {:g} s", layer,
-                                   core::quote(request_id()), timeout->count()));
+                                   quote(request_id()), timeout->count()));
   }
   // After a failure the slots are free, so even a layer that had arrived is of no use.
   if (std::optional<TransferError> failure = error()) throw *std::move(failure);
 }
 
-std::optional<std::string> Incoming::payload() const { return ticket()->payload(); }
+std::optional<std::string> Incoming::payload() const { return shared()->payload(); }
 
 }  // namespace kvferry

@@ -1,12 +1,13 @@
-kvferry_layer(kernels SOURCES copy.cpp copy_cpu.cpp device.cpp indices.cpp move.cpp stack.cpp
-                             store.cpp)
+kvferry_layer(kernels
+  SOURCES codec/block_avx2.cpp codec/block_portable.cpp codec/chunk.cpp codec/host.cpp
+          codec/launcher.cpp convert/store.cpp copy/copy.cpp copy/copy_cpu.cpp copy/move.cpp
+          copy/stack.cpp index/indices.cpp
+  USES kvferry_gpu)
 
 if(KVFERRY_WITH_CUDA)
-  target_sources(kvferry_kernels PRIVATE copy_cuda.cu device_cuda.cpp indices_cuda.cu ipc_cuda.cpp
-                 move_cuda.cu scratch_cuda.cpp store_cuda.cu trace_cuda.cpp upload_cuda.cu)
+  target_sources(kvferry_kernels PRIVATE codec/gpu.cu convert/store_cuda.cu copy/copy_cuda.cu
+                 copy/move_cuda.cu copy/upload_cuda.cu index/indices_cuda.cu)
   target_link_libraries(kvferry_kernels PRIVATE CUDA::cudart_static)
 else()
-  target_sources(kvferry_kernels PRIVATE operators_without_cuda.cpp without_cuda.cpp)
+  target_sources(kvferry_kernels PRIVATE codec/without_cuda.cpp without_cuda.cpp)
 endif()
-
-add_subdirectory(codec)

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "kernels/copy.h"
+#include "kernels/copy/copy.h"
 
 // The two back ends. Everything but their tests goes through copy.h, move.h, store.h and indices.h.
 
@@ -32,10 +32,10 @@ namespace cuda {
 /// whole GPU.
 void load_copy();
 
-void run(const Copy& copy, const Executor& executor);
-void run(const Move& move, const Executor& executor);
-void run(const Store& store, const Executor& executor);
-void run(const Expansion& expansion, const Executor& executor);
+void run(const Copy& copy, const gpu::Executor& executor);
+void run(const Move& move, const gpu::Executor& executor);
+void run(const Store& store, const gpu::Executor& executor);
+void run(const Expansion& expansion, const gpu::Executor& executor);
 
 /// On the current GPU.
 uint32_t* out_of_range_flag();

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/cuda_check.h"
+#include "gpu/cuda_check.h"
 
 // From Hopper on, a kernel can be set up while the one before it in its stream is finishing
 // (programmatic dependent launch), which is a good part of a small copy's time.
@@ -23,7 +23,7 @@ bool may_start_early(void (*kernel)(Parameter), Device device) {
   thread_local bool waits = false;
   if (device != known) {
     cudaFuncAttributes attributes{};
-    check(cudaFuncGetAttributes(&attributes, kernel), "loading the kernels");
+    gpu::check(cudaFuncGetAttributes(&attributes, kernel), "loading the kernels");
     waits = attributes.ptxVersion >= 90;
     known = device;
   }
@@ -33,14 +33,14 @@ bool may_start_early(void (*kernel)(Parameter), Device device) {
 /// Queues a kernel that takes its whole input as one parameter.
 template <class Parameter>
 void launch_kernel(void (*kernel)(Parameter), dim3 grid, int threads, const Parameter& parameter,
-                   const Executor& executor) {
+                   const gpu::Executor& executor) {
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{grid,   dim3(threads),
                                   0,      executor.stream,
                                   &early, may_start_early(kernel, executor.device) ? 1U : 0U};
-  check(cudaLaunchKernelEx(&config, kernel, parameter), "launching a kernel");
+  gpu::check(cudaLaunchKernelEx(&config, kernel, parameter), "launching a kernel");
 }
 
 }  // namespace kvferry::kernels::cuda

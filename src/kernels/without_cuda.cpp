@@ -1,70 +1,27 @@
-// What takes the place of the CUDA sources in a build without the toolkit.
+// What takes the place of the kernels in a build without the toolkit.
 
 #include "kernels/backends.h"
-#include "kernels/device.h"
-#include "kernels/ipc.h"
-#include "kernels/trace.h"
-#include "kernels/upload.h"
+#include "kernels/copy/upload.h"
 
-namespace kvferry::kernels {
+namespace kvferry::kernels::cuda {
 namespace {
 
-[[noreturn]] void refuse() {
-  throw CudaError("this build of kvferry has no CUDA support; build it again with nvcc on PATH");
-}
+/// In such a build, asking for a GPU throws the error that says what to do.
+void refuse() { gpu::current(); }
 
 }  // namespace
 
-int gpu_count() { return 0; }
-std::string gpu_name(Device /*device*/) { refuse(); }
-int64_t gpu_memory_bytes(Device /*device*/) { refuse(); }
-int multiprocessor_count(Device /*device*/) { refuse(); }
-Device current_gpu() { refuse(); }
-bool is_gpu_addressable(const void* /*address*/) { return false; }
-
-DeviceScope::DeviceScope(Device device) {
-  if (device.is_cuda()) refuse();
-}
-DeviceScope::~DeviceScope() = default;
-
-Buffer Buffer::on_gpu(Device /*device*/, size_t /*bytes*/) { refuse(); }
-Buffer Buffer::pinned(size_t /*bytes*/) { refuse(); }
-Buffer Buffer::registered() const { refuse(); }
-
-OwnedStream::OwnedStream(Priority /*priority*/) : stream_(nullptr, nullptr) { refuse(); }
-
-// NOLINTBEGIN(readability-convert-member-functions-to-static)
-Event::Event(Timing /*timing*/) : event_(nullptr, nullptr) { refuse(); }
-void Event::record(Stream /*stream*/) { refuse(); }
-bool Event::reached() const { refuse(); }
-double Event::seconds_since(const Event& /*start*/) const { refuse(); }
-// NOLINTEND(readability-convert-member-functions-to-static)
-
-void memcpy_async(void* /*destination*/, const void* /*source*/, size_t /*bytes*/,
-                  Stream /*stream*/) {
-  refuse();
-}
-void synchronize(Stream /*stream*/) { refuse(); }
-bool is_capturing(Stream /*stream*/) { refuse(); }
-bool is_idle(Stream /*stream*/) { refuse(); }
-
-uint64_t begin_range(const char* /*name*/) { return 0; }
-void end_range(uint64_t /*range*/) {}
-
-Allocation allocation_of(const void* /*address*/) { refuse(); }
-IpcHandle export_allocation(const Allocation& /*allocation*/) { refuse(); }
-Buffer import_allocation(const IpcHandle& /*handle*/) { refuse(); }
-
-namespace cuda {
-
 void load_upload() { refuse(); }
 void upload(const std::byte* /*pinned*/, std::byte* /*on_gpu*/, size_t /*bytes*/,
-            const Executor& /*executor*/) {
+            const gpu::Executor& /*executor*/) {
   refuse();
 }
 
 void load_copy() { refuse(); }
-void run(const Copy& /*copy*/, const Executor& /*executor*/) { refuse(); }
+void run(const Copy& /*copy*/, const gpu::Executor& /*executor*/) { refuse(); }
+void run(const Move& /*move*/, const gpu::Executor& /*executor*/) { refuse(); }
+void run(const Store& /*store*/, const gpu::Executor& /*executor*/) { refuse(); }
+void run(const Expansion& /*expansion*/, const gpu::Executor& /*executor*/) { refuse(); }
+bool take_out_of_range(Stream /*stream*/) { return false; }
 
-}  // namespace cuda
-}  // namespace kvferry::kernels
+}  // namespace kvferry::kernels::cuda

@@ -6,3 +6,5 @@ kvferry_layer(ops
 
 # The files are small and share their headers, which take most of the time to compile.
 set_target_properties(kvferry_ops PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+
+add_subdirectory(torch)

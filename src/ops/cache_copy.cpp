@@ -4,11 +4,11 @@
 #include <iterator>
 #include <numeric>
 
-#include "core/pool.h"
-#include "core/require.h"
-#include "core/shard.h"
-#include "core/text.h"
-#include "kernels/indices.h"
+#include "base/require.h"
+#include "base/text.h"
+#include "core/cache/pool.h"
+#include "core/cache/shard.h"
+#include "kernels/index/indices.h"
 #include "ops/listed_copy.h"
 
 namespace kvferry {
@@ -46,7 +46,7 @@ Crossing crossing_of(std::span<const kernels::PlanePair> pairs, Device source, D
                   to_string(destination));
   const auto memory = [&](Device device, Plane kernels::PlanePair::*side) {
     const auto is_pinned = [side](const kernels::PlanePair& pair) {
-      return kernels::is_gpu_addressable((pair.*side).base);
+      return gpu::is_gpu_addressable((pair.*side).base);
     };
     return Memory{device, source != destination && !device.is_cuda() &&
                               std::all_of(pairs.begin(), pairs.end(), is_pinned)};
@@ -98,7 +98,7 @@ void copy_planes(std::span<const kernels::PlanePair> pairs, const End& source,
 const Part& matching_part(const Part& part, const CacheLayout& destination) {
   const auto found = std::find_if(destination.parts.begin(), destination.parts.end(),
                                   [&](const Part& other) { return other.name == part.name; });
-  const std::string name = core::quote(part.name);
+  const std::string name = quote(part.name);
   KVFERRY_REQUIRE(found != destination.parts.end(), "src has the part {}, but dst does not", name);
   const auto require_same = [&](const char* field, const auto& in_src, const auto& in_dst) {
     KVFERRY_REQUIRE(in_src == in_dst, "{} of part {} differs: src has {}, dst has {}", field, name,
@@ -122,10 +122,10 @@ bool are_shifted_views(const Part& part, const Plane& plane, const Part& other,
          -pages < other.num_pages;
 }
 
-PlacedSlots placed(Slots slots) { return {slots, kernels::device_holding(slots.data())}; }
+PlacedSlots placed(Slots slots) { return {slots, gpu::device_holding(slots.data())}; }
 
 Staging placed(std::span<const std::byte> staging) {
-  return {staging.data(), staging.size(), kernels::device_holding(staging.data())};
+  return {staging.data(), staging.size(), gpu::device_holding(staging.data())};
 }
 
 }  // namespace
@@ -176,7 +176,7 @@ void copy_between(const KvCache& src, const PlacedSlots& src_slots, const KvCach
                   "src_slots has {} entries, but dst_slots has {}", src_slots.slots.size(),
                   dst_slots.slots.size());
   KVFERRY_REQUIRE(from.format == to.format, "format differs: src has {}, dst has {}",
-                  core::quote(from.format), core::quote(to.format));
+                  quote(from.format), quote(to.format));
   KVFERRY_REQUIRE(from.parts.size() == to.parts.size(), "src has {} parts, but dst has {}",
                   from.parts.size(), to.parts.size());
 
@@ -187,12 +187,11 @@ void copy_between(const KvCache& src, const PlacedSlots& src_slots, const KvCach
     const int other_first = core::heads_of(to.tp_rank, to.tp_size, other.total_heads).begin;
     KVFERRY_REQUIRE(first == other_first && part.total_heads == other.total_heads,
                     "the heads of part {} differ: src's start at {} of {}, dst's at {} of {}",
-                    core::quote(part.name), first, part.total_heads, other_first,
-                    other.total_heads);
+                    quote(part.name), first, part.total_heads, other_first, other.total_heads);
     for (const auto& [layer, plane] : part.planes) {
       const auto target = other.planes.find(layer);
       KVFERRY_REQUIRE(target != other.planes.end(), "src has layer {} of part {}, but dst does not",
-                      layer, core::quote(part.name));
+                      layer, quote(part.name));
       KVFERRY_REQUIRE(!are_shifted_views(part, plane, other, target->second),
                       "src and dst are overlapping views of one pool; give one cache for both");
       pairs.push_back(
@@ -233,8 +232,8 @@ void copy(const KvCache& src, Slots src_slots, const KvCache& dst, Slots dst_slo
 }
 
 void check_indices(Device device, Stream stream) {
-  const kernels::DeviceScope scope(device);
-  KVFERRY_REQUIRE(!device.is_cuda() || !kernels::is_capturing(stream),
+  const gpu::DeviceScope scope(device);
+  KVFERRY_REQUIRE(!device.is_cuda() || !gpu::is_capturing(stream),
                   "check_indices waits for the GPU, so no CUDA graph can capture it");
   if (!kernels::take_out_of_range({device, stream})) return;
   throw std::out_of_range(

@@ -1,5 +1,5 @@
-#include "core/require.h"
-#include "kernels/indices.h"
+#include "base/require.h"
+#include "kernels/index/indices.h"
 #include "ops/operator.h"
 
 namespace kvferry::ops {

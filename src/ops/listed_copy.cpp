@@ -4,8 +4,8 @@
 #include <memory>
 #include <numeric>
 
-#include "core/require.h"
-#include "kernels/store.h"
+#include "base/require.h"
+#include "kernels/convert/store.h"
 
 namespace kvferry::ops {
 namespace {
@@ -15,7 +15,7 @@ constexpr int64_t kBounceBytes = int64_t{16} << 20;
 
 void run_stacks(std::span<const kernels::Stack> stacks, const kernels::Conversion& conversion,
                 const kernels::ListedRoutes& routes, int64_t tokens,
-                const kernels::Executor& executor) {
+                const gpu::Executor& executor) {
   if (conversion.keeps_bits()) {
     kernels::run(kernels::Copy{stacks, routes, tokens}, executor);
     return;
@@ -45,7 +45,7 @@ class Bounce {
   void gather(Site site, std::span<const int32_t> slots, std::byte* on_host) const {
     const int64_t bytes = token_bytes_ * std::ssize(slots);
     const kernels::ListedRoutes routes{.source = list_at(site, slots, slots_name_)};
-    std::optional<kernels::Scratch> on_gpu;
+    std::optional<gpu::Scratch> on_gpu;
     if (site.on_gpu()) on_gpu.emplace(bytes, site.executor());
 
     std::vector<kernels::Stack> stacks = crossing_.stacks;
@@ -53,8 +53,8 @@ class Bounce {
     for (kernels::Stack& stack : stacks) stack.destination = dense(stack, std::ssize(slots), next);
     run_stacks(stacks, crossing_.conversion, routes, std::ssize(slots), site.executor());
     if (!on_gpu) return;
-    kernels::memcpy_async(on_host, on_gpu->data(), bytes, site.executor().stream);
-    kernels::synchronize(site.executor().stream);
+    gpu::memcpy_async(on_host, on_gpu->data(), bytes, site.executor().stream);
+    gpu::synchronize(site.executor().stream);
   }
 
   void scatter(Site site, std::span<const int32_t> slots, const std::byte* on_host) const {
@@ -114,7 +114,7 @@ std::vector<kernels::Stack> restacked(std::span<const kernels::Stack> stacks) {
 
 Memory memory_of(const Tensor& tensor, const Tensor& other) {
   return {tensor.device, !tensor.device.is_cuda() && other.device.is_cuda() &&
-                             kernels::is_gpu_addressable(tensor.data)};
+                             gpu::is_gpu_addressable(tensor.data)};
 }
 
 kernels::ListedRoutes checked_routes(const SlotPairs& pairs, int32_t source_capacity,
@@ -153,7 +153,7 @@ bool Crossing::is_direct() const {
 }
 
 void Crossing::run(const Site& site, const kernels::ListedRoutes& routes, int64_t tokens) const {
-  kernels::Executor executor = site.executor();
+  gpu::Executor executor = site.executor();
   if (executor.max_sms == 0 && source.device != destination.device) executor.max_sms = kHostLinkSms;
   run_stacks(stacks, conversion, routes, tokens, executor);
 }
@@ -201,12 +201,12 @@ std::vector<int64_t> read_indices(const CurrentStream& current_stream, const Ten
   if (tensor.device.is_cuda() && !tensor.empty()) {
     const Site site(current_stream, tensor.device);
     const Stream stream = site.executor().stream;
-    KVFERRY_REQUIRE(!kernels::is_capturing(stream),
+    KVFERRY_REQUIRE(!gpu::is_capturing(stream),
                     "{} is read on the host during the call, so no CUDA graph can capture it",
                     tensor.name);
     downloaded.resize(kernels::divide_up(tensor.span_bytes(), sizeof(int64_t)));
-    kernels::memcpy_async(downloaded.data(), tensor.data, tensor.span_bytes(), stream);
-    kernels::synchronize(stream);
+    gpu::memcpy_async(downloaded.data(), tensor.data, tensor.span_bytes(), stream);
+    gpu::synchronize(stream);
     indices.data = downloaded.data();
   }
   std::vector<int64_t> values(tensor.numel());

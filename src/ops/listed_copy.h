@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "kernels/numbers.h"
+#include "kernels/convert/numbers.h"
 #include "ops/rows.h"
 #include "ops/site.h"
 

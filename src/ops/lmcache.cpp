@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstring>
 
-#include "core/require.h"
+#include "base/require.h"
 #include "ops/operator.h"
 
 namespace kvferry::ops {
@@ -324,8 +324,8 @@ void lmcache_memcpy_async(const CurrentStream& current_stream, int64_t dest, int
   auto* const from = reinterpret_cast<std::byte*>(require_in_range("src", src, 1, INT64_MAX));
   // NOLINTEND(performance-no-int-to-ptr)
 
-  Device device = kernels::device_holding(to);
-  if (!device.is_cuda()) device = kernels::device_holding(from);
+  Device device = gpu::device_holding(to);
+  if (!device.is_cuda()) device = gpu::device_holding(from);
   if (!device.is_cuda()) {
     std::memmove(to, from, static_cast<size_t>(nbytes));
     return;
@@ -335,7 +335,7 @@ void lmcache_memcpy_async(const CurrentStream& current_stream, int64_t dest, int
   for (int64_t done = 0; done < nbytes;) {
     const int64_t bytes =
         std::min(nbytes - done, chunk_bytes - (host_buffer_offset + done) % chunk_bytes);
-    kernels::memcpy_async(to + done, from + done, bytes, site.executor().stream);
+    gpu::memcpy_async(to + done, from + done, bytes, site.executor().stream);
     done += bytes;
   }
 }

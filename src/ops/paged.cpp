@@ -1,5 +1,5 @@
-#include "core/require.h"
-#include "kernels/store.h"
+#include "base/require.h"
+#include "kernels/convert/store.h"
 #include "ops/listed_copy.h"
 #include "ops/operator.h"
 
@@ -163,7 +163,7 @@ void swap_blocks(const CurrentStream& current_stream, const Tensor& src, const T
   // As with torch's own copies, the host's side may be used as soon as this returns.
   if (src.device.is_cuda() == dst.device.is_cuda() || block_mapping.empty()) return;
   const Site site(current_stream, src.device.is_cuda() ? src.device : dst.device);
-  kernels::synchronize(site.executor().stream);
+  gpu::synchronize(site.executor().stream);
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <span>
 
-#include "core/require.h"
+#include "base/require.h"
 
 namespace kvferry::ops {
 namespace {

@@ -4,7 +4,7 @@
 #include <initializer_list>
 #include <vector>
 
-#include "kernels/stack.h"
+#include "kernels/copy/stack.h"
 #include "ops/tensor.h"
 
 namespace kvferry::ops {

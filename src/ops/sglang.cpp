@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/require.h"
-#include "kernels/move.h"
+#include "base/require.h"
+#include "kernels/copy/move.h"
 #include "ops/operator.h"
 
 namespace kvferry::ops {
@@ -203,7 +203,7 @@ void transfer_by_kernel(Site& site, const Batch& batch, const Tensor& src_indice
   require_in_range("block_quota", block_quota, 1, INT64_MAX);
   // A quota that covers the GPU is no budget, and the launch without one is faster.
   const bool covers =
-      site.on_gpu() && block_quota >= kernels::multiprocessor_count(site.executor().device);
+      site.on_gpu() && block_quota >= gpu::multiprocessor_count(site.executor().device);
   site.limit_sms(covers ? 0 : static_cast<int>(std::min<int64_t>(block_quota, INT32_MAX)));
 
   const kernels::ListedRoutes routes{

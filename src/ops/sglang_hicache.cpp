@@ -1,7 +1,7 @@
 // SGLang's current transfers. `lf` is layer first, `pf` is [tokens, layers, item], and `ph` is
 // [pages, heads, tokens, layers, item / heads]. So `pf` is `ph` with one head and pages of one.
 
-#include "core/require.h"
+#include "base/require.h"
 #include "ops/operator.h"
 #include "ops/sglang.h"
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/require.h"
-#include "kernels/indices.h"
+#include "base/require.h"
+#include "kernels/index/indices.h"
 
 namespace kvferry::ops {
 namespace {
@@ -24,7 +24,7 @@ Device choose_device(Site::Tensors buffers, Site::Tensors indices, Site::Tensors
   for (const Tensor& table : tables) {
     if (table.empty()) continue;
     require_table(table, 1);
-    const Device device = kernels::device_holding(*reinterpret_cast<void* const*>(table.data));
+    const Device device = gpu::device_holding(*reinterpret_cast<void* const*>(table.data));
     if (device.is_cuda()) return device;
   }
   return fallback;
@@ -41,7 +41,7 @@ Site::Site(const CurrentStream& current_stream, Tensors buffers, Tensors indices
   if (!on_gpu()) return;
   for (const Tensor& buffer : buffers) {
     if (buffer.device.is_cuda() || buffer.empty()) continue;
-    KVFERRY_REQUIRE(kernels::is_gpu_addressable(buffer.data),
+    KVFERRY_REQUIRE(gpu::is_gpu_addressable(buffer.data),
                     "{} is in pageable host memory, which a kernel on {} cannot reach; pin it",
                     buffer.name, to_string(executor_.device));
     executor_.max_sms = kHostLinkSms;
@@ -49,8 +49,7 @@ Site::Site(const CurrentStream& current_stream, Tensors buffers, Tensors indices
 }
 
 const std::byte* Site::reachable(const Tensor& tensor) {
-  if (tensor.device == executor_.device || tensor.empty() ||
-      kernels::is_gpu_addressable(tensor.data)) {
+  if (tensor.device == executor_.device || tensor.empty() || gpu::is_gpu_addressable(tensor.data)) {
     return tensor.data;
   }
   return upload(tensor.data, tensor.span_bytes(), tensor.name);
@@ -66,7 +65,7 @@ const uint64_t* Site::addresses(const Tensor& table, int64_t count) {
   require_table(table, count);
   // A kernel that met pageable memory would lose the whole context.
   for (int64_t entry = 0; on_gpu() && !table.device.is_cuda() && entry < count; ++entry) {
-    KVFERRY_REQUIRE(kernels::is_gpu_addressable(reinterpret_cast<void* const*>(table.data)[entry]),
+    KVFERRY_REQUIRE(gpu::is_gpu_addressable(reinterpret_cast<void* const*>(table.data)[entry]),
                     "{}[{}] points to memory that is neither on a GPU nor pinned", table.name,
                     entry);
   }
@@ -75,10 +74,10 @@ const uint64_t* Site::addresses(const Tensor& table, int64_t count) {
 
 const std::byte* Site::upload(const void* data, int64_t bytes, const char* name) {
   // A replay would read the host memory long after it has gone.
-  KVFERRY_REQUIRE(!kernels::is_capturing(executor_.stream),
+  KVFERRY_REQUIRE(!gpu::is_capturing(executor_.stream),
                   "{} is read on the host during the call, so no CUDA graph can capture it", name);
   std::byte* const copy = uploads_.emplace_back(bytes, executor_).data();
-  kernels::memcpy_async(copy, data, static_cast<size_t>(bytes), executor_.stream);
+  gpu::memcpy_async(copy, data, static_cast<size_t>(bytes), executor_.stream);
   return copy;
 }
 

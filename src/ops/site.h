@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "kernels/copy.h"
-#include "kernels/scratch.h"
+#include "gpu/scratch.h"
+#include "kernels/copy/copy.h"
 #include "ops/rows.h"
 #include "ops/tensor.h"
 
@@ -32,7 +32,7 @@ class Site {
        Device fallback = Device::host());
   Site(const CurrentStream& current_stream, Device device);
 
-  const kernels::Executor& executor() const { return executor_; }
+  const gpu::Executor& executor() const { return executor_; }
   bool on_gpu() const { return executor_.device.is_cuda(); }
   void limit_sms(int max_sms) { executor_.max_sms = max_sms; }
 
@@ -50,9 +50,9 @@ class Site {
                     const char* destination_name) const;
 
  private:
-  kernels::Executor executor_;
-  kernels::DeviceScope scope_;
-  std::vector<kernels::Scratch> uploads_;
+  gpu::Executor executor_;
+  gpu::DeviceScope scope_;
+  std::vector<gpu::Scratch> uploads_;
 };
 
 /// Throws unless a tensor is a pointer table of at least `count` entries.

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/require.h"
+#include "base/require.h"
 
 namespace kvferry::ops {
 namespace {

@@ -8,8 +8,8 @@
 #include <string>
 #include <string_view>
 
-#include "kernels/numbers.h"
-#include "kernels/routes.h"
+#include "kernels/convert/numbers.h"
+#include "kernels/index/routes.h"
 #include "kvferry/device.h"
 
 namespace kvferry::ops {

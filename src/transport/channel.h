@@ -10,9 +10,10 @@
 #include <string_view>
 #include <vector>
 
-#include "core/messages.h"
-#include "kernels/device.h"
+#include "core/protocol/messages.h"
+#include "gpu/device.h"
 #include "kvferry/cache.h"
+#include "net/event_loop.h"
 
 // The one interface behind which UCX, NCCL and mapped memory carry chunks.
 
@@ -46,7 +47,7 @@ struct Outbox {
 };
 
 /// What something that was polled needs next, from least to most.
-enum class Pace : uint8_t {
+enum class Activity : uint8_t {
   kIdle,     ///< Nothing: it will wake the event loop.
   kWaiting,  ///< Another poll soon, because nothing will wake the loop for it.
   kBusy,     ///< Another poll at once.
@@ -77,7 +78,7 @@ class Channel {
   /// The receiver has no more use for the bytes of a whole chunk.
   virtual void consumed(core::ChunkId /*id*/) {}
 
-  virtual Pace poll() = 0;
+  virtual Activity poll() = 0;
 
   /// Begins to stop. Only `poll` and `closed` follow.
   virtual void close() = 0;
@@ -86,13 +87,13 @@ class Channel {
 };
 
 /// What a node's transports are made from.
-struct Endowment {
+struct NodeResources {
   core::Hello hello;
   CacheGroups caches;
   /// The node's GPU, or the host.
   Device device;
   /// Each holds all of its lane's slots.
-  core::ByLane<kernels::Buffer> staging;
+  core::ByLane<gpu::Buffer> staging;
   /// The file behind the host staging, where other processes may map it.
   std::optional<int> staging_descriptor;
   /// The network interface that the node was told to use.
@@ -101,8 +102,6 @@ struct Endowment {
   int max_sms = 0;
 };
 
-class EventLoop;
-
 /// One node's use of one library. It outlives its channels.
 class Transport {
  public:
@@ -110,7 +109,7 @@ class Transport {
 
   /// The receiver's end signals first, and the sender opens its end when it hears that. `direct`
   /// says whether the two may use the direct lane.
-  virtual std::unique_ptr<Channel> open(EventLoop& loop, const core::Hello& peer, bool direct,
+  virtual std::unique_ptr<Channel> open(net::EventLoop& loop, const core::Hello& peer, bool direct,
                                         Outbox& outbox) = 0;
 };
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/mismatch.h"
-#include "transport/log.h"
+#include "base/log.h"
+#include "core/protocol/mismatch.h"
 
 namespace kvferry::transport {
 namespace {
@@ -31,21 +31,21 @@ bool asks_for_coding(const core::Hello& hello) {
 
 }  // namespace
 
-Connection::Connection(const Context& context, Link link)
+Connection::Connection(const Context& context, net::Link link)
     : context_(context), deadline_(in(greeting_time(context.node.hello))), link_(std::move(link)) {
   link_->start(callbacks());
 }
 
-Connection::Connection(const Context& context, core::NodeId peer, const Address& address,
-                       const Key& key)
+Connection::Connection(const Context& context, core::NodeId peer, const net::Address& address,
+                       const net::Key& key)
     : context_(context),
       deadline_(in(greeting_time(context.node.hello))),
       peer_(peer),
-      link_(Link::dial(context.loop, address, key, callbacks())) {
+      link_(net::Link::dial(context.loop, address, key, callbacks())) {
   link_->send(context.node.hello);
 }
 
-Link::Callbacks Connection::callbacks() {
+net::Link::Callbacks Connection::callbacks() {
   return {[this](const core::Message& message) { on_message(message); },
           [this](const Failure& failure) {
             link_.reset();
@@ -266,19 +266,19 @@ void Connection::consumed(const Chunk& chunk) {
   guarded(servers_[chunk.lane], [&](Channel& channel) { channel.consumed(chunk.id); });
 }
 
-Pace Connection::poll(core::Time now, bool& may_open) {
+Activity Connection::poll(core::Time now, bool& may_open) {
   if (now >= deadline_) fail({ErrorCode::kPeerLost, "the handshake timed out"});
-  Pace pace = Pace::kIdle;
+  Activity activity = Activity::kIdle;
   for (size_t number = 0; number < lines_.size(); ++number) {
     if (lines_[number].channel) {
-      guarded(number, [&](Channel& channel) { pace = std::max(pace, channel.poll()); });
+      guarded(number, [&](Channel& channel) { activity = std::max(activity, channel.poll()); });
     }
-    if (empty_outbox(number)) pace = Pace::kBusy;
+    if (empty_outbox(number)) activity = Activity::kBusy;
   }
   if (state_ == State::kOpening && (sends() ? answer_opening(may_open) : go_on_opening(may_open))) {
-    pace = Pace::kBusy;
+    activity = Activity::kBusy;
   }
-  return pace;
+  return activity;
 }
 
 bool Connection::empty_outbox(size_t number) {

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "transport/link.h"
+#include "net/link.h"
 #include "transport/transports.h"
 
 namespace kvferry::transport {
@@ -35,8 +35,8 @@ class PeerEvents {
 class Connection {
  public:
   struct Context {
-    EventLoop& loop;
-    const Endowment& node;
+    net::EventLoop& loop;
+    const NodeResources& node;
     Transports& transports;
     PeerEvents& events;
     /// A dialler has said who it is.
@@ -44,9 +44,10 @@ class Connection {
   };
 
   /// A sender's end.
-  Connection(const Context& context, Link link);
+  Connection(const Context& context, net::Link link);
   /// A receiver's end.
-  Connection(const Context& context, core::NodeId peer, const Address& address, const Key& key);
+  Connection(const Context& context, core::NodeId peer, const net::Address& address,
+             const net::Key& key);
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
 
@@ -74,7 +75,7 @@ class Connection {
 
   /// Opening a channel can take tens of milliseconds, in which the node sends no heartbeat, so its
   /// connections open one a turn between them: whichever does clears `may_open`.
-  Pace poll(core::Time now, bool& may_open);
+  Activity poll(core::Time now, bool& may_open);
   core::Time next_timer() const { return deadline_; }
 
  private:
@@ -88,7 +89,7 @@ class Connection {
   };
 
   bool sends() const { return context_.node.hello.shard.role == core::Role::kSender; }
-  Link::Callbacks callbacks();
+  net::Link::Callbacks callbacks();
   void on_message(const core::Message& message);
   void on_hello(const core::Hello& hello);
   void on_signal(const core::Signal& signal);
@@ -114,7 +115,7 @@ class Connection {
   core::Time deadline_;  // of the handshake
   std::optional<core::NodeId> peer_;
   core::Hello hello_;
-  std::optional<Link> link_;
+  std::optional<net::Link> link_;
   std::array<Line, kTransportNames.size()> lines_;
   std::vector<uint8_t> untried_;       // the first is being tried
   std::deque<core::Signal> openings_;  // on a sender, first signals that wait for their turn

@@ -7,18 +7,18 @@
 
 namespace kvferry::transport {
 
-Peers::Peers(EventLoop& loop, const Endowment& node, Transports transports, Key key,
+Peers::Peers(net::EventLoop& loop, const NodeResources& node, Transports transports, net::Key key,
              PeerEvents& events)
     : transports_(std::move(transports)),
       key_(std::move(key)),
       context_{loop, node, transports_, events,
                [this](Connection& connection) { on_greeted(connection); }} {}
 
-void Peers::accept(Link link) {
+void Peers::accept(net::Link link) {
   Connection& connection = connections_.emplace_back(context_, std::move(link));
-  if (connections_.size() <= core::kMaxConnections) return;
-  connection.fail({ErrorCode::kRefused, fmt::format("it has reached its limit of {} connections",
-                                                    core::kMaxConnections)});
+  if (connections_.size() <= kMaxConnections) return;
+  connection.fail({ErrorCode::kRefused,
+                   fmt::format("it has reached its limit of {} connections", kMaxConnections)});
 }
 
 void Peers::on_greeted(Connection& connection) {
@@ -28,7 +28,7 @@ void Peers::on_greeted(Connection& connection) {
 
 void Peers::dial(core::NodeId peer, const std::string& address) {
   try {
-    const Address parsed = Address::parse(address, "the sender's address");
+    const net::Address parsed = net::Address::parse(address, "the sender's address");
     latest_[peer] = &connections_.emplace_back(context_, peer, parsed, key_);
   } catch (const std::invalid_argument& error) {
     context_.events.on_peer_down(peer, {ErrorCode::kProtocol, error.what()});
@@ -54,11 +54,11 @@ bool Peers::lends_pools() const {
   return std::ranges::any_of(connections_, &Connection::lends_pools);
 }
 
-Pace Peers::poll(core::Time now) {
-  Pace pace = Pace::kIdle;
+Activity Peers::poll(core::Time now) {
+  Activity activity = Activity::kIdle;
   bool may_open = true;
   for (auto it = connections_.begin(); it != connections_.end();) {
-    pace = std::max(pace, it->poll(now, may_open));
+    activity = std::max(activity, it->poll(now, may_open));
     if (!it->is_closed()) {
       ++it;
       continue;
@@ -67,7 +67,7 @@ Pace Peers::poll(core::Time now) {
     if (latest != latest_.end() && latest->second == &*it) latest_.erase(latest);
     it = connections_.erase(it);
   }
-  return pace;
+  return activity;
 }
 
 core::Time Peers::next_timer() const {

@@ -13,10 +13,11 @@ namespace kvferry::transport {
 /// thread.
 class Peers {
  public:
-  Peers(EventLoop& loop, const Endowment& node, Transports transports, Key key, PeerEvents& events);
+  Peers(net::EventLoop& loop, const NodeResources& node, Transports transports, net::Key key,
+        PeerEvents& events);
 
   /// Takes a link that the node's listener has accepted.
-  void accept(Link link);
+  void accept(net::Link link);
   void dial(core::NodeId peer, const std::string& address);
   void hang_up(core::NodeId peer, const std::string& reason);
   /// Fails every connection.
@@ -27,14 +28,14 @@ class Peers {
   bool empty() const { return connections_.empty(); }
   bool lends_pools() const;
 
-  Pace poll(core::Time now);
+  Activity poll(core::Time now);
   core::Time next_timer() const;
 
  private:
   void on_greeted(Connection& connection);
 
   Transports transports_;
-  Key key_;
+  net::Key key_;
   Connection::Context context_;
   std::list<Connection> connections_;
   std::unordered_map<core::NodeId, Connection*> latest_;

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "core/text.h"
-#include "transport/log.h"
+#include "base/log.h"
+#include "base/text.h"
 
 namespace kvferry::transport {
 namespace {
@@ -24,7 +24,7 @@ std::vector<uint8_t> numbers_of(std::string_view setting) {
 
 }  // namespace
 
-Transports Transports::start(const Endowment& node) {
+Transports Transports::start(const NodeResources& node) {
   const std::string& setting = node.hello.transport;
   Transports transports;
   transports.reasons.fill(
@@ -51,8 +51,8 @@ std::vector<uint8_t> agree_on_transports(const core::Hello& sender, const core::
   throw TransferError(
       ErrorCode::kMismatch,
       fmt::format("transport differs: {} uses {}, {} uses {}; start both with the same",
-                  sender.shard.name(), core::quote(sender.transport), receiver.shard.name(),
-                  core::quote(receiver.transport)));
+                  sender.shard.name(), quote(sender.transport), receiver.shard.name(),
+                  quote(receiver.transport)));
 }
 
 }  // namespace kvferry::transport

@@ -16,9 +16,9 @@ inline constexpr std::array<std::string_view, 3> kTransportNames{"ucx", "mapped"
 
 // These throw std::runtime_error with the reason why the transport cannot work on this node. The
 // node's GPU is current, and `node` outlives the result.
-std::unique_ptr<Transport> make_ucx_transport(const Endowment& node);
-std::unique_ptr<Transport> make_mapped_transport(const Endowment& node);
-std::unique_ptr<Transport> make_nccl_transport(const Endowment& node);
+std::unique_ptr<Transport> make_ucx_transport(const NodeResources& node);
+std::unique_ptr<Transport> make_mapped_transport(const NodeResources& node);
+std::unique_ptr<Transport> make_nccl_transport(const NodeResources& node);
 
 /// Whether a path leads through the memory of one machine, and not over a link.
 inline bool stays_in_machine(std::string_view path) {
@@ -32,7 +32,7 @@ struct Transports {
   std::array<std::string, kTransportNames.size()> reasons;
 
   /// Starts those that the node may be asked for. Throws if the one that it was told to use fails.
-  static Transports start(const Endowment& node);
+  static Transports start(const NodeResources& node);
 };
 
 /// Changes a node's transports before it uses them, which is how tests inject faults.

@@ -1,4 +1,4 @@
-#include "cli/bench/pool.h"
+#include "bench/pool.h"
 
 #include <gtest/gtest.h>
 
@@ -8,7 +8,7 @@
 #include <set>
 #include <stdexcept>
 
-#include "cli/bench/stopwatch.h"
+#include "bench/stopwatch.h"
 
 namespace kvferry::bench {
 namespace {
@@ -20,13 +20,13 @@ const std::vector<int64_t> kLengths{13, 30};
 class BenchPool : public testing::TestWithParam<Device> {
  protected:
   void SetUp() override {
-    if (GetParam().is_cuda() && kernels::gpu_count() == 0) GTEST_SKIP() << "needs a GPU";
+    if (GetParam().is_cuda() && gpu::count() == 0) GTEST_SKIP() << "needs a GPU";
   }
 
   static void copy_bytes(void* to, const void* from, size_t bytes) {
     if (GetParam().is_cuda()) {
-      kernels::memcpy_async(to, from, bytes, nullptr);
-      kernels::synchronize(nullptr);
+      gpu::memcpy_async(to, from, bytes, nullptr);
+      gpu::synchronize(nullptr);
     } else {
       std::memcpy(to, from, bytes);
     }

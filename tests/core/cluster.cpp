@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "kernels/copy.h"
+#include "kernels/copy/copy.h"
 #include "support/frames.h"
 
 namespace kvferry::test {
@@ -162,8 +162,8 @@ void Member::copy(const core::action::Copy& copy) {
     bytes += core::staged_bytes(piece, copy.tokens.count());
   }
   ASSERT_LE(bytes, place_.chunk_bytes);
-  ASSERT_LE(copy.tokens.count(), core::kMaxChunkTokens);
-  ASSERT_LE(std::ssize(copy.pieces), core::kMaxChunkPieces);
+  ASSERT_LE(copy.tokens.count(), kMaxChunkTokens);
+  ASSERT_LE(std::ssize(copy.pieces), kMaxChunkPieces);
   kernels::RowCopy rows{pairs, direct ? copy.peer_slots.data() : nullptr, copy.slots.data(),
                         copy.tokens.count()};
   if (gathering) std::swap(rows.source_slots, rows.destination_slots);

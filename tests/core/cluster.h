@@ -9,9 +9,9 @@
 #include <string>
 #include <vector>
 
-#include "core/coordinator_machine.h"
-#include "core/receiver_machine.h"
-#include "core/sender_machine.h"
+#include "core/protocol/coordinator_machine.h"
+#include "core/protocol/receiver_machine.h"
+#include "core/protocol/sender_machine.h"
 #include "support/test_pool.h"
 
 namespace kvferry::test {

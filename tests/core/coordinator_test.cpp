@@ -1,7 +1,7 @@
 #include <gtest/gtest.h>
 
-#include "core/coordinator_machine.h"
 #include "core/expectations.h"
+#include "core/protocol/coordinator_machine.h"
 #include "support/frames.h"
 #include "support/shards.h"
 

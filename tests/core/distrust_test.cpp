@@ -49,10 +49,10 @@ TEST(Distrust, ASenderGathersOnlyWhatItHasOffered) {
 
   const std::vector<core::Region> regions{
       {{0, 1}, span_of(30, 33)},  // past the request
-      {{0, 1}, span_of(core::kMaxTokens - 1, core::kMaxTokens)},
+      {{0, 1}, span_of(kMaxTokens - 1, kMaxTokens)},
       {{1, 3}, span_of(0, 1)},  // a layer not yet pushed
       {{3, 5}, span_of(0, 1)},  // past the plan
-      {{0, core::kMaxTokens}, span_of(0, 1)},
+      {{0, kMaxTokens}, span_of(0, 1)},
       {{0, 2}, span_of(0, 17)},  // more than a staging slot
       {{1, 1}, span_of(0, 1)},
       {{0, 1}, {}},
@@ -111,9 +111,8 @@ TEST(Distrust, AReceiverRefusesRangesThatAreNotInThePlan) {
 
 TEST(Distrust, AReceiverTakesNoMoreTokensThanItHasSlotsFor) {
   Stage stage;
-  EXPECT_EQ(
-      stage.tell(stage.receiver, core::Ready{stage.down, span_of(2, 4), {32, core::kMaxTokens}}),
-      0);
+  EXPECT_EQ(stage.tell(stage.receiver, core::Ready{stage.down, span_of(2, 4), {32, kMaxTokens}}),
+            0);
   EXPECT_EQ(stage.receiver.state("r"), "pending");
 }
 

@@ -153,7 +153,7 @@ TEST_F(Handover, ALatePayloadHoldsTheEndBack) {
   receiver.receive("r", 20);
   sender.push("r", sender.pool.allocate(20), {});
   EXPECT_EQ(receiver.state("r"), "pending");
-  const std::string payload(core::kMaxPayloadBytes, '\0');
+  const std::string payload(kMaxPayloadBytes, '\0');
   sender.finish("r", payload);
   EXPECT_TRUE(receiver.transfer("r").end.value().payload == payload);
 }

@@ -1,4 +1,4 @@
-#include "core/mismatch.h"
+#include "core/protocol/mismatch.h"
 
 #include <gtest/gtest.h>
 

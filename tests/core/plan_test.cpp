@@ -1,4 +1,4 @@
-#include "core/plan.h"
+#include "core/cache/plan.h"
 
 #include <gtest/gtest.h>
 

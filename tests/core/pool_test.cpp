@@ -1,6 +1,6 @@
 // What is refused at the call: layouts, slots and pushes. And how staging is shared.
 
-#include "core/pool.h"
+#include "core/cache/pool.h"
 
 #include <gtest/gtest.h>
 
@@ -8,11 +8,11 @@
 #include <atomic>
 #include <thread>
 
+#include "base/limits.h"
+#include "core/cache/shard.h"
 #include "core/expectations.h"
-#include "core/limits.h"
-#include "core/offer.h"
-#include "core/shard.h"
-#include "core/staging.h"
+#include "core/protocol/offer.h"
+#include "core/protocol/staging.h"
 #include "support/random.h"
 #include "support/test_pool.h"
 
@@ -135,7 +135,7 @@ TEST(Pool, SlotsAreCheckedBeforeTheyAreNarrowed) {
             "slot 8 is out of range: the cache has 8 slots");
   EXPECT_TRUE(
       says(refusal_of([&] { pool.checked(std::vector{int64_t{1} << 32}); }), "slot 4294967296"));
-  EXPECT_TRUE(says(refusal_of([&] { pool.checked(std::vector<int32_t>(core::kMaxTokens + 1)); }),
+  EXPECT_TRUE(says(refusal_of([&] { pool.checked(std::vector<int32_t>(kMaxTokens + 1)); }),
                    "more than the limit"));
 }
 
@@ -144,9 +144,9 @@ TEST(Pool, AnInconsistentLayoutIsRefusedByField) {
   const std::vector<std::pair<void (*)(Layout&), const char*>> cases{
       {[](Layout& l) { l.parts.clear(); }, "at least one layer"},
       {[](Layout& l) { l.tp_rank = 2; }, "tp_rank 2 is out of range"},
-      {[](Layout& l) { l.tp_size = core::kMaxTpSize + 1; }, "tp_size 1025"},
+      {[](Layout& l) { l.tp_size = kMaxTpSize + 1; }, "tp_size 1025"},
       {[](Layout& l) { l.total_layers = 1; }, "layer 1 is out of range"},
-      {[](Layout& l) { l.format.resize(core::kMaxNameBytes + 1); }, "format is 1025 bytes long"},
+      {[](Layout& l) { l.format.resize(kMaxNameBytes + 1); }, "format is 1025 bytes long"},
       {[](Layout& l) { l.parts[1].name = "k"; }, "given twice"},
       {[](Layout& l) { l.parts[0].heads = 3; }, "rank 0 holds 2"},
       {[](Layout& l) { l.parts[0].head_bytes = 0; }, "heads of 0 bytes"},

@@ -1,11 +1,11 @@
-#include "core/ranges.h"
+#include "core/cache/ranges.h"
 
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <bit>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "support/random.h"
 
 namespace kvferry::test {
@@ -91,16 +91,16 @@ TEST(RangeSet, FindsThePresentSlots) {
 }
 
 TEST(Text, LongListsAreCutShort) {
-  EXPECT_EQ(core::format_runs(std::vector{9, 3, 4, 4, 5, 20, 21, 30}, 2), "3-5, 9 and 3 more");
+  EXPECT_EQ(format_runs(std::vector{9, 3, 4, 4, 5, 20, 21, 30}, 2), "3-5, 9 and 3 more");
   EXPECT_EQ(core::RangeSet::of_present(std::vector{0, -1, 0, -1, 0, -1, 0, -1, 0}).to_string(),
             "0, 2, 4, 6, ...");
 }
 
 TEST(Text, OnlyHarmlessCharactersPassAsTheyAre) {
-  EXPECT_EQ(core::printable("请求 é 🙂"), "请求 é 🙂");
-  const std::string escaped = core::printable("a\n\xc0\x80\xed\xa0\x80\xe2\x80\xa8\xe4");
+  EXPECT_EQ(printable("请求 é 🙂"), "请求 é 🙂");
+  const std::string escaped = printable("a\n\xc0\x80\xed\xa0\x80\xe2\x80\xa8\xe4");
   EXPECT_EQ(escaped, R"(a\x0a\xc0\x80\xed\xa0\x80\xe2\x80\xa8\xe4)");
-  EXPECT_EQ(core::printable(escaped), escaped);
+  EXPECT_EQ(printable(escaped), escaped);
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/messages.h"
+#include "core/protocol/messages.h"
 
 namespace kvferry::test {
 

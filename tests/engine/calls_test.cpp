@@ -4,8 +4,8 @@
 #include <limits>
 #include <thread>
 
+#include "base/limits.h"
 #include "coordinator/query.h"
-#include "core/limits.h"
 #include "engine/harness.h"
 #include "engine/valve.h"
 #include "support/gpu.h"
@@ -80,7 +80,7 @@ TEST_F(Calls, MisuseIsRefusedAtTheCallAndChangesNothing) {
       refuses([&] { pair.sender.send("a", held, {.payload = std::string((1 << 20) + 1, 'x')}); },
               "the limit is 1048576"));
   EXPECT_TRUE(
-      refuses([&] { pair.sender.open("a", {.num_tokens = core::kMaxTokens + 1}); }, "num_tokens"));
+      refuses([&] { pair.sender.open("a", {.num_tokens = kMaxTokens + 1}); }, "num_tokens"));
   EXPECT_EQ(pair.target.claimed_slots(), 2);
   EXPECT_EQ(pending.state(), State::kPending);
 
@@ -115,12 +115,12 @@ TEST_F(Calls, OneTransferMoreThanTheLimitIsRefused) {
   gone.close();
   const TestPool pool(small_model());
   Receiver receiver(pool.cache(), options_for(gone.address()));
-  for (size_t i = 0; i < core::kMaxPendingTransfers; ++i) {
+  for (size_t i = 0; i < kMaxPendingTransfers; ++i) {
     receiver.receive(std::to_string(i), Slots(), {.timeout = 10 * kPatience});
   }
   EXPECT_TRUE(refuses([&] { receiver.receive("one more", Slots()); }, "limit of 65536"));
   receiver.close();
-  EXPECT_EQ(receiver.poll().size(), core::kMaxPendingTransfers);
+  EXPECT_EQ(receiver.poll().size(), kMaxPendingTransfers);
 }
 
 TEST_F(Calls, LayersArriveAsTheyArePushed) {
@@ -263,7 +263,7 @@ TEST_F(Calls, MayComeFromManyThreads) { call_from_many_threads(options, Device::
 TEST_F(Calls, MayComeFromThreadsThatHaveNeverUsedCuda) {
   KVFERRY_SKIP_WITHOUT_GPU();
   options.transport = "ucx";
-  call_from_many_threads(options, Device::cuda(kernels::gpu_count() - 1));
+  call_from_many_threads(options, Device::cuda(gpu::count() - 1));
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 
 namespace kvferry::test {
 
-using transport::Pace;
+using transport::Activity;
 
 class Valve::Channel final : public transport::Channel {
  public:
@@ -32,8 +32,8 @@ class Valve::Channel final : public transport::Channel {
     real_->close();
   }
 
-  Pace poll() override {
-    const Pace pace = real_->poll();
+  Activity poll() override {
+    const Activity activity = real_->poll();
     transport::Outbox news = std::exchange(inbox_, {});
     for (std::string& signal : news.signals) {
       if (valve_.rewrite_) valve_.rewrite_(signal);
@@ -49,7 +49,7 @@ class Valve::Channel final : public transport::Channel {
       }
     }
     while (!held_.empty() && (closing_ || valve_.passed_ + 1 < valve_.hold_from_)) pass_first();
-    return held_.empty() ? pace : std::max(pace, Pace::kWaiting);
+    return held_.empty() ? activity : std::max(activity, Activity::kWaiting);
   }
 
  private:
@@ -77,7 +77,7 @@ class Valve::Transport final : public transport::Transport {
   Transport(Valve& valve, std::unique_ptr<transport::Transport> real)
       : valve_(valve), real_(std::move(real)) {}
 
-  std::unique_ptr<transport::Channel> open(transport::EventLoop& loop, const core::Hello& peer,
+  std::unique_ptr<transport::Channel> open(net::EventLoop& loop, const core::Hello& peer,
                                            bool direct, transport::Outbox& outbox) override {
     return std::make_unique<Channel>(valve_, outbox, [&](transport::Outbox& inbox) {
       return real_->open(loop, peer, direct, inbox);

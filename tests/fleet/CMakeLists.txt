@@ -6,7 +6,7 @@ if(KVFERRY_WITH_CUDA)
 endif()
 
 add_library(kvferry_fleet STATIC cluster.cpp member.cpp network.cpp process.cpp)
-target_link_libraries(kvferry_fleet PUBLIC kvferry_coordinator)
+target_link_libraries(kvferry_fleet PUBLIC kvferry_coordinator kvferry_gpu)
 target_include_directories(kvferry_fleet PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 add_dependencies(kvferry_fleet fleet_member)
 

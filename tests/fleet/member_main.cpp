@@ -34,7 +34,7 @@ int64_t used_gpu_bytes([[maybe_unused]] Device device) {
   size_t free = 0;
   size_t total = 0;
 #ifdef KVFERRY_WITH_CUDA
-  const kernels::DeviceScope scope(device);
+  const gpu::DeviceScope scope(device);
   if (device.is_cuda() && cudaMemGetInfo(&free, &total) != cudaSuccess) {
     throw std::runtime_error("cannot ask how much of the GPU is free");
   }

@@ -10,9 +10,9 @@
 #include <utility>
 #include <vector>
 
-#include "core/coordinator_machine.h"
-#include "core/receiver_machine.h"
-#include "core/sender_machine.h"
+#include "core/protocol/coordinator_machine.h"
+#include "core/protocol/receiver_machine.h"
+#include "core/protocol/sender_machine.h"
 
 namespace kvferry::fuzz {
 

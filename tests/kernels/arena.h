@@ -7,7 +7,7 @@
 #include <random>
 #include <vector>
 
-#include "kernels/device.h"
+#include "gpu/device.h"
 
 namespace kvferry::kernels {
 
@@ -15,21 +15,21 @@ enum class Memory { kHost, kGpu, kPinned };
 
 inline void transfer(Memory memory, void* to, const void* from, size_t bytes) {
   if (memory == Memory::kGpu) {
-    memcpy_async(to, from, bytes, nullptr);
-    synchronize(nullptr);
+    gpu::memcpy_async(to, from, bytes, nullptr);
+    gpu::synchronize(nullptr);
   } else {
     std::copy_n(static_cast<const std::byte*>(from), bytes, static_cast<std::byte*>(to));
   }
 }
 
-inline Buffer allocate(Memory memory, size_t bytes) {
-  if (memory == Memory::kPinned) return Buffer::pinned(bytes);
-  return Buffer::on(memory == Memory::kGpu ? Device::cuda() : Device::host(), bytes);
+inline gpu::Buffer allocate(Memory memory, size_t bytes) {
+  if (memory == Memory::kPinned) return gpu::Buffer::pinned(bytes);
+  return gpu::Buffer::on(memory == Memory::kGpu ? Device::cuda() : Device::host(), bytes);
 }
 
 template <class Value>
-Buffer upload(Memory memory, const std::vector<Value>& values) {
-  Buffer buffer = allocate(memory, values.size() * sizeof(Value));
+gpu::Buffer upload(Memory memory, const std::vector<Value>& values) {
+  gpu::Buffer buffer = allocate(memory, values.size() * sizeof(Value));
   transfer(memory, buffer.data(), values.data(), buffer.size());
   return buffer;
 }
@@ -63,7 +63,7 @@ class Arena {
  private:
   Memory memory_;
   std::vector<std::byte> expected_;
-  Buffer buffer_;
+  gpu::Buffer buffer_;
 };
 
 }  // namespace kvferry::kernels

@@ -7,7 +7,7 @@
 #include <random>
 #include <vector>
 
-#include "kernels/pack.h"
+#include "kernels/codec/pack.h"
 
 // Chunks for the tests and the fuzzer, and pools to put them in. Addresses are worked out here, not
 // by the code under test.

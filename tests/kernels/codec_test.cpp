@@ -41,7 +41,7 @@ struct Flags {
   bool compress = true;
 };
 
-Bytes download(Memory memory, const Buffer& buffer) {
+Bytes download(Memory memory, const gpu::Buffer& buffer) {
   Bytes bytes(buffer.size());
   transfer(memory, bytes.data(), buffer.data(), bytes.size());
   return bytes;
@@ -51,7 +51,7 @@ class CodecTest : public testing::TestWithParam<Backend> {
  protected:
   void SetUp() override {
     if (GetParam().pages == Memory::kGpu) {
-      if (gpu_count() == 0) GTEST_SKIP() << "no GPU";
+      if (gpu::count() == 0) GTEST_SKIP() << "no GPU";
       launcher.emplace(1024, 16384, 16 << 20);
     } else if (!GetParam().coder.empty()) {
       for (const codec::BlockCoder& known : codec::block_coders()) {
@@ -63,18 +63,18 @@ class CodecTest : public testing::TestWithParam<Backend> {
 
   Bytes pack(const Sample& sample, Flags flags) {
     Pages pages(sample, random);
-    const Buffer pool = upload(GetParam().pages, pages.with_rows(pages.image()));
+    const gpu::Buffer pool = upload(GetParam().pages, pages.with_rows(pages.image()));
     Chunk chunk = pages.chunk_at(pool.data());
     chunk.checksum = flags.checksum;
     chunk.compress = flags.compress;
 
     constexpr std::byte kCanary{0xa5};
-    const Buffer out =
+    const gpu::Buffer out =
         upload(GetParam().staging, Bytes(packed_bound(sample.staged_bytes()), kCanary));
     int64_t bytes = 0;
     if (launcher) {
       launcher->pack(chunk, out.data(), GetParam().max_sms, nullptr);
-      synchronize(nullptr);
+      gpu::synchronize(nullptr);
       bytes = launcher->packed_bytes();
     } else {
       bytes = coder ? codec::pack(chunk, out.data(), *coder) : pack_on_host(chunk, out.data());
@@ -94,16 +94,16 @@ class CodecTest : public testing::TestWithParam<Backend> {
   /// Whatever the bytes, nothing but the chunk's rows may change.
   Arrival unpack(const Sample& sample, const Bytes& packed, bool checksum = true) {
     Pages pages(sample, random);
-    const Buffer pool = upload(GetParam().pages, pages.image());
+    const gpu::Buffer pool = upload(GetParam().pages, pages.image());
     Chunk chunk = pages.chunk_at(pool.data());
     chunk.checksum = checksum;
 
-    const Buffer staging = packed.empty() ? Buffer() : upload(GetParam().staging, packed);
+    const gpu::Buffer staging = packed.empty() ? gpu::Buffer() : upload(GetParam().staging, packed);
     const std::span<const std::byte> received(staging.data(), packed.size());
     Verdict verdict{};
     if (launcher) {
       launcher->unpack(chunk, received, GetParam().max_sms, nullptr);
-      synchronize(nullptr);
+      gpu::synchronize(nullptr);
       verdict = launcher->verdict();
     } else {
       verdict = coder ? codec::unpack(chunk, received, *coder) : unpack_on_host(chunk, received);
@@ -371,7 +371,7 @@ TEST_P(CodecTest, AChunkPastTheLimitsIsRefused) {
   expect_refusal({.head_bytes = 16}, 1, 1025);
   expect_refusal({.head_bytes = 16}, 16385);
   expect_refusal({.head_bytes = 1 << 20}, 17);
-  const Buffer staging = Buffer::pinned(256);
+  const gpu::Buffer staging = gpu::Buffer::pinned(256);
   EXPECT_THROW(launcher->pack({}, staging.data() + 8, 0, nullptr), std::invalid_argument);
 }
 

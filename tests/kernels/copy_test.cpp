@@ -1,4 +1,4 @@
-#include "kernels/copy.h"
+#include "kernels/copy/copy.h"
 
 #include <gtest/gtest.h>
 
@@ -85,7 +85,7 @@ class CopyTest : public testing::TestWithParam<Backend> {
       GTEST_SKIP() << "the processor lacks these instructions";
     }
     if (!GetParam().on_gpu()) return;
-    if (gpu_count() == 0) GTEST_SKIP() << "no GPU";
+    if (gpu::count() == 0) GTEST_SKIP() << "no GPU";
     launcher_ = std::make_unique<CopyLauncher>(1024, 16384);
   }
 
@@ -114,7 +114,7 @@ class CopyTest : public testing::TestWithParam<Backend> {
     const Backend& backend = GetParam();
     if (backend.on_gpu()) {
       launcher_->launch(copy, backend.max_sms, nullptr);
-      synchronize(nullptr);
+      gpu::synchronize(nullptr);
     } else if (backend.through_copy_on_host) {
       copy_on_host(copy);
     } else {
@@ -268,7 +268,7 @@ TEST_P(CopyTest, ReachesRowsPastFourGibibytes) {
   for (const int32_t edge : {1'864'135, 3'728'270, 7'456'540}) {
     slots.insert(slots.end(), {edge - 1, edge, edge + 1});
   }
-  const Buffer pool = allocate(memory, kSlots * kRowBytes);
+  const gpu::Buffer pool = allocate(memory, kSlots * kRowBytes);
   const size_t bytes = slots.size() * kRowBytes;
   Arena sent(memory, bytes, random_);
   Arena received(memory, bytes, random_);

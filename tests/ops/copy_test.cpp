@@ -45,11 +45,11 @@ KvCache cache_in(const Arena& pool, Memory memory) {
 class CacheCopyTest : public testing::TestWithParam<Places> {
  protected:
   void SetUp() override {
-    if (GetParam().cache == Memory::kGpu && kernels::gpu_count() == 0) GTEST_SKIP() << "no GPU";
+    if (GetParam().cache == Memory::kGpu && gpu::count() == 0) GTEST_SKIP() << "no GPU";
   }
 
   Slots placed(const std::vector<int64_t>& slots) {
-    const kernels::Buffer& list = lists_.emplace_back(kernels::upload(GetParam().slots, slots));
+    const gpu::Buffer& list = lists_.emplace_back(kernels::upload(GetParam().slots, slots));
     return std::span(reinterpret_cast<const int64_t*>(list.data()), slots.size());
   }
 
@@ -65,7 +65,7 @@ class CacheCopyTest : public testing::TestWithParam<Places> {
   void wait() { check_indices(GetParam().cache == Memory::kGpu ? Device::cuda() : Device::host()); }
 
   std::mt19937_64 random_{7};
-  std::vector<kernels::Buffer> lists_;
+  std::vector<gpu::Buffer> lists_;
 };
 
 TEST_P(CacheCopyTest, GatherAndScatterMeetInDenseStaging) {

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "core/coordinator_machine.h"
+#include "core/protocol/coordinator_machine.h"
 #include "sim/network.h"
 
 namespace kvferry::sim {

@@ -8,9 +8,9 @@
 #include <ctime>
 #include <stdexcept>
 
-#include "core/coordinator_machine.h"
-#include "core/receiver_machine.h"
-#include "core/sender_machine.h"
+#include "core/protocol/coordinator_machine.h"
+#include "core/protocol/receiver_machine.h"
+#include "core/protocol/sender_machine.h"
 #include "support/shards.h"
 
 namespace kvferry::core {

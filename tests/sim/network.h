@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "core/messages.h"
+#include "core/protocol/messages.h"
 #include "sim/scenario.h"
 
 namespace kvferry::sim {

@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
-#include "core/receiver_machine.h"
-#include "core/sender_machine.h"
+#include "core/protocol/receiver_machine.h"
+#include "core/protocol/sender_machine.h"
 #include "sim/network.h"
 #include "sim/pages.h"
 

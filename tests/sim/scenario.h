@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "core/node.h"
+#include "core/protocol/node.h"
 #include "support/cases.h"
 
 // What one seed stands for: a fleet, its requests and what goes wrong.

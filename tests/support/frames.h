@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/wire.h"
+#include "core/protocol/wire.h"
 
 namespace kvferry::test {
 

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "core/shard.h"
+#include "core/cache/shard.h"
 #include "support/model.h"
 
 namespace kvferry::test {

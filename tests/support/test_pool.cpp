@@ -77,7 +77,7 @@ TestPool::TestPool(const Model& model, Rank rank, Memory memory, uint64_t seed)
 
   expected_.resize(end + kGuardBytes);
   write_canary(expected_, 0, std::ssize(expected_));
-  buffer_ = kernels::Buffer::on(memory.device, expected_.size());
+  buffer_ = gpu::Buffer::on(memory.device, expected_.size());
   store({{0, std::ssize(expected_)}});
   describe(model);
 
@@ -116,7 +116,7 @@ void TestPool::describe(const Model& model) {
                        rank_.tp_size,
                        model.total_layers,
                        group.format,
-                       std::make_shared<kernels::Buffer>(buffer_)};
+                       std::make_shared<gpu::Buffer>(buffer_)};
     for (const ModelPart& part : group.parts) {
       const auto heads = static_cast<int>(rank_.heads(part.total_heads).size());
       Part made{part.name,        part.dtype,        part.head_bytes,  heads,
@@ -238,15 +238,15 @@ void TestPool::store(std::vector<Cell> cells) {
   }
   std::sort(cells.begin(), cells.end(),
             [](const Cell& a, const Cell& b) { return a.offset < b.offset; });
-  const kernels::DeviceScope scope(memory_.device);
-  const kernels::OwnedStream stream;
+  const gpu::DeviceScope scope(memory_.device);
+  const gpu::OwnedStream stream;
   for (size_t next = 0; next < cells.size();) {
     const int64_t start = cells[next].offset;
     int64_t end = start + cells[next++].bytes;
     while (next < cells.size() && cells[next].offset == end) end += cells[next++].bytes;
-    kernels::memcpy_async(buffer_.data() + start, &expected_[start], end - start, stream.get());
+    gpu::memcpy_async(buffer_.data() + start, &expected_[start], end - start, stream.get());
   }
-  kernels::synchronize(stream.get());
+  gpu::synchronize(stream.get());
 }
 
 void TestPool::fill(std::string_view request, const SlotLists& slots, const Portion& portion) {
@@ -283,10 +283,10 @@ std::string TestPool::compare(const std::vector<Cell>& cells) const {
   std::vector<std::byte> downloaded;
   if (memory_.device.is_cuda()) {
     downloaded.resize(expected_.size());
-    const kernels::DeviceScope scope(memory_.device);
-    const kernels::OwnedStream stream;
-    kernels::memcpy_async(downloaded.data(), actual, downloaded.size(), stream.get());
-    kernels::synchronize(stream.get());
+    const gpu::DeviceScope scope(memory_.device);
+    const gpu::OwnedStream stream;
+    gpu::memcpy_async(downloaded.data(), actual, downloaded.size(), stream.get());
+    gpu::synchronize(stream.get());
     actual = downloaded.data();
   }
   for (const Cell& cell : cells) {

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kernels/device.h"
+#include "gpu/device.h"
 #include "kvferry/cache.h"
 #include "kvferry/transfer.h"
 #include "support/model.h"
@@ -104,7 +104,7 @@ class TestPool {
   Rank rank_;
   Memory memory_;
   std::vector<Sheet> sheets_;
-  kernels::Buffer buffer_;
+  gpu::Buffer buffer_;
   std::vector<std::byte> expected_;
   std::vector<uint8_t> anything_;  // by byte; empty until it is needed
   CacheGroups caches_;

@@ -1,6 +1,6 @@
 // Mapping another process's GPU memory.
 
-#include "kernels/ipc.h"
+#include "gpu/ipc.h"
 
 #include <atomic>
 #include <barrier>
@@ -9,20 +9,20 @@
 #include <vector>
 
 #include "support/gpu.h"
-#include "transport/ipc_gate.h"
 #include "transport/partner.h"
+#include "transport/ucx/ipc_gate.h"
 
 namespace kvferry::test {
 namespace {
 
-std::string to_text(const kernels::IpcHandle& handle) {
+std::string to_text(const gpu::IpcHandle& handle) {
   std::string text;
   for (const uint8_t byte : handle) text += std::to_string(byte) + " ";
   return text;
 }
 
-kernels::IpcHandle handle_from(const std::string& text) {
-  kernels::IpcHandle handle{};
+gpu::IpcHandle handle_from(const std::string& text) {
+  gpu::IpcHandle handle{};
   std::istringstream words(text);
   for (uint8_t& byte : handle) {
     int number = 0;
@@ -35,26 +35,26 @@ kernels::IpcHandle handle_from(const std::string& text) {
 // Left to CUDA, about one such open in a thousand is told that the memory is already mapped.
 TEST(GpuIpc, ThreadsMayMapOnePoolAtOnce) {
   KVFERRY_SKIP_WITHOUT_GPU();
-  const kernels::DeviceScope scope(Device::cuda());
+  const gpu::DeviceScope scope(Device::cuda());
   if (Partner::leads()) {
-    const kernels::Buffer pool = kernels::Buffer::on(Device::cuda(), 64 << 10);
-    Partner(to_text(kernels::export_allocation(kernels::allocation_of(pool.data())))).meet();
+    const gpu::Buffer pool = gpu::Buffer::on(Device::cuda(), 64 << 10);
+    Partner(to_text(gpu::export_allocation(gpu::allocation_of(pool.data())))).meet();
     return;
   }
 
   constexpr int kThreads = 4;
   constexpr int kRounds = 4000;
   const Partner partner("");
-  const kernels::IpcHandle handle = handle_from(partner.message());
+  const gpu::IpcHandle handle = handle_from(partner.message());
   std::barrier together(kThreads);
   std::atomic<int> refusals = 0;
   const auto map_again_and_again = [&] {
-    const kernels::DeviceScope own_scope(Device::cuda());
+    const gpu::DeviceScope own_scope(Device::cuda());
     for (int round = 0; round < kRounds; ++round) {
       together.arrive_and_wait();
       try {
-        kernels::import_allocation(handle);  // and unmaps it, while others map
-      } catch (const kernels::CudaError&) {
+        gpu::import_allocation(handle);  // and unmaps it, while others map
+      } catch (const gpu::CudaError&) {
         ++refusals;
       }
     }

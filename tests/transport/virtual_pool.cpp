@@ -11,7 +11,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernels/device.h"
+#include "gpu/device.h"
 
 namespace kvferry::test {
 
@@ -44,7 +44,7 @@ VirtualPool::VirtualPool(const CacheLayout& image) {
   }
   image_bytes_ = end - image_;
 
-  const kernels::DeviceScope scope(Device::cuda());
+  const gpu::DeviceScope scope(Device::cuda());
   CUdeviceptr base = 0;
   KVFERRY_DRIVER(cuMemAddressReserve, &base, (image_bytes_ / kMappingBytes + 1) * kMappingBytes, 0,
                  0, 0);
@@ -65,7 +65,7 @@ VirtualPool::~VirtualPool() {
 }
 
 void VirtualPool::remap_and_upload() {
-  const kernels::DeviceScope scope(Device::cuda());
+  const gpu::DeviceScope scope(Device::cuda());
   const auto base = std::bit_cast<CUdeviceptr>(base_);
   if (mapped_bytes_ > 0) KVFERRY_DRIVER(cuMemUnmap, base, mapped_bytes_);
   const CUmemAllocationProp properties{.type = CU_MEM_ALLOCATION_TYPE_PINNED,
@@ -78,8 +78,8 @@ void VirtualPool::remap_and_upload() {
   }
   const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   KVFERRY_DRIVER(cuMemSetAccess, base, mapped_bytes_, &access, 1);
-  kernels::memcpy_async(base_, image_, image_bytes_, nullptr);
-  kernels::synchronize(nullptr);
+  gpu::memcpy_async(base_, image_, image_bytes_, nullptr);
+  gpu::synchronize(nullptr);
 }
 
 #else

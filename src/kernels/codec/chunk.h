@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "kernels/codec/format.h"
-#include "kernels/stack.h"
+#include "kernels/copy/stack.h"
 
 // A chunk as both back ends walk it.
 

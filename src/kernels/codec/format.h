@@ -3,7 +3,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "kernels/pack.h"
+#include "kernels/codec/pack.h"
 #include "kernels/portable.h"
 
 // The numbers of docs/coding.md. A change to any of them, but for `Coding::outliers`, is a change

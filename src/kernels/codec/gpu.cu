@@ -1,9 +1,9 @@
 #include <algorithm>
 
+#include "gpu/cuda_check.h"
 #include "kernels/codec/gpu_kernels.cuh"
-#include "kernels/cuda_check.h"
 
-namespace kvferry::kernels::codec::gpu {
+namespace kvferry::kernels::codec::on_gpu {
 namespace {
 
 constexpr int kThreads = 256;
@@ -36,9 +36,9 @@ class Grid {
   void launch(void (*kernel)(Job, uint32_t, Rest...), uint32_t workspace_bytes, Job job,
               Rest... rest) {
     void* parameters[] = {&job, &blocks_per_warp_, &rest...};
-    check(cudaLaunchKernel(kernel, thread_blocks_, threads_, parameters,
-                           size_t{workspace_bytes} * warps(), stream_),
-          "launching a chunk's coding");
+    gpu::check(cudaLaunchKernel(kernel, thread_blocks_, threads_, parameters,
+                                size_t{workspace_bytes} * warps(), stream_),
+               "launching a chunk's coding");
   }
 
  private:
@@ -52,11 +52,11 @@ class Grid {
 
 template <class Kernel>
 void load(Kernel kernel, uint32_t workspace_bytes) {
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             workspace_bytes * kWarpsPerSm),
-        "loading the kernels");
+  gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                  workspace_bytes * kWarpsPerSm),
+             "loading the kernels");
   cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, kernel), "loading the kernels");
+  gpu::check(cudaFuncGetAttributes(&attributes, kernel), "loading the kernels");
 }
 
 }  // namespace
@@ -89,4 +89,4 @@ void unpack(const Job& job, const Sections& sections, const std::byte* packed,
   }
 }
 
-}  // namespace kvferry::kernels::codec::gpu
+}  // namespace kvferry::kernels::codec::on_gpu

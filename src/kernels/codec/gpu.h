@@ -7,7 +7,7 @@
 
 // What PackLauncher asks of the kernels.
 
-namespace kvferry::kernels::codec::gpu {
+namespace kvferry::kernels::codec::on_gpu {
 
 /// The most warps in a launch that codes.
 inline constexpr uint32_t kMaxWarps = 8192;
@@ -67,4 +67,4 @@ void pack(const Job& job, bool compress, std::byte* out, const Budget& budget);
 void unpack(const Job& job, const Sections& sections, const std::byte* packed,
             const Budget& budget);
 
-}  // namespace kvferry::kernels::codec::gpu
+}  // namespace kvferry::kernels::codec::on_gpu

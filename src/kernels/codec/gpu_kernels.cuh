@@ -10,7 +10,7 @@
 // shrinks at all. So no warp ever waits for another thread block, and the packed bytes, which may
 // lie across PCIe, are written once and never read.
 
-namespace kvferry::kernels::codec::gpu {
+namespace kvferry::kernels::codec::on_gpu {
 
 inline constexpr int kMaxThreads = 1024;
 
@@ -249,4 +249,4 @@ __global__ void __launch_bounds__(kMaxThreads)
   job.outcome->verdict = verdict;
 }
 
-}  // namespace kvferry::kernels::codec::gpu
+}  // namespace kvferry::kernels::codec::on_gpu

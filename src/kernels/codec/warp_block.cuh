@@ -8,7 +8,7 @@
 // One block in the registers of one warp, and its ways to and from global memory. Every function
 // here is called by the whole warp.
 
-namespace kvferry::kernels::codec::gpu {
+namespace kvferry::kernels::codec::on_gpu {
 
 inline constexpr uint32_t kWarpSize = 32;
 inline constexpr uint32_t kAllLanes = 0xffffffff;
@@ -170,4 +170,4 @@ __device__ __forceinline__ uint64_t block_sum(const Units& units) {
   return warp_sum(sum);
 }
 
-}  // namespace kvferry::kernels::codec::gpu
+}  // namespace kvferry::kernels::codec::on_gpu

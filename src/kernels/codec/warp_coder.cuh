@@ -9,7 +9,7 @@
 // a group's keys on their side: one register for each of their eight bits. One instruction then
 // works on 32 keys, and the codes come out as the format stores them.
 
-namespace kvferry::kernels::codec::gpu {
+namespace kvferry::kernels::codec::on_gpu {
 
 /// A warp's shared memory. The block lies at its start. A record lies so that its tail begins where
 /// the block ends, which lets escaped keys move between the two.
@@ -392,4 +392,4 @@ class WarpCoder {
   }
 };
 
-}  // namespace kvferry::kernels::codec::gpu
+}  // namespace kvferry::kernels::codec::on_gpu

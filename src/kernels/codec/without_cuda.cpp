@@ -4,7 +4,7 @@
 
 #include "kernels/codec/gpu.h"
 
-namespace kvferry::kernels::codec::gpu {
+namespace kvferry::kernels::codec::on_gpu {
 
 void load_kernels() { std::abort(); }
 
@@ -17,4 +17,4 @@ void unpack(const Job& /*job*/, const Sections& /*sections*/, const std::byte* /
   std::abort();
 }
 
-}  // namespace kvferry::kernels::codec::gpu
+}  // namespace kvferry::kernels::codec::on_gpu

@@ -1,0 +1,141 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <list>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "core/protocol/lease.h"
+#include "core/protocol/messages.h"
+
+namespace kvferry::core {
+
+/// Numbers the coordinator's connections.
+enum class LinkId : uint64_t {};
+
+/// A message for one link, or without one, the order to close it.
+struct Delivery {
+  LinkId link{};
+  std::optional<Message> message;
+};
+
+/// The coordinator's table: who offers, who reserves, who holds which pages. All of it comes from
+/// the nodes, which tell a new coordinator again; nothing that it says can make a transfer unsafe.
+///
+/// It does no I/O and reads no clock. One thread sets the time, feeds it events and makes its
+/// deliveries.
+class CoordinatorMachine {
+ public:
+  /// A request without pending claims is remembered this long, and only so many are.
+  static constexpr std::chrono::minutes kMemory{10};
+  static constexpr size_t kMaxRemembered = 100'000;
+  static constexpr size_t kMaxPendingClaims = size_t{1} << 20;
+
+  std::vector<Delivery> take_deliveries() { return std::exchange(deliveries_, {}); }
+
+  void set_time(Time now) { now_ = now; }
+  /// Acts on leases. Call it after the messages that are waiting, not before.
+  void on_timer();
+  Time next_timer() const;
+
+  void on_message(LinkId link, const Message& message);
+  void on_link_down(LinkId link, std::string_view reason);
+
+  bool is_member(LinkId link) const { return members_.contains(link); }
+  size_t pending_claims() const { return pending_claims_; }
+  Status status(const std::optional<std::string>& only) const;
+
+ private:
+  struct Identity {
+    NodeId id{};
+    Shard shard;
+    std::string name;
+    std::string address;
+  };
+
+  struct Entry {
+    enum class State : uint8_t { kWaiting, kPaired, kDone, kFailed };
+
+    std::shared_ptr<const Identity> node;
+    ClaimId claim{};
+    LinkId link{};
+    State state = State::kWaiting;
+    std::vector<Want> wants;
+    std::vector<PageList> pages;
+    Time deadline;
+
+    bool pending() const { return state == State::kWaiting || state == State::kPaired; }
+    Role role() const { return node->shard.role; }
+    size_t page_count() const;
+  };
+
+  struct Request {
+    std::string id;
+    Time created;
+    Time touched;
+    Time extended_until;
+    std::vector<Entry> entries;
+    std::optional<Failure> failure;
+    std::optional<NodeId> lost;
+    bool active = false;  // which list it is in
+
+    Entry* find(NodeId node, ClaimId claim);
+    /// The first claim of a side, whose instance has that side.
+    const Entry* first(Role role) const;
+  };
+  using Requests = std::list<Request>;
+
+  struct Member {
+    std::shared_ptr<const Identity> node;
+    Lease lease;
+    Time timer;  // its key in `timers_`, at or before the lease's next timer
+    std::map<ClaimId, Requests::iterator> pending;
+    Duration grace{};
+    Time next_lapse = Time::max();  // none of its claims lapses before
+  };
+
+  void on_hello(LinkId link, const Hello& hello);
+  void on_claim(LinkId link, Member& member, const Claim& claim);
+  void on_hold(Member& member, const Hold& hold);
+  void on_outcome(Member& member, const Outcome& outcome);
+  void on_cancel(const Member& member, const Cancel& cancel);
+  void on_extend(const Member& member, const Extend& extend);
+  void drop_lapsed(Member& member);
+  void remove(LinkId link, const std::optional<Failure>& failure);
+
+  Requests::iterator find_or_add(const std::string& id);
+  static std::optional<Failure> find_rival(const Request& request, const Identity& node);
+  void match(Request& request, Entry& entry);
+  void fail(Request& request, const Failure& failure, std::optional<NodeId> lost = std::nullopt);
+  void close_entry(Entry& entry, Entry::State state);
+  void withdraw(Request& request, Entry& entry);
+  void refile(Requests::iterator request);
+  void keep_owned_pages(const Request& request, const Entry& entry);
+  void send(LinkId link, Message message);
+  RequestStatus status_of(const Request& request) const;
+
+  Time now_;
+  std::vector<Delivery> deliveries_;
+
+  std::map<LinkId, Member> members_;
+  std::unordered_map<NodeId, LinkId> links_;
+  std::set<std::pair<Time, LinkId>> timers_;
+
+  Requests active_;  // with a pending claim
+  Requests idle_;    // without, least recently touched first
+  std::unordered_map<std::string_view, Requests::iterator> by_id_;
+  size_t pending_claims_ = 0;
+
+  std::deque<std::pair<std::string, size_t>> owned_;  // done requests that still list their pages
+  size_t owned_pages_ = 0;
+};
+
+}  // namespace kvferry::core

@@ -1,0 +1,174 @@
+#include "core/protocol/mismatch.h"
+
+#include <fmt/core.h>
+
+#include "base/text.h"
+
+namespace kvferry::core {
+namespace {
+
+template <typename Named>
+std::string list_names(const std::vector<Named>& items) {
+  std::string text;
+  for (const Named& item : items) text += (text.empty() ? "" : ", ") + quote(item.name);
+  return text;
+}
+
+std::string parts_in_layer(const GroupShape& group, int32_t layer) {
+  std::vector<PartShape> present;
+  for (const PartShape& part : group.parts) {
+    if (part.layers.contains({layer, layer + 1})) present.push_back(part);
+  }
+  return list_names(present);
+}
+
+/// No other pipeline stage can make up for what this rank lacks.
+bool is_whole_pipeline(const Shard& shard) {
+  return shard.alone || shard.layers().count() == shard.total_layers();
+}
+
+class Comparison {
+ public:
+  Comparison(const Shard& sender, const Shard& receiver) : sender_(sender), receiver_(receiver) {}
+
+  std::optional<Failure> run() const {
+    if (sender_.model != receiver_.model) {
+      return differs("model", quote(sender_.model), quote(receiver_.model), "",
+                     "start both with the same model");
+    }
+    if (lacks_group(sender_, receiver_) || lacks_group(receiver_, sender_)) {
+      return differs("the set of groups", list_names(sender_.groups), list_names(receiver_.groups),
+                     "", "give both the same cache groups");
+    }
+    for (const GroupShape& sent : sender_.groups) {
+      const GroupShape* const held = receiver_.find(sent.name);
+      if (held == nullptr) continue;
+      if (auto failure = compare_groups(sent, *held)) return failure;
+    }
+    return std::nullopt;
+  }
+
+  template <typename Value>
+  Failure differs(std::string_view field, const Value& sent, const Value& held,
+                  std::string_view place, std::string_view advice) const {
+    return {ErrorCode::kMismatch,
+            fmt::format("{} differs{}: {} sends {}, {} holds {}; {}", field, place, sender_.name(),
+                        sent, receiver_.name(), held, advice)};
+  }
+
+  std::string in_group(std::string_view group) const {
+    const bool several = sender_.groups.size() > 1 || receiver_.groups.size() > 1;
+    return several ? " in group " + quote(group) : "";
+  }
+
+ private:
+  static bool lacks_group(const Shard& shard, const Shard& other) {
+    for (const GroupShape& group : other.groups) {
+      if (shard.find(group.name) == nullptr) return is_whole_pipeline(shard);
+    }
+    return false;
+  }
+
+  std::optional<Failure> compare_groups(const GroupShape& sent, const GroupShape& held) const {
+    if (sent.format != held.format) {
+      return differs("format", quote(sent.format), quote(held.format), in_group(sent.name),
+                     "start both with the same KV format");
+    }
+    if (sent.total_layers != held.total_layers) {
+      return differs("total_layers", sent.total_layers, held.total_layers, in_group(sent.name),
+                     "give every rank the number of layers of the whole model");
+    }
+
+    const RangeSet sent_layers = sent.layers();
+    const RangeSet held_layers = held.layers();
+    const RangeSet only_sent = sent_layers.without(held_layers);
+    const RangeSet only_held = held_layers.without(sent_layers);
+    if ((!only_sent.empty() && is_whole_pipeline(receiver_)) ||
+        (!only_held.empty() && is_whole_pipeline(sender_))) {
+      return differs("the set of layers", sent_layers.to_string(), held_layers.to_string(),
+                     in_group(sent.name), "check first_layer and layer_ids");
+    }
+
+    for (const RangeSet& odd :
+         {lacking(sent, held).without(only_held), lacking(held, sent).without(only_sent)}) {
+      if (odd.empty()) continue;
+      const int32_t layer = odd.bounds().begin;
+      return differs("the set of parts", parts_in_layer(sent, layer), parts_in_layer(held, layer),
+                     fmt::format(" in layer {}{}", layer, in_group(sent.name)),
+                     "describe both caches with the same parts");
+    }
+
+    for (const PartShape& part : sent.parts) {
+      const PartShape* const other = held.find(part.name);
+      if (other == nullptr) continue;
+      if (auto failure = compare_parts(part, *other, sent.name)) return failure;
+    }
+    return std::nullopt;
+  }
+
+  /// The layers in which `other` has a part that `group` has not.
+  static RangeSet lacking(const GroupShape& group, const GroupShape& other) {
+    RangeSet layers;
+    for (const PartShape& part : other.parts) {
+      const PartShape* const own = group.find(part.name);
+      for (const Range range : own != nullptr ? part.layers.without(own->layers) : part.layers) {
+        layers.add(range);
+      }
+    }
+    return layers;
+  }
+
+  std::optional<Failure> compare_parts(const PartShape& sent, const PartShape& held,
+                                       std::string_view group) const {
+    const auto place = [&] { return " for part " + quote(sent.name) + in_group(group); };
+    if (sent.dtype != held.dtype) {
+      return differs("dtype", printable(sent.dtype), printable(held.dtype), place(),
+                     "start both with the same KV dtype");
+    }
+    if (sent.head_bytes != held.head_bytes) {
+      return differs("head size", fmt::format("{} bytes", sent.head_bytes),
+                     fmt::format("{} bytes", held.head_bytes), place(),
+                     "check the model and which axes are head and dim");
+    }
+    if (sent.total_heads != held.total_heads) {
+      return differs("total_heads", sent.total_heads, held.total_heads, place(),
+                     "give every rank the number of KV heads of the whole model");
+    }
+    return std::nullopt;
+  }
+
+  const Shard& sender_;
+  const Shard& receiver_;
+};
+
+}  // namespace
+
+std::optional<Failure> find_mismatch(const Shard& sender, const Shard& receiver) {
+  return Comparison(sender, receiver).run();
+}
+
+Failure token_count_mismatch(const Shard& sender, const Shard& receiver, std::string_view group,
+                             int64_t sent, int64_t reserved) {
+  const Comparison comparison(sender, receiver);
+  return comparison.differs("token count", sent, reserved, comparison.in_group(group),
+                            "give both one slot for each token of the whole prompt");
+}
+
+std::optional<Failure> find_version_mismatch(const Hello& hello) {
+  if (hello.oldest_version <= kNewestVersion && hello.newest_version >= kOldestVersion) {
+    return std::nullopt;
+  }
+  return Failure{
+      ErrorCode::kMismatch,
+      fmt::format("protocol version differs: one end speaks {} to {}, the other {} to {}; "
+                  "upgrade the older kvferry",
+                  hello.oldest_version, hello.newest_version, kOldestVersion, kNewestVersion)};
+}
+
+Failure tp_size_mismatch(const Shard& a, const Shard& b) {
+  return {ErrorCode::kMismatch,
+          fmt::format("tp_size differs within one instance: {} has {}, {} has {}", a.name(),
+                      a.tp_size, b.name(), b.tp_size)};
+}
+
+}  // namespace kvferry::core

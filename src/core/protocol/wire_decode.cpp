@@ -1,0 +1,263 @@
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "base/limits.h"
+#include "base/require.h"
+#include "base/text.h"
+#include "core/protocol/wire.h"
+#include "wire_generated.h"
+
+namespace kvferry::core {
+namespace {
+
+template <typename Value>
+Value within(std::string_view what, Value value, int64_t least, int64_t most) {
+  KVFERRY_REQUIRE(value >= least && value <= most, "{} is {}, not between {} and {}", what, value,
+                  least, most);
+  return value;
+}
+
+Role role_of(bool receiver) { return receiver ? Role::kReceiver : Role::kSender; }
+
+Duration duration_of(int64_t nanoseconds, Duration least) {
+  return Duration(within("a duration", nanoseconds, least.count(), Duration(kMaxDuration).count()));
+}
+
+/// Lanes that the peer does not know stay empty, and those that this build does not are dropped.
+template <typename Value, typename Item>
+ByLane<Value> by_lane(const std::vector<Item>& items) {
+  ByLane<Value> values{};
+  std::copy_n(items.begin(), std::min(items.size(), values.size()), values.begin());
+  return values;
+}
+
+/// Copies a verified buffer out. Offsets can point at one string or list many times over, so what
+/// is copied is counted against the size of the frame.
+class Decoder {
+  size_t budget_bytes_;
+
+  void spend(size_t bytes) {
+    KVFERRY_REQUIRE(bytes <= budget_bytes_, "a message unfolds to more than its own size");
+    budget_bytes_ -= bytes;
+  }
+
+  std::string get(const flatbuffers::String* text, size_t limit = kMaxNameBytes) {
+    KVFERRY_REQUIRE(text->size() <= limit, "a string of {} bytes passes the limit of {}",
+                    text->size(), limit);
+    spend(text->size());
+    return text->str();
+  }
+
+  static Range get(const wire::Range* m) {
+    return {within("the start of a range", m->begin(), 0, kMaxTokens),
+            within("the end of a range", m->end(), m->begin(), kMaxTokens)};
+  }
+
+  RangeSet get(const flatbuffers::Vector<const wire::Range*>* ranges) {
+    spend(ranges->size() * sizeof(wire::Range));
+    RangeSet set;
+    for (const wire::Range* const next : *ranges) {
+      const Range range = get(next);
+      KVFERRY_REQUIRE(range.begin >= set.bounds().end, "ranges are out of order");
+      set.add(range);
+    }
+    return set;
+  }
+
+  std::vector<int32_t> get(const flatbuffers::Vector<int32_t>* numbers) {
+    spend(numbers->size() * sizeof(int32_t));
+    static_assert(std::endian::native == std::endian::little);
+    return {numbers->data(), numbers->data() + numbers->size()};
+  }
+
+  template <typename Table>
+  auto all(const flatbuffers::Vector<flatbuffers::Offset<Table>>* tables) {
+    spend(tables->size() * sizeof(flatbuffers::uoffset_t));
+    std::vector<decltype(get(tables->Get(0)))> items;
+    for (const Table* const table : *tables) items.push_back(get(table));
+    return items;
+  }
+
+  template <typename Table, typename... Limit>
+  auto maybe(const Table* table, Limit... limit) {
+    return table != nullptr ? std::optional(get(table, limit...)) : std::nullopt;
+  }
+
+  static ClaimRef get(const wire::ClaimRef* m) {
+    // FlatBuffers does not verify that a struct lies on its natural boundary.
+    wire::ClaimRef aligned;
+    std::memcpy(&aligned, static_cast<const void*>(m), sizeof aligned);
+    return {NodeId{aligned.node()}, ClaimId{aligned.claim()}};
+  }
+  static Route get(const wire::Route* m) {
+    wire::Route aligned;
+    std::memcpy(&aligned, static_cast<const void*>(m), sizeof aligned);
+    return {get(&aligned.from()), get(&aligned.to())};
+  }
+
+  Failure get(const wire::Failure* m) {
+    // A newer peer's code that this build does not know is still a failure.
+    const bool known = m->code() >= 1 && m->code() <= static_cast<uint8_t>(ErrorCode::kCorrupt);
+    return {known ? ErrorCode{m->code()} : ErrorCode::kProtocol,
+            printable(get(m->message(), kMaxFailureBytes))};
+  }
+  Want get(const wire::Want* m) {
+    return {get(m->group()), within("num_tokens", m->num_tokens(), 0, kMaxTokens),
+            within("skip_tokens", m->skip_tokens(), 0, m->num_tokens())};
+  }
+  PageList get(const wire::PageList* m) {
+    PageList list{get(m->group()), get(m->pages())};
+    KVFERRY_REQUIRE(all_present(list.pages), "a page is {}", std::ranges::min(list.pages));
+    return list;
+  }
+  PartShape get(const wire::Part* m) {
+    return {get(m->name()), get(m->dtype()), m->head_bytes(), m->total_heads(), get(m->layers())};
+  }
+  GroupShape get(const wire::Group* m) {
+    return {get(m->name()), get(m->format()), m->total_layers(), m->on_gpu(), all(m->parts())};
+  }
+  Shard get(const wire::Shard* m) {
+    Shard shard{role_of(m->receiver()), get(m->model()), get(m->instance()), m->alone(),
+                m->tp_rank(),           m->tp_size(),    all(m->groups())};
+    check_shard(shard);
+    return shard;
+  }
+
+  Hello get(const wire::Hello* m) {
+    const auto chunk_bytes = by_lane<int64_t>(get(m->chunk_bytes()));
+    for (const int64_t bytes : chunk_bytes) {
+      KVFERRY_REQUIRE(bytes >= 0 && bytes <= kMaxChunkBytes && bytes % kMinChunkBytes == 0,
+                      "{} is not a chunk size", bytes);
+    }
+    return {m->oldest_version(),
+            m->newest_version(),
+            NodeId{m->node()},
+            get(m->shard()),
+            duration_of(m->lease_ns(), kMinLease),
+            get(m->address()),
+            chunk_bytes,
+            get(m->transport()),
+            m->checksum(),
+            Compression{within("compression", m->compression(), 0, number(Compression::kOn))}};
+  }
+  Refusal get(const wire::Refusal* m) { return {get(m->failure())}; }
+
+  Claim get(const wire::Claim* m) {
+    within("the number of groups", m->wants()->size(), 0, kMaxGroups);
+    return {ClaimId{m->claim()}, get(m->request()), all(m->wants()),
+            duration_of(m->timeout_ns(), Duration::zero())};
+  }
+  Hold get(const wire::Hold* m) { return {ClaimId{m->claim()}, get(m->pages())}; }
+  Outcome get(const wire::Outcome* m) { return {ClaimId{m->claim()}, maybe(m->failure())}; }
+  Cancel get(const wire::Cancel* m) { return {get(m->request()), get(m->failure())}; }
+  Extend get(const wire::Extend* m) {
+    return {get(m->request()), duration_of(m->duration_ns(), Duration::zero())};
+  }
+  Pair get(const wire::Pair* m) {
+    return {ClaimId{m->claim()}, get(m->sender()), get(m->address())};
+  }
+  Unneeded get(const wire::Unneeded* m) { return {ClaimId{m->claim()}, all(m->wants())}; }
+  Fail get(const wire::Fail* m) {
+    return {ClaimId{m->claim()}, get(m->failure()),
+            m->lost() != 0 ? std::optional(NodeId{m->lost()}) : std::nullopt};
+  }
+  Query get(const wire::Query* m) { return {maybe(m->request())}; }
+
+  NodeStatus get(const wire::NodeStatus* m) {
+    return {NodeId{m->id()}, role_of(m->receiver()), get(m->name(), kMaxFailureBytes),
+            get(m->model()), get(m->address()),      m->pending_claims(),
+            m->held_pages()};
+  }
+  ClaimStatus get(const wire::ClaimStatus* m) {
+    return {NodeId{m->node()}, get(m->node_name(), kMaxFailureBytes), role_of(m->receiver()),
+            get(m->state()), all(m->pages())};
+  }
+  RequestStatus get(const wire::RequestStatus* m) {
+    return {get(m->id()), get(m->state()), get(m->error(), kMaxStatusBytes), m->age_s(),
+            all(m->claims())};
+  }
+  Status get(const wire::Status* m) {
+    return {all(m->nodes()), all(m->requests()), m->omitted_requests()};
+  }
+
+  Signal get(const wire::Signal* m) { return {m->channel(), get(m->bytes(), kMaxMessageBytes)}; }
+  Established get(const wire::Established* m) {
+    Established established{by_lane<std::string>(all(m->paths()))};
+    for (std::string& path : established.paths) path = printable(path);
+    return established;
+  }
+
+  Bind get(const wire::Bind* m) { return {get(m->route()), all(m->wants()), get(m->request())}; }
+  Accept get(const wire::Accept* m) {
+    return {get(m->route()), maybe(m->payload(), kMaxPayloadBytes)};
+  }
+  Ready get(const wire::Ready* m) {
+    return {get(m->route()), get(m->pieces()), get(m->tokens()), get(m->absent()), get(m->slots())};
+  }
+  Seal get(const wire::Seal* m) { return {get(m->route()), m->ready_count()}; }
+  Grant get(const wire::Grant* m) {
+    return {get(m->route()), ChunkId{m->chunk()}, Region{get(m->pieces()), get(m->tokens())}};
+  }
+  Landed get(const wire::Landed* m) { return {get(m->route()), ChunkId{m->chunk()}}; }
+  Confirm get(const wire::Confirm* m) { return {get(m->route()), ChunkId{m->chunk()}}; }
+  Release get(const wire::Release* m) {
+    return {get(m->route()), within("a byte count", m->direct_bytes(), 0, INT64_MAX / kMaxPlanes)};
+  }
+  Abort get(const wire::Abort* m) { return {get(m->route()), get(m->failure())}; }
+
+ public:
+  explicit Decoder(size_t frame_bytes) : budget_bytes_(frame_bytes) {}
+
+  Message decode(const wire::Envelope& m) {
+    KVFERRY_REQUIRE(m.body() != nullptr, "a message is empty");
+    switch (m.body_type()) {
+      case wire::Body::Heartbeat: return Heartbeat{};
+      case wire::Body::Hello: return get(m.body_as_Hello());
+      case wire::Body::Refusal: return get(m.body_as_Refusal());
+      case wire::Body::Claim: return get(m.body_as_Claim());
+      case wire::Body::Hold: return get(m.body_as_Hold());
+      case wire::Body::Outcome: return get(m.body_as_Outcome());
+      case wire::Body::Cancel: return get(m.body_as_Cancel());
+      case wire::Body::Extend: return get(m.body_as_Extend());
+      case wire::Body::Leave: return Leave{};
+      case wire::Body::Pair: return get(m.body_as_Pair());
+      case wire::Body::Unneeded: return get(m.body_as_Unneeded());
+      case wire::Body::Fail: return get(m.body_as_Fail());
+      case wire::Body::Query: return get(m.body_as_Query());
+      case wire::Body::Status: return get(m.body_as_Status());
+      case wire::Body::Signal: return get(m.body_as_Signal());
+      case wire::Body::Established: return get(m.body_as_Established());
+      case wire::Body::Bind: return get(m.body_as_Bind());
+      case wire::Body::Accept: return get(m.body_as_Accept());
+      case wire::Body::Ready: return get(m.body_as_Ready());
+      case wire::Body::Seal: return get(m.body_as_Seal());
+      case wire::Body::Grant: return get(m.body_as_Grant());
+      case wire::Body::Landed: return get(m.body_as_Landed());
+      case wire::Body::Confirm: return get(m.body_as_Confirm());
+      case wire::Body::Release: return get(m.body_as_Release());
+      case wire::Body::Abort: return get(m.body_as_Abort());
+      case wire::Body::NONE: break;
+    }
+    throw std::invalid_argument(
+        fmt::format("message type {} is unknown", static_cast<int>(m.body_type())));
+  }
+};
+
+}  // namespace
+
+size_t frame_bytes(std::span<const uint8_t, kFrameHeaderBytes> header) {
+  uint32_t length = 0;
+  std::memcpy(&length, header.data(), sizeof length);
+  return kFrameHeaderBytes + flatbuffers::EndianScalar(length);
+}
+
+Message decode_frame(std::span<const uint8_t> frame) {
+  constexpr size_t kLeastBytes = kFrameHeaderBytes + 8;  // the root's offset and the identifier
+  flatbuffers::Verifier verifier(frame.data(), frame.size());
+  KVFERRY_REQUIRE(frame.size() >= kLeastBytes && wire::VerifySizePrefixedEnvelopeBuffer(verifier),
+                  "the bytes are not a kvferry message");
+  return Decoder(frame.size()).decode(*wire::GetSizePrefixedEnvelope(frame.data()));
+}
+
+}  // namespace kvferry::core

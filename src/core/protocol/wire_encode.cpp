@@ -1,0 +1,163 @@
+#include "base/limits.h"
+#include "core/protocol/wire.h"
+#include "wire_generated.h"
+
+namespace kvferry::core {
+namespace {
+
+wire::Range packed(Range range) { return {range.begin, range.end}; }
+wire::ClaimRef packed(ClaimRef claim) { return {number(claim.node), number(claim.claim)}; }
+wire::Route packed(const Route& route) { return {packed(route.from), packed(route.to)}; }
+
+/// The address of a temporary, which the generated functions copy from before it goes.
+template <typename Struct>
+const Struct* at(const Struct& value) {
+  return &value;
+}
+
+class Encoder {
+  flatbuffers::FlatBufferBuilder& out_;
+
+  auto put(const std::string& text) { return out_.CreateString(text); }
+
+  auto put(const RangeSet& set) {
+    std::vector<wire::Range> ranges;
+    for (const Range range : set) ranges.push_back(packed(range));
+    return out_.CreateVectorOfStructs(ranges);
+  }
+
+  template <typename Item>
+  auto all(const std::vector<Item>& items) {
+    std::vector<decltype(put(items[0]))> offsets;
+    offsets.reserve(items.size());
+    for (const Item& item : items) offsets.push_back(put(item));
+    return out_.CreateVector(offsets);
+  }
+
+  template <typename Item>
+  auto maybe(const std::optional<Item>& item) {
+    return item ? put(*item) : decltype(put(*item)){};
+  }
+
+  auto put(const Failure& m) {
+    return wire::CreateFailure(out_, number(m.code), put(m.message.substr(0, kMaxFailureBytes)));
+  }
+  auto put(const Want& m) {
+    return wire::CreateWant(out_, put(m.group), m.num_tokens, m.skip_tokens);
+  }
+  auto put(const PageList& m) {
+    return wire::CreatePageList(out_, put(m.group), out_.CreateVector(m.pages));
+  }
+  auto put(const PartShape& m) {
+    return wire::CreatePart(out_, put(m.name), put(m.dtype), m.head_bytes, m.total_heads,
+                            put(m.layers));
+  }
+  auto put(const GroupShape& m) {
+    return wire::CreateGroup(out_, put(m.name), put(m.format), m.total_layers, m.on_gpu,
+                             all(m.parts));
+  }
+  auto put(const Shard& m) {
+    return wire::CreateShard(out_, m.role == Role::kReceiver, put(m.model), put(m.instance),
+                             m.alone, m.tp_rank, m.tp_size, all(m.groups));
+  }
+
+  auto put(const Heartbeat&) { return wire::CreateHeartbeat(out_); }
+  auto put(const Hello& m) {
+    const std::vector<int32_t> chunk_bytes(m.chunk_bytes.begin(), m.chunk_bytes.end());
+    return wire::CreateHello(out_, m.oldest_version, m.newest_version, number(m.node), put(m.shard),
+                             m.lease.count(), put(m.address), out_.CreateVector(chunk_bytes),
+                             put(m.transport), m.checksum, number(m.compression));
+  }
+  auto put(const Refusal& m) { return wire::CreateRefusal(out_, put(m.failure)); }
+
+  auto put(const Claim& m) {
+    return wire::CreateClaim(out_, number(m.claim), put(m.request), all(m.wants),
+                             m.timeout.count());
+  }
+  auto put(const Hold& m) { return wire::CreateHold(out_, number(m.claim), put(m.pages)); }
+  auto put(const Outcome& m) {
+    return wire::CreateOutcome(out_, number(m.claim), maybe(m.failure));
+  }
+  auto put(const Cancel& m) { return wire::CreateCancel(out_, put(m.request), put(m.failure)); }
+  auto put(const Extend& m) { return wire::CreateExtend(out_, put(m.request), m.duration.count()); }
+  auto put(const Leave&) { return wire::CreateLeave(out_); }
+  auto put(const Pair& m) {
+    return wire::CreatePair(out_, number(m.claim), at(packed(m.sender)), put(m.address));
+  }
+  auto put(const Unneeded& m) { return wire::CreateUnneeded(out_, number(m.claim), all(m.wants)); }
+  auto put(const Fail& m) {
+    return wire::CreateFail(out_, number(m.claim), put(m.failure),
+                            number(m.lost.value_or(NodeId{})));
+  }
+  auto put(const Query& m) { return wire::CreateQuery(out_, maybe(m.request)); }
+
+  auto put(const NodeStatus& m) {
+    return wire::CreateNodeStatus(out_, number(m.id), m.role == Role::kReceiver, put(m.name),
+                                  put(m.model), put(m.address), m.pending_claims, m.held_pages);
+  }
+  auto put(const ClaimStatus& m) {
+    return wire::CreateClaimStatus(out_, number(m.node), put(m.node_name),
+                                   m.role == Role::kReceiver, put(m.state), all(m.pages));
+  }
+  auto put(const RequestStatus& m) {
+    return wire::CreateRequestStatus(out_, put(m.id), put(m.state), put(m.error), m.age_s,
+                                     all(m.claims));
+  }
+  auto put(const Status& m) {
+    return wire::CreateStatus(out_, all(m.nodes), all(m.requests), m.omitted_requests);
+  }
+
+  auto put(const Signal& m) { return wire::CreateSignal(out_, m.channel, put(m.bytes)); }
+  auto put(const Established& m) {
+    return wire::CreateEstablished(out_, all(std::vector(m.paths.begin(), m.paths.end())));
+  }
+
+  auto put(const Bind& m) {
+    return wire::CreateBind(out_, at(packed(m.route)), all(m.wants), put(m.request));
+  }
+  auto put(const Accept& m) {
+    return wire::CreateAccept(out_, at(packed(m.route)), maybe(m.payload));
+  }
+  auto put(const Ready& m) {
+    return wire::CreateReady(out_, at(packed(m.route)), put(m.pieces), at(packed(m.tokens)),
+                             put(m.absent), out_.CreateVector(m.slots));
+  }
+  auto put(const Seal& m) { return wire::CreateSeal(out_, at(packed(m.route)), m.ready_count); }
+  auto put(const Grant& m) {
+    return wire::CreateGrant(out_, at(packed(m.route)), number(m.chunk),
+                             at(packed(m.region.pieces)), put(m.region.tokens));
+  }
+  auto put(const Landed& m) {
+    return wire::CreateLanded(out_, at(packed(m.route)), number(m.chunk));
+  }
+  auto put(const Confirm& m) {
+    return wire::CreateConfirm(out_, at(packed(m.route)), number(m.chunk));
+  }
+  auto put(const Release& m) {
+    return wire::CreateRelease(out_, at(packed(m.route)), m.direct_bytes);
+  }
+  auto put(const Abort& m) { return wire::CreateAbort(out_, at(packed(m.route)), put(m.failure)); }
+
+  template <typename Table>
+  void finish(flatbuffers::Offset<Table> body) {
+    wire::FinishSizePrefixedEnvelopeBuffer(
+        out_, wire::CreateEnvelope(out_, wire::BodyTraits<Table>::enum_value, body.Union()));
+  }
+
+ public:
+  explicit Encoder(flatbuffers::FlatBufferBuilder& out) : out_(out) {}
+
+  void encode(const Message& message) {
+    std::visit([this](const auto& body) { this->finish(this->put(body)); }, message);
+  }
+};
+
+}  // namespace
+
+void append_frame(const Message& message, std::vector<uint8_t>& out) {
+  flatbuffers::FlatBufferBuilder builder(256);
+  Encoder(builder).encode(message);
+  out.insert(out.end(), builder.GetBufferPointer(), builder.GetBufferPointer() + builder.GetSize());
+}
+
+}  // namespace kvferry::core

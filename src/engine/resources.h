@@ -1,0 +1,12 @@
+#pragma once
+
+#include "engine/settings.h"
+#include "transport/channel.h"
+
+namespace kvferry::engine {
+
+/// Takes all of a node's staging memory. The node's GPU is current, and `port` is where it listens
+/// if it is a sender. Throws std::runtime_error if there is not enough.
+transport::NodeResources take_resources(const Settings& settings, uint16_t port);
+
+}  // namespace kvferry::engine

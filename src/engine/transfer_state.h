@@ -1,0 +1,98 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/cache/ledger.h"
+#include "core/protocol/actions.h"
+#include "core/protocol/offer.h"
+#include "kvferry/cache.h"
+
+namespace kvferry::engine {
+
+class TransferTable;
+
+/// Slots that a cache's ledger counts as in use for as long as this lasts.
+class SlotClaim {
+ public:
+  /// Throws std::invalid_argument if another transfer is in the way.
+  SlotClaim(const KvCache& cache, std::vector<int32_t> slots, core::Access access);
+  SlotClaim(SlotClaim&&) noexcept = default;
+  SlotClaim& operator=(SlotClaim&&) = delete;
+  ~SlotClaim();
+
+ private:
+  KvCache cache_;
+  std::vector<int32_t> slots_;
+};
+
+/// What a sender's calls have said so far, kept to refuse a bad one at the call.
+struct Promise {
+  /// By group.
+  std::vector<std::optional<int32_t>> num_tokens;
+  std::vector<core::Offer> offers;
+  bool payload_later = false;
+  bool finished = false;
+};
+
+/// One transfer as its callers see it. They read it from any thread; the node's thread ends it.
+class TransferState {
+ public:
+  TransferState(std::string request, core::ClaimId claim, std::vector<SlotClaim> claims,
+                Promise promise = {})
+      : request_(std::move(request)),
+        claim_(claim),
+        claims_(std::move(claims)),
+        promise_(std::move(promise)) {}
+
+  const std::string& request() const { return request_; }
+  core::ClaimId claim() const { return claim_; }
+
+  State state() const { return state_.load(std::memory_order_acquire); }
+  std::optional<TransferError> error() const;
+  Report report() const;
+  std::optional<std::string> payload() const;
+  std::optional<std::map<std::string, int64_t>> skip_tokens() const;
+
+  // These return false if the time ran out first.
+  bool wait_for_end(std::optional<core::Duration> timeout) const;
+  bool wait_for_layer_or_end(int32_t layer, std::optional<core::Duration> timeout) const;
+
+  /// Runs `call` now if the transfer has ended, and otherwise on the node's thread when it has.
+  void when_ended(std::function<void()> call);
+
+  /// Runs `change` with the transfer held still. `claims` is null if it has ended.
+  void amend(const std::function<void(Promise& promise, std::vector<SlotClaim>* claims)>& change);
+
+  // For the node's thread.
+  void on_reserved(std::map<std::string, int64_t> skip_tokens);
+  void on_layers(const core::RangeSet& layers);
+  /// The slots and the id are free before anyone can see the new state.
+  void end(core::action::End end, TransferTable& table);
+
+ private:
+  template <typename Predicate>
+  bool wait(std::optional<core::Duration> timeout, Predicate predicate) const;
+
+  const std::string request_;
+  const core::ClaimId claim_;
+  std::atomic<State> state_ = State::kPending;
+
+  mutable std::mutex mutex_;
+  mutable std::condition_variable changed_;
+  std::vector<SlotClaim> claims_;
+  Promise promise_;
+  std::optional<std::map<std::string, int64_t>> skip_tokens_;
+  core::RangeSet layers_;
+  mutable bool layers_awaited_ = false;  // or every layer would wake those who wait for the end
+  core::action::End end_;
+  std::vector<std::function<void()>> when_ended_;
+};
+
+}  // namespace kvferry::engine

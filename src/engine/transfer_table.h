@@ -1,0 +1,43 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "engine/transfer_state.h"
+
+namespace kvferry::engine {
+
+/// A node's transfers that are pending, and those whose end nobody has been told of. Safe to use
+/// from any thread. A transfer's lock may be held when calling it.
+class TransferTable {
+ public:
+  /// Throws std::invalid_argument if a transfer with this id could not start now.
+  void check(std::string_view request) const;
+  /// Checks again, and runs `start` before `close` can return.
+  void admit(const std::shared_ptr<TransferState>& transfer, const std::function<void()>& start);
+  void close();
+
+  /// Runs `show` in the same step, so whoever sees an end can also poll it and reuse its id.
+  void retire(const TransferState& transfer, const std::function<void()>& show);
+  void mark_reported(const TransferState& transfer);
+  std::vector<std::shared_ptr<TransferState>> take_unreported();
+  std::vector<std::shared_ptr<TransferState>> pending() const;
+
+ private:
+  using Transfers = std::list<std::shared_ptr<TransferState>>;
+
+  void check_locked(std::string_view request) const;
+
+  mutable std::mutex mutex_;
+  bool closed_ = false;
+  std::unordered_map<std::string_view, std::shared_ptr<TransferState>> pending_;
+  Transfers unreported_;  // in the order of their ends
+  std::unordered_map<core::ClaimId, Transfers::iterator> places_;
+};
+
+}  // namespace kvferry::engine

@@ -1,0 +1,12 @@
+#include "gpu/trace.h"
+
+// Serving images often have nvcc without NVTX's header.
+#if __has_include(<nvtx3/nvToolsExt.h>)
+#include <nvtx3/nvToolsExt.h>
+
+uint64_t kvferry::gpu::begin_range(const char* name) { return nvtxRangeStartA(name); }
+void kvferry::gpu::end_range(uint64_t range) { nvtxRangeEnd(range); }
+#else
+uint64_t kvferry::gpu::begin_range(const char* /*name*/) { return 0; }
+void kvferry::gpu::end_range(uint64_t /*range*/) {}
+#endif

@@ -1,0 +1,100 @@
+#include "kernels/copy/copy.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "kernels/backends.h"
+#include "kernels/copy/upload.h"
+
+namespace kvferry::kernels {
+namespace {
+
+/// A destination this large will not be in a core's cache by the time it is read.
+constexpr int64_t kStreamingBytes = int64_t{4} << 20;
+
+cpu::Stores stores_for(const Copy& copy) {
+  int64_t token_bytes = 0;
+  for (const Stack& stack : copy.stacks) token_bytes += stack.layers * stack.row_bytes();
+  return token_bytes >= kStreamingBytes / copy.tokens ? cpu::Stores::kStreaming
+                                                      : cpu::Stores::kCached;
+}
+
+void require_at_most(int64_t count, int64_t limit, const char* what) {
+  if (count <= limit) return;
+  throw std::invalid_argument("a copy of " + std::to_string(count) + " " + what +
+                              " is past the limit of " + std::to_string(limit));
+}
+
+ListedRoutes routes_of(const int32_t* source_slots, const int32_t* destination_slots) {
+  return {.source = {{source_slots}}, .destination = {{destination_slots}}};
+}
+
+}  // namespace
+
+void run(const Copy& copy, const gpu::Executor& executor) {
+  if (copy.tokens <= 0) return;
+  require_at_most(copy.tokens, kMaxSlots, "tokens");
+  if (executor.device.is_cuda()) {
+    cuda::run(copy, executor);
+  } else {
+    cpu::run(copy, stores_for(copy));
+  }
+}
+
+void copy_on_host(const RowCopy& copy) {
+  if (copy.tokens <= 0) return;
+  require_at_most(copy.tokens, kMaxSlots, "tokens");
+  const std::vector<Stack> stacks = stack_up(copy.pairs);
+  const Copy whole{stacks, routes_of(copy.source_slots, copy.destination_slots), copy.tokens};
+  // However small the chunk, the pages that it is scattered to are cold.
+  const bool streaming = copy.bypass_cache || copy.destination_slots != nullptr;
+  cpu::run(whole, streaming ? cpu::Stores::kStreaming : stores_for(whole));
+}
+
+struct CopyLauncher::Tables {
+  Device device;
+  int max_pairs;
+  int64_t max_tokens;
+  gpu::Buffer pinned_slots;
+  gpu::Buffer device_slots;
+};
+
+CopyLauncher::CopyLauncher(int max_pairs, int64_t max_tokens) {
+  const Device device = gpu::current();
+  const gpu::DeviceScope scope(device);
+  const size_t bytes =
+      2 * static_cast<size_t>(max_tokens) * sizeof(int32_t) + cuda::kUploadUnitBytes;
+  tables_ = std::make_unique<Tables>(Tables{
+      device, max_pairs, max_tokens, gpu::Buffer::pinned(bytes), gpu::Buffer::on(device, bytes)});
+  cuda::load_upload();
+  cuda::load_copy();
+}
+
+CopyLauncher::~CopyLauncher() = default;
+
+void CopyLauncher::launch(const RowCopy& copy, int max_sms, Stream stream) {
+  require_at_most(std::ssize(copy.pairs), tables_->max_pairs, "pairs");
+  require_at_most(copy.tokens, tables_->max_tokens, "tokens");
+  if (copy.tokens <= 0) return;
+
+  auto* const pinned = reinterpret_cast<int32_t*>(tables_->pinned_slots.data());
+  auto* const on_device = reinterpret_cast<int32_t*>(tables_->device_slots.data());
+  size_t staged = 0;
+  const auto stage = [&](const int32_t* slots) -> const int32_t* {
+    if (slots == nullptr) return nullptr;
+    std::copy_n(slots, copy.tokens, pinned + staged);
+    return on_device + std::exchange(staged, staged + static_cast<size_t>(copy.tokens));
+  };
+  const ListedRoutes routes = routes_of(stage(copy.source_slots), stage(copy.destination_slots));
+  const gpu::Executor executor{tables_->device, stream, max_sms};
+  cuda::upload(tables_->pinned_slots.data(), tables_->device_slots.data(), staged * sizeof(int32_t),
+               executor);
+
+  const std::vector<Stack> stacks = stack_up(copy.pairs);
+  run({stacks, routes, copy.tokens}, executor);
+}
+
+}  // namespace kvferry::kernels

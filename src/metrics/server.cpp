@@ -1,0 +1,117 @@
+#include "metrics/server.h"
+
+#include <asio/io_context.hpp>
+#include <asio/ip/tcp.hpp>
+#include <asio/read_until.hpp>
+#include <asio/steady_timer.hpp>
+#include <asio/write.hpp>
+#include <fcntl.h>
+#include <fmt/core.h>
+
+#include "base/require.h"
+#include "net/address.h"
+
+namespace kvferry::metrics {
+namespace {
+
+using asio::ip::tcp;
+
+constexpr auto kStalledTime = 3 * Server::kBeatTime;
+constexpr size_t kMaxRequestBytes = 8192;
+/// Few, so that scrapers cannot take the descriptors that peers need.
+constexpr int kMaxClients = 32;
+constexpr std::chrono::seconds kClientTime{5};
+
+std::string response(std::string_view status, std::string_view body) {
+  return fmt::format(
+      "HTTP/1.1 {}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
+      "Content-Length: {}\r\nConnection: close\r\n\r\n{}",
+      status, body.size(), body);
+}
+
+}  // namespace
+
+/// One request on each connection.
+class Server::Http {
+ public:
+  Http(const Server& server, const net::Address& address)
+      : server_(server), acceptor_(context_, {asio::ip::make_address(address.host), address.port}) {
+    fcntl(acceptor_.native_handle(), F_SETFD, FD_CLOEXEC);
+    accept();
+  }
+
+  void run() { context_.run(); }
+  void stop() { context_.stop(); }
+
+ private:
+  struct Client {
+    tcp::socket socket;
+    asio::steady_timer timer;
+    std::shared_ptr<void> seat;
+    std::string bytes = {};
+  };
+
+  void accept() {
+    acceptor_.async_accept([this](std::error_code error, tcp::socket socket) {
+      if (!error && seats_.use_count() <= kMaxClients) serve(std::move(socket));
+      pause_.expires_after(std::chrono::milliseconds(error ? 200 : 0));
+      pause_.async_wait([this](std::error_code) { accept(); });
+    });
+  }
+
+  void serve(tcp::socket socket) {
+    const auto client = std::make_shared<Client>(
+        Client{std::move(socket), asio::steady_timer(context_, kClientTime), seats_});
+    client->timer.async_wait([client](std::error_code) {
+      std::error_code ignored;  // the descriptor is gone either way
+      client->socket.close(ignored);
+    });
+    const auto finish = [client](std::error_code, size_t) { client->timer.cancel(); };
+    asio::async_read_until(client->socket, asio::dynamic_buffer(client->bytes, kMaxRequestBytes),
+                           "\r\n\r\n", [this, client, finish](std::error_code error, size_t bytes) {
+                             if (error) return finish(error, bytes);
+                             client->bytes = server_.answer(client->bytes);
+                             asio::async_write(client->socket, asio::buffer(client->bytes), finish);
+                           });
+  }
+
+  const Server& server_;
+  std::shared_ptr<void> seats_ = std::make_shared<char>();
+  asio::io_context context_{1};
+  tcp::acceptor acceptor_;
+  asio::steady_timer pause_{context_};
+};
+
+Server::Server(const std::string& address, std::function<std::string()> page)
+    : page_(std::move(page)), last_beat_(core::Time::clock::now()) {
+  const net::Address resolved = net::Address::parse(address, "metrics").resolved();
+  KVFERRY_REQUIRE(resolved.port != 0,
+                  "metrics needs a port other than 0, or no scraper could find it");
+  try {
+    http_ = std::make_unique<Http>(*this, resolved);
+  } catch (const std::system_error& error) {
+    throw std::runtime_error(fmt::format("cannot serve metrics on {}: {}", resolved.to_string(),
+                                         error.code().message()));
+  }
+  thread_ = std::thread([this] { http_->run(); });
+}
+
+Server::~Server() {
+  http_->stop();
+  thread_.join();
+}
+
+std::string Server::answer(std::string_view request) const {
+  constexpr std::string_view kGet = "GET ";
+  if (!request.starts_with(kGet)) return response("400 Bad Request", "only GET is served\n");
+  request.remove_prefix(kGet.size());
+  const std::string_view path = request.substr(0, request.find_first_of(" ?"));
+  if (path == "/metrics") return response("200 OK", page_());
+  if (path != "/healthz") return response("404 Not Found", "there are /metrics and /healthz\n");
+  const core::Duration silence = core::Time::clock::now() - last_beat_.load();
+  if (silence < kStalledTime) return response("200 OK", "ok\n");
+  return response("503 Service Unavailable", fmt::format("the progress loop has stalled for {} s\n",
+                                                         silence / std::chrono::seconds(1)));
+}
+
+}  // namespace kvferry::metrics

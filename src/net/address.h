@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace kvferry::net {
+
+struct Address {
+  std::string host;
+  uint16_t port = 0;
+
+  /// Reads `host:port` or `[v6]:port`. Throws std::invalid_argument, calling the text `what`.
+  static Address parse(std::string_view text, std::string_view what);
+  /// Reads one or more, with commas between.
+  static std::vector<Address> parse_list(std::string_view text, std::string_view what);
+  std::string to_string() const;
+
+  /// The same with its host as a number, which may take a DNS query. Throws std::invalid_argument.
+  Address resolved() const;
+
+  // These need a numeric host.
+  bool is_loopback() const;
+  bool is_wildcard() const;
+  /// The network interface that has this address; none for a wildcard. Throws std::invalid_argument
+  /// if no interface has it.
+  std::optional<std::string> interface() const;
+};
+
+}  // namespace kvferry::net

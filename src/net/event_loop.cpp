@@ -1,0 +1,112 @@
+#include "net/event_loop.h"
+
+#include <asio/executor_work_guard.hpp>
+#include <asio/io_context.hpp>
+#include <asio/posix/stream_descriptor.hpp>
+#include <asio/post.hpp>
+#include <asio/steady_timer.hpp>
+#include <sched.h>
+
+#include <atomic>
+#include <utility>
+
+namespace kvferry::net {
+namespace {
+
+constexpr std::chrono::milliseconds kLingerTime{250};
+
+}  // namespace
+
+struct EventLoop::Reactor {
+  asio::io_context context{1};
+  asio::executor_work_guard<asio::io_context::executor_type> work{context.get_executor()};
+  asio::steady_timer alarm{context};
+  core::Time alarm_time = core::Time::max();
+  uint64_t alarms = 0;
+  std::atomic<bool> woken = false;
+};
+
+EventLoop::EventLoop()
+    : lingering_(std::make_shared<char>()), reactor_(std::make_unique<Reactor>()) {}
+
+EventLoop::~EventLoop() = default;
+
+asio::io_context& EventLoop::context() { return reactor_->context; }
+
+bool EventLoop::poll() {
+  // Bounded, so that a peer that never pauses cannot keep the owner from its other work.
+  constexpr uint64_t kMaxCallbacks = 256;
+  uint64_t callbacks = 0;
+  const uint64_t alarms = reactor_->alarms;
+  while (callbacks < kMaxCallbacks && reactor_->context.poll_one() > 0) ++callbacks;
+  return callbacks > reactor_->alarms - alarms;
+}
+
+void EventLoop::catch_up() {
+  constexpr int kMaxPolls = 64;
+  for (int polls = 0; polls < kMaxPolls && poll();) ++polls;
+}
+
+bool EventLoop::wait_until(core::Time time) {
+  flush();
+  // An alarm that rings too early costs less than setting it again before every sleep.
+  if (time < reactor_->alarm_time) {
+    reactor_->alarm_time = time;
+    reactor_->alarm.expires_at(time);
+    reactor_->alarm.async_wait([this](std::error_code error) {
+      ++reactor_->alarms;
+      if (!error) reactor_->alarm_time = core::Time::max();
+    });
+  }
+  const uint64_t alarms = reactor_->alarms;
+  reactor_->context.run_one();
+  return reactor_->alarms == alarms;
+}
+
+bool EventLoop::spin_until(core::Time time) {
+  flush();
+  while (core::Time::clock::now() < time) {
+    if (poll()) return true;
+  }
+  return false;
+}
+
+void EventLoop::wake() {
+  if (reactor_->woken.exchange(true)) return;
+  asio::post(reactor_->context, [this] { reactor_->woken = false; });
+}
+
+void EventLoop::flush() {
+  for (const std::function<void()>& write : std::exchange(unflushed_, {})) write();
+}
+
+void EventLoop::linger() {
+  const core::Time deadline = core::Time::clock::now() + kLingerTime;
+  flush();
+  while (lingering_.use_count() > 1 && core::Time::clock::now() < deadline) wait_until(deadline);
+}
+
+bool has_cores_to_spin() {
+  cpu_set_t cores{};
+  return sched_getaffinity(0, sizeof cores, &cores) != 0 || CPU_COUNT(&cores) > 4;
+}
+
+struct Watch::State {
+  asio::posix::stream_descriptor descriptor;
+  bool armed = false;
+};
+
+Watch::Watch(EventLoop& loop, int descriptor)
+    : state_(new State{asio::posix::stream_descriptor(loop.context(), descriptor)}) {}
+
+Watch::~Watch() { state_->descriptor.release(); }
+
+void Watch::arm() {
+  if (std::exchange(state_->armed, true)) return;
+  state_->descriptor.async_wait(asio::posix::stream_descriptor::wait_read,
+                                [state = state_](std::error_code) { state->armed = false; });
+}
+
+bool Watch::armed() const { return state_->armed; }
+
+}  // namespace kvferry::net

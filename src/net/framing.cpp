@@ -1,0 +1,84 @@
+#include "net/framing.h"
+
+#include <fmt/core.h>
+
+#include <cstring>
+
+#include "core/protocol/wire.h"
+
+namespace kvferry::net {
+namespace {
+
+/// A TLS handshake or alert record. A frame never starts so, since its length is a multiple of 4.
+bool looks_like_tls(std::span<const uint8_t> first) { return first[0] == 0x15 || first[0] == 0x16; }
+
+constexpr const char* kOneSidedToken =
+    "only one end has a token; give every node and the coordinator the same one";
+
+}  // namespace
+
+Framing::Framing(const Key& key, Tls::Side side) : side_(side) {
+  if (key) tls_.emplace(key, side);
+}
+
+void Framing::put(const core::Message& message) { core::append_frame(message, unsent_); }
+
+void Framing::drain(std::vector<uint8_t>& out) {
+  if (tls_) return tls_->send(unsent_, out);
+  out.insert(out.end(), unsent_.begin(), unsent_.end());
+  unsent_.clear();
+}
+
+void Framing::check_greeting(std::span<const uint8_t> first) {
+  greeted_ = true;
+  if (looks_like_tls(first) == tls_.has_value()) return;
+  tls_.reset();
+  unsent_.clear();  // nothing that was meant for TLS may leave without it
+  if (side_ == Tls::Side::kServer) put(core::Refusal{{ErrorCode::kRefused, kOneSidedToken}});
+  throw TransferError(ErrorCode::kRefused, kOneSidedToken);
+}
+
+void Framing::feed(std::span<const uint8_t> received) {
+  if (received.empty()) return;
+  if (!greeted_) check_greeting(received);
+  received_.erase(received_.begin(), received_.begin() + static_cast<ptrdiff_t>(consumed_));
+  consumed_ = 0;
+  if (!tls_) {
+    received_.insert(received_.end(), received.begin(), received.end());
+    return;
+  }
+  try {
+    tls_->receive(received, received_);
+  } catch (const TlsError& error) {
+    throw TransferError(ErrorCode::kRefused,
+                        fmt::format("the tokens differ (TLS: {}); give every node and the "
+                                    "coordinator the same one",
+                                    error.what()));
+  }
+}
+
+std::optional<core::Message> Framing::next(size_t max_message_bytes) {
+  const std::span<const uint8_t> rest = std::span(received_).subspan(consumed_);
+  if (rest.size() < core::kFrameHeaderBytes) return std::nullopt;
+  const size_t bytes = core::frame_bytes(rest.first<core::kFrameHeaderBytes>());
+  if (bytes > max_message_bytes) {
+    throw TransferError(
+        ErrorCode::kProtocol,
+        fmt::format("it announced a message of {} bytes, and the limit is {}; is it "
+                    "kvferry?",
+                    bytes, max_message_bytes));
+  }
+  if (rest.size() < bytes) return std::nullopt;
+
+  std::vector<uint64_t> aligned(bytes / sizeof(uint64_t) + 1);
+  std::memcpy(aligned.data(), rest.data(), bytes);
+  consumed_ += bytes;
+  try {
+    return core::decode_frame({reinterpret_cast<const uint8_t*>(aligned.data()), bytes});
+  } catch (const std::invalid_argument& error) {
+    throw TransferError(ErrorCode::kProtocol,
+                        fmt::format("it sent a bad message: {}", error.what()));
+  }
+}
+
+}  // namespace kvferry::net

@@ -1,0 +1,121 @@
+#include "net/tls.h"
+
+#include <openssl/err.h>
+#include <openssl/evp.h>
+#include <openssl/ssl.h>
+
+#include <algorithm>
+#include <array>
+#include <string_view>
+
+namespace kvferry::net {
+namespace {
+
+constexpr std::string_view kIdentity = "kvferry";
+constexpr size_t kKeyBytes = 32;
+// Slows down guessing a weak token from a recorded handshake, at a few milliseconds per start.
+constexpr int kKeyRounds = 20'000;
+
+const unsigned char* bytes_of(std::string_view text) {
+  return reinterpret_cast<const unsigned char*>(text.data());
+}
+
+[[noreturn]] void throw_last_error() {
+  const char* const reason = ERR_reason_error_string(ERR_get_error());
+  ERR_clear_error();
+  throw TlsError(reason != nullptr ? reason : "TLS failed");
+}
+
+SSL_SESSION* make_session(SSL* ssl) {
+  constexpr std::array<unsigned char, 2> kAes128GcmSha256{0x13, 0x01};
+  const auto& key =
+      *static_cast<const std::vector<uint8_t>*>(SSL_CTX_get_app_data(SSL_get_SSL_CTX(ssl)));
+  const SSL_CIPHER* const cipher = SSL_CIPHER_find(ssl, kAes128GcmSha256.data());
+  std::unique_ptr<SSL_SESSION, decltype(&SSL_SESSION_free)> session(SSL_SESSION_new(),
+                                                                    &SSL_SESSION_free);
+  const bool made = session && cipher != nullptr &&
+                    SSL_SESSION_set1_master_key(session.get(), key.data(), key.size()) == 1 &&
+                    SSL_SESSION_set_cipher(session.get(), cipher) == 1 &&
+                    SSL_SESSION_set_protocol_version(session.get(), TLS1_3_VERSION) == 1;
+  return made ? session.release() : nullptr;
+}
+
+int offer_key(SSL* ssl, const EVP_MD* /*digest*/, const unsigned char** identity, size_t* length,
+              SSL_SESSION** session) {
+  *identity = bytes_of(kIdentity);
+  *length = kIdentity.size();
+  *session = make_session(ssl);
+  return *session != nullptr ? 1 : 0;
+}
+
+int find_key(SSL* ssl, const unsigned char* /*identity*/, size_t /*length*/,
+             SSL_SESSION** session) {
+  *session = make_session(ssl);
+  return *session != nullptr ? 1 : 0;
+}
+
+}  // namespace
+
+TlsKey::TlsKey(const std::string& token)
+    : key_(kKeyBytes), context_(SSL_CTX_new(TLS_method()), &SSL_CTX_free) {
+  SSL_CTX* const context = context_.get();
+  if (context == nullptr ||
+      PKCS5_PBKDF2_HMAC(token.data(), static_cast<int>(token.size()), bytes_of(kIdentity),
+                        kIdentity.size(), kKeyRounds, EVP_sha256(), kKeyBytes, key_.data()) != 1 ||
+      SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) != 1 ||
+      SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256") != 1 ||
+      SSL_CTX_set_num_tickets(context, 0) != 1 || SSL_CTX_set_app_data(context, &key_) != 1) {
+    throw_last_error();
+  }
+  SSL_CTX_set_psk_use_session_callback(context, offer_key);
+  SSL_CTX_set_psk_find_session_callback(context, find_key);
+  SSL_CTX_set_mode(context, SSL_MODE_RELEASE_BUFFERS);
+}
+
+TlsKey::~TlsKey() { OPENSSL_cleanse(key_.data(), key_.size()); }
+
+Tls::Tls(std::shared_ptr<const TlsKey> key, Side side)
+    : key_(std::move(key)), session_(SSL_new(key_->context_.get()), &SSL_free) {
+  SSL* const ssl = session_.get();
+  if (ssl == nullptr) throw_last_error();
+  SSL_set_bio(ssl, BIO_new(BIO_s_mem()), BIO_new(BIO_s_mem()));
+  if (SSL_get_rbio(ssl) == nullptr || SSL_get_wbio(ssl) == nullptr) throw_last_error();
+  if (side == Side::kServer) {
+    SSL_set_accept_state(ssl);  // without a certificate, it can only finish with the key
+    return;
+  }
+  // No certificate is trusted, so a server that shows one in place of the key is turned down.
+  SSL_set_verify(ssl, SSL_VERIFY_PEER, nullptr);
+  if (SSL_get_error(ssl, SSL_connect(ssl)) != SSL_ERROR_WANT_READ) throw_last_error();
+}
+
+void Tls::receive(std::span<const uint8_t> received, std::vector<uint8_t>& plain) {
+  SSL* const ssl = session_.get();
+  ERR_clear_error();
+  size_t count = 0;
+  if (BIO_write_ex(SSL_get_rbio(ssl), received.data(), received.size(), &count) != 1)
+    throw_last_error();
+  std::array<uint8_t, SSL3_RT_MAX_PLAIN_LENGTH> record;  // NOLINT(*-member-init): only written to
+  while (SSL_read_ex(ssl, record.data(), record.size(), &count) == 1) {
+    plain.insert(plain.end(), record.begin(), record.begin() + count);
+  }
+  if (SSL_get_error(ssl, 0) != SSL_ERROR_WANT_READ) throw_last_error();
+}
+
+void Tls::send(std::vector<uint8_t>& plain, std::vector<uint8_t>& out) {
+  SSL* const ssl = session_.get();
+  size_t count = 0;
+  // A memory BIO takes everything, so a write only fails on a session that `receive` has given up.
+  if (!plain.empty() && SSL_is_init_finished(ssl) == 1 &&
+      SSL_write_ex(ssl, plain.data(), plain.size(), &count) == 1) {
+    plain.clear();
+  }
+  BIO* const pending = SSL_get_wbio(ssl);
+  const size_t start = out.size();
+  out.resize(start + BIO_ctrl_pending(pending));
+  if (out.size() > start && BIO_read_ex(pending, &out[start], out.size() - start, &count) != 1) {
+    out.resize(start);
+  }
+}
+
+}  // namespace kvferry::net

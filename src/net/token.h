@@ -1,0 +1,25 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "net/address.h"
+
+namespace kvferry::net {
+
+class TlsKey;
+
+/// Null where links are neither authenticated nor encrypted.
+using Key = std::shared_ptr<const TlsKey>;
+
+/// The key for `token`, or if that is empty for KVFERRY_TOKEN, or for the file that
+/// KVFERRY_TOKEN_FILE names. Throws std::invalid_argument for a file that holds no token.
+Key find_key(const std::string& token);
+
+/// The token in a file: its one line, however the editor saved it. Throws std::invalid_argument.
+std::string read_token_file(const std::string& path);
+
+/// Throws std::invalid_argument if listening there would let strangers in unasked.
+void check_exposure(const Address& resolved, const Key& key, bool insecure);
+
+}  // namespace kvferry::net

@@ -1,0 +1,93 @@
+#include "ops/torch/call.h"
+
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <dlfcn.h>
+
+#include "base/require.h"
+#include "ops/operator.h"
+
+namespace kvferry::torch {
+namespace {
+
+ops::DType dtype_of(const at::Tensor& tensor) {
+  const auto bits = static_cast<uint8_t>(8 * tensor.element_size());
+  const c10::ScalarType type = tensor.scalar_type();
+  if (type == c10::kByte || type == c10::kUInt64) return {ops::DType::kUint, bits};
+  if (type == c10::kChar || type == c10::kShort || type == c10::kInt || type == c10::kLong) {
+    return {ops::DType::kInt, bits};
+  }
+  if (type == c10::kHalf || type == c10::kFloat || type == c10::kDouble) {
+    return {ops::DType::kFloat, bits};
+  }
+  if (type == c10::kBFloat16) return {ops::DType::kBfloat, bits};
+  if (type == c10::kFloat8_e4m3fn) return {ops::DType::kFloat8E4m3, bits};
+  if (type == c10::kFloat8_e5m2) return {ops::DType::kFloat8E5m2, bits};
+  return {static_cast<uint8_t>(ops::DType::kFirstUnnamed + static_cast<int>(type)), bits};
+}
+
+ops::Tensor view_of(const at::Tensor& tensor, const char* name) {
+  KVFERRY_REQUIRE(tensor.defined() && tensor.layout() == c10::kStrided && !tensor.is_nested(),
+                  "{} must be a strided tensor", name);
+  const Device device = device_of(tensor.device(), name);
+  return ops::Tensor::of(name, tensor.data_ptr(), device, dtype_of(tensor), tensor.dim(),
+                         tensor.sizes().data(), tensor.strides().data());
+}
+
+struct ToArgument {
+  const char* name;
+
+  ops::Argument operator()(const at::Tensor* tensor) const { return view_of(*tensor, name); }
+  ops::Argument operator()(const std::vector<at::Tensor>* tensors) const {
+    ops::TensorList views;
+    for (const at::Tensor& tensor : *tensors) views.push_back(view_of(tensor, name));
+    return views;
+  }
+  ops::Argument operator()(c10::Device device) const {
+    return int64_t{device_of(device, name).cuda_index};
+  }
+  ops::Argument operator()(auto scalar) const { return scalar; }
+};
+
+}  // namespace
+
+Device device_of(const c10::Device& device, const char* name) {
+  KVFERRY_REQUIRE(device.is_cpu() || device.is_cuda(),
+                  "{} must be on the CPU or on a CUDA GPU, not on {}", name, device.str());
+  if (device.is_cpu()) return Device::host();
+  if (device.has_index()) return Device::cuda(device.index());
+  return Device::cuda(c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice().index());
+}
+
+Stream current_stream(Device device) {
+  // Part of torch's stable ABI. It is looked up, so that one build serves a libtorch with CUDA and
+  // one without.
+  using GetStream = int32_t (*)(int32_t, void**);
+  static const auto kGetStream = [] {
+    void* const library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    void* const symbol =
+        library != nullptr ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
+    if (symbol == nullptr) throw std::runtime_error("libtorch_cuda.so is not loaded");
+    return reinterpret_cast<GetStream>(symbol);
+  }();
+  void* stream = nullptr;
+  if (kGetStream(device.cuda_index, &stream) != 0) {
+    throw std::runtime_error("torch has no current stream for " + ops::to_string(device));
+  }
+  return static_cast<Stream>(stream);
+}
+
+void call_with(std::string_view name, std::initializer_list<Value> values) {
+  const ops::Operator& entry = ops::operator_named(name);
+  if (values.size() != entry.parameters().size()) {
+    throw std::logic_error("the arguments must be those of " + entry.schema());
+  }
+  std::vector<ops::Argument> arguments;
+  arguments.reserve(values.size());
+  for (const Value& value : values) {
+    const ops::Parameter& parameter = entry.parameters()[arguments.size()];
+    arguments.push_back(std::visit(ToArgument{parameter.name.c_str()}, value));
+  }
+  entry(current_stream, arguments);
+}
+
+}  // namespace kvferry::torch

@@ -1,0 +1,156 @@
+#include "bench/pool.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+#include <numeric>
+#include <random>
+#include <stdexcept>
+#include <string>
+#include <system_error>
+
+#include "base/text.h"
+
+namespace kvferry::bench {
+
+std::vector<uint64_t> read_sample(const std::string& path) {
+  // Less would repeat so often that misplaced rows could pass.
+  constexpr size_t kLeastBytes = size_t{64} << 10;
+  constexpr size_t kMostBytes = size_t{256} << 20;
+  std::ifstream file(path, std::ios::binary);
+  std::vector<uint64_t> words;
+  for (uint64_t word = 0; words.size() * sizeof word < kMostBytes &&
+                          file.read(reinterpret_cast<char*>(&word), sizeof word);) {
+    words.push_back(word);
+  }
+  if (!file.is_open() || file.bad()) {
+    throw std::system_error(errno, std::generic_category(), "cannot read " + quote(path));
+  }
+  if (words.size() * sizeof(uint64_t) < kLeastBytes) {
+    throw std::runtime_error(quote(path) + " is too short: give 64 KiB of bf16 KV or more");
+  }
+  return words;
+}
+
+Pool::Pool(const Shape& shape, const Side& side, int rank, int64_t num_slots, Device device)
+    : shape_(shape), side_(side), rank_(rank), device_(device) {
+  const int layers = shape.layers / side.pp;
+  const int heads = shape.heads / side.tp;
+  const int64_t pages = whole_pages(num_slots, side.page_size) / side.page_size;
+  const gpu::DeviceScope scope(device);
+  const size_t size = pages * side.page_size * shape.token_bytes() / side.ranks();
+  memory_ = side.expandable ? expandable_buffer(device, size) : gpu::Buffer::on(device, size);
+  array_ = {.words = reinterpret_cast<uint64_t*>(memory_.data()),
+            .first_layer = rank / side.tp * layers,
+            .layers = layers,
+            .parts = shape.parts,
+            .first_head = rank % side.tp * heads,
+            .heads = heads,
+            .head_words = shape.head_bytes / static_cast<int>(sizeof(uint64_t)),
+            .page_size = side.page_size,
+            .pages = pages,
+            .heads_first = side.heads_first};
+  if (device.is_cuda()) {
+    gpu_slots_ = gpu::Buffer::on(device, pages * side.page_size * sizeof(int32_t));
+    gpu_count_ = gpu::Buffer::on(device, sizeof(uint64_t));
+    stream_.emplace();
+  } else {
+    // A serving engine's pool is resident: page faults are no part of a transfer.
+    std::memset(memory_.data(), 0, memory_.size());
+  }
+}
+
+CacheLayout Pool::layout() const {
+  const int64_t head_bytes = shape_.head_bytes;
+  Plane plane{.page_stride = head_bytes * array_.heads * side_.page_size,
+              .token_stride = side_.heads_first ? head_bytes : head_bytes * array_.heads,
+              .head_stride = side_.heads_first ? head_bytes * side_.page_size : head_bytes};
+  CacheLayout layout{.device = device_,
+                     .tp_rank = rank_ % side_.tp,
+                     .tp_size = side_.tp,
+                     .total_layers = shape_.layers,
+                     .owner = std::make_shared<gpu::Buffer>(memory_)};
+  const auto names = shape_.parts == 1 ? std::vector{"latent"} : std::vector{"k", "v"};
+  for (const char* name : names) {
+    layout.parts.push_back({.name = name,
+                            .dtype = "bfloat16",
+                            .head_bytes = head_bytes,
+                            .heads = array_.heads,
+                            .total_heads = shape_.heads,
+                            .page_size = side_.page_size,
+                            .num_pages = array_.pages});
+  }
+  std::byte* next = memory_.data();
+  for (int layer = 0; layer < array_.layers; ++layer) {
+    for (Part& part : layout.parts) {
+      plane.base = next;
+      part.planes[array_.first_layer + layer] = plane;
+      next += array_.pages * plane.page_stride;
+    }
+  }
+  return layout;
+}
+
+void Pool::use_sample(std::span<const uint64_t> words) {
+  const gpu::DeviceScope scope(device_);
+  sample_ = gpu::Buffer::on(device_, words.size_bytes());
+  if (stream_) {
+    gpu::memcpy_async(sample_.data(), words.data(), words.size_bytes(), stream_->get());
+    gpu::synchronize(stream_->get());
+  } else {
+    std::memcpy(sample_.data(), words.data(), words.size_bytes());
+  }
+}
+
+std::vector<SlotList> Pool::place(std::span<const int64_t> tokens, uint64_t seed) const {
+  std::vector<int32_t> pages(array_.pages);
+  std::iota(pages.begin(), pages.end(), 0);
+  if (side_.shuffled) std::shuffle(pages.begin(), pages.end(), std::mt19937_64(seed));
+
+  const int page_size = side_.page_size;
+  std::vector<SlotList> lists;
+  int64_t first_page = 0;
+  for (const int64_t count : tokens) {
+    SlotList& slots = lists.emplace_back(count);
+    for (int token = 0; token < count; ++token) {
+      slots[token] = pages.at(first_page + token / page_size) * page_size + token % page_size;
+    }
+    first_page += whole_pages(count, page_size) / page_size;
+  }
+  return lists;
+}
+
+void Pool::fill(uint64_t request, const SlotList& slots) { sweep(Sweep::kFill, request, slots); }
+
+void Pool::verify(uint64_t request, const SlotList& slots) {
+  const uint64_t wrong = sweep(Sweep::kCountWrongWords, request, slots);
+  if (wrong == 0) return;
+  const size_t words = slots.size() * shape_.token_bytes() / side_.ranks() / sizeof(uint64_t);
+  throw std::runtime_error("wrong data in request " + std::to_string(request) + ": " +
+                           std::to_string(wrong) + " of " + std::to_string(words) +
+                           " 8-byte words differ from those sent");
+}
+
+uint64_t Pool::sweep(Sweep kind, uint64_t request, const SlotList& slots) {
+  const SampleRing ring{reinterpret_cast<const uint64_t*>(sample_.data()),
+                        sample_.size() / shape_.head_bytes, shape_.heads};
+  Pattern pattern{array_, slots.data(), static_cast<int>(slots.size()), request, ring};
+  uint64_t wrong = 0;
+  if (!stream_) {
+    sweep_on_host(pattern, kind == Sweep::kFill ? nullptr : &wrong);
+    return wrong;
+  }
+  const gpu::DeviceScope scope(device_);
+  Stream stream = stream_->get();
+  auto* count = reinterpret_cast<uint64_t*>(gpu_count_.data());
+  pattern.slots = reinterpret_cast<const int32_t*>(gpu_slots_.data());
+  gpu::memcpy_async(gpu_slots_.data(), slots.data(), slots.size() * sizeof(int32_t), stream);
+  gpu::memcpy_async(count, &wrong, sizeof wrong, stream);
+  sweep_on_gpu(pattern, kind == Sweep::kFill ? nullptr : count, stream);
+  gpu::memcpy_async(&wrong, count, sizeof wrong, stream);
+  gpu::synchronize(stream);
+  return wrong;
+}
+
+}  // namespace kvferry::bench

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "bench/pattern.h"
+#include "bench/scenario.h"
+#include "gpu/device.h"
+#include "kvferry/cache.h"
+
+namespace kvferry::bench {
+
+using SlotList = std::vector<int32_t>;
+
+/// `tokens` rounded up to whole pages.
+constexpr int64_t whole_pages(int64_t tokens, int page_size) {
+  return (tokens + page_size - 1) / page_size * page_size;
+}
+
+/// The start of a file of real KV. Throws std::runtime_error if it is unreadable or too short.
+std::vector<uint64_t> read_sample(const std::string& path);
+
+/// GPU memory made of many small mappings of the virtual memory API.
+gpu::Buffer expandable_buffer(Device device, size_t bytes);
+
+/// One rank's pages, which it can fill with a request's pattern and check against it. Calls return
+/// when the work is done.
+class Pool {
+ public:
+  Pool(const Shape& shape, const Side& side, int rank, int64_t num_slots, Device device);
+
+  /// The same memory as the engine sees it.
+  CacheLayout layout() const;
+
+  std::span<std::byte> bytes() const { return {memory_.data(), memory_.size()}; }
+
+  /// From now on, requests are cut from this in place of hashes.
+  void use_sample(std::span<const uint64_t> words);
+
+  /// Gives each request pages of its own, as if the pool were empty.
+  std::vector<SlotList> place(std::span<const int64_t> tokens, uint64_t seed) const;
+
+  void fill(uint64_t request, const SlotList& slots);
+  /// Throws std::runtime_error unless every byte at the slots is the request's.
+  void verify(uint64_t request, const SlotList& slots);
+
+ private:
+  enum class Sweep { kFill, kCountWrongWords };
+  uint64_t sweep(Sweep kind, uint64_t request, const SlotList& slots);
+
+  Shape shape_;
+  Side side_;
+  int rank_;
+  Device device_;
+  PoolArray array_;
+  gpu::Buffer memory_;
+  gpu::Buffer sample_;
+  // On a GPU only.
+  gpu::Buffer gpu_slots_;
+  gpu::Buffer gpu_count_;
+  std::optional<gpu::OwnedStream> stream_;
+};
+
+}  // namespace kvferry::bench

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "bench/shapes.h"
+#include "kvferry/device.h"
+
+namespace kvferry::bench {
+
+/// How one instance keeps its cache. Each rank is a process. `tp` divides the shape's heads, and
+/// `pp` its layers.
+struct Side {
+  int page_size = 1;
+  /// A request's pages are drawn at random, not consecutive.
+  bool shuffled = true;
+  /// HND, not NHD.
+  bool heads_first = false;
+  int tp = 1;
+  int pp = 1;
+  /// The pool is many small mappings of CUDA's virtual memory API, as in PyTorch's expandable
+  /// segments.
+  bool expandable = false;
+
+  int ranks() const { return tp * pp; }
+};
+
+/// What the workers' senders and receivers are set to. See kvferry::Options.
+struct Tuning {
+  std::string transport = "auto";
+  bool tcp_only = false;
+  int64_t staging_bytes = 0;
+  int max_sms = 0;
+  bool checksum = false;
+  std::string compression = "auto";
+  /// The longest that a transfer, or any one step of a worker, may take.
+  double timeout_s = 60;
+};
+
+/// What moves the bytes. All but the engine are yardsticks, between two ranks with equal pools.
+enum class Carrier {
+  kEngine,
+  kUcxBuffer,   ///< One UCX message that is the whole pool.
+  kUcxGets,     ///< One UCX get for each page of each layer and part.
+  kNcclBuffer,  ///< One NCCL send and receive of the whole pool.
+};
+
+/// A prefill and a decode instance, and what lies between them.
+struct Scenario {
+  Shape shape;
+  Device device;
+  /// Slots in each rank's pool; a whole number of pages on both sides.
+  int64_t pool_slots = 0;
+  Side prefill;
+  Side decode;
+  Tuning tuning;
+  Carrier carrier = Carrier::kEngine;
+  /// A file of real KV to fill the pools from. Empty for random data.
+  std::string data = {};
+};
+
+/// Requests that lie in the pools side by side. They are filled before the clock starts, and
+/// checked after it has stopped.
+struct Batch {
+  std::vector<int64_t> tokens;
+  int in_flight = 1;
+  /// If set, each request is pushed layer by layer, at even steps over this time.
+  double prefill_s = 0;
+  /// Request `i` is not sent before `late_s + i * interval_s`. Receivers do not wait for that.
+  double late_s = 0;
+  double interval_s = 0;
+  /// For so long, the receivers run stand-in decode steps meanwhile.
+  double decode_s = 0;
+};
+
+}  // namespace kvferry::bench

@@ -1,0 +1,130 @@
+// Each path on the standard shapes, beside its ceiling.
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <functional>
+
+#include "bench/players/player.h"
+#include "bench/sections.h"
+
+namespace kvferry::bench {
+namespace {
+
+/// A GPU copies ten requests in a few milliseconds, of which the start of the batch would be a
+/// good part. So its mapped pools are larger.
+int requests_per_pool(const Run& run, Path path, int64_t request_bytes) {
+  constexpr int kMostRequests = 128;
+  if (!run.on_gpu() || path != kMapped) return kRequestsPerPool;
+  return static_cast<int>(std::clamp<int64_t>(run.machine.pool_budget_bytes() / request_bytes,
+                                              kRequestsPerPool, kMostRequests));
+}
+
+/// Hands over the path's sustained rate for each shape at both page sizes.
+void for_each_rate(Run& run, Path path,
+                   const std::function<void(const Scenario&, const Measurement&)>& judge) {
+  for (const Shape& shape : run.shapes()) {
+    const int64_t tokens = run.tokens(shape);
+    const int requests = requests_per_pool(run, path, tokens * shape.token_bytes());
+    for (const int page_size : {shape.page_size, 1}) {
+      const Scenario scenario =
+          with_page_size(run.scenario(shape, tokens, requests, path), page_size);
+      judge(scenario, run.rate("shuffled", scenario, tokens));
+    }
+  }
+}
+
+/// The rate of one contiguous buffer of up to `most_tokens` of llama3-8b.
+double buffer_rate(Run& run, Carrier carrier, Device device, int64_t most_tokens = 2048) {
+  const int64_t tokens = std::min(run.tokens(kLlama8b, 1), most_tokens);
+  Scenario scenario =
+      run.scenario(kLlama8b, tokens, 1, carrier == Carrier::kUcxBuffer ? kTcp : kNccl);
+  scenario.prefill = scenario.decode = {.shuffled = false};
+  scenario.pool_slots = tokens;
+  scenario.device = device;
+  scenario.carrier = carrier;
+  return run.bare_rate(scenario, tokens);
+}
+
+/// How engines that take a list of descriptors move the same pages. Their rate does not depend on
+/// the number of pages, so a sample will do.
+Measurement::Baseline get_per_page(Run& run, Scenario scenario, int64_t tokens) {
+  constexpr int64_t kPagesPerPlane = 32;
+  const int page_size = scenario.decode.page_size;
+  const int64_t sample = std::min(whole_pages(tokens, page_size), kPagesPerPlane * page_size);
+  scenario.pool_slots = kRequestsPerPool * sample;
+  scenario.carrier = Carrier::kUcxGets;
+  return {"a get per page", run.bare_rate(scenario, sample)};
+}
+
+std::optional<Measurement::Target> mapped_target(const Run& run, const Measurement& row) {
+  if (run.on_gpu()) return at_least(0.80);
+  if (row.page_size == 1) return std::nullopt;
+  if (row.shape == kLlama8b.name) return at_least(0.60);
+  return only_if(row.shape == kLlama70bTp8.name, at_least(0.35));
+}
+
+}  // namespace
+
+void measure_mapped(Run& run, Results& results) {
+  for_each_rate(run, kMapped, [&](const Scenario& scenario, const Measurement& row) {
+    results.add(row.beside(run.ceiling(scenario.shape, row.tokens), mapped_target(run, row)));
+  });
+}
+
+void measure_ucx(Run& run, Results& results) {
+  std::vector<std::pair<Scenario, Measurement>> llamas;
+  for_each_rate(run, kUcx, [&](const Scenario& scenario, const Measurement& row) {
+    results.add(row.beside(run.ceiling(scenario.shape, row.tokens),
+                           only_if(run.on_gpu() && row.shape == kLlama8b.name, at_least(0.22))));
+    if (row.shape.starts_with("llama")) llamas.emplace_back(scenario, row);
+  });
+  for (const auto& [scenario, row] : llamas) {
+    results.add(
+        row.beside(get_per_page(run, scenario, row.tokens), only_if(run.on_gpu(), at_least(50))));
+  }
+  // UCX keeps a peer's pool mapped, and so allocated, for as long as the process lives.
+  if (run.on_gpu()) run.fleet.dismiss();
+}
+
+void measure_nccl(Run& run, Results& results) {
+  if (!run.on_gpu()) return results.skip("NCCL needs a GPU");
+  if (const auto obstacle = nccl_obstacle()) return results.skip(*obstacle);
+  Measurement::Baseline bare{"one buffer"};
+  results.attempt([&] { bare.value = buffer_rate(run, Carrier::kNcclBuffer, run.machine.device); });
+  for_each_rate(run, kNccl, [&](const Scenario& /*scenario*/, const Measurement& row) {
+    results.add(bare.value > 0 ? row.beside(bare, at_least(0.90)) : row);
+  });
+}
+
+void measure_tcp(Run& run, Results& results) {
+  const Measurement::Baseline bare{"one host buffer",
+                                   buffer_rate(run, Carrier::kUcxBuffer, Device::host())};
+  for_each_rate(run, kTcp, [&](const Scenario& /*scenario*/, const Measurement& row) {
+    results.add(row.beside(bare, at_least(0.85)));
+  });
+}
+
+void measure_link(Run& run, Results& results) {
+  if (!run.settings.link_gbps) {
+    return results.skip(
+        "it needs --link-gbps and a shaped link, which benchmarks/shaped-link makes");
+  }
+  const Measurement::Baseline link{fmt::format("{:g} Gb/s", *run.settings.link_gbps),
+                                   *run.settings.link_gbps / 8};
+  const double bare = buffer_rate(run, Carrier::kUcxBuffer, Device::host(), 512);
+  for (const Shape& shape : run.shapes()) {
+    // Four requests take about a second.
+    const auto brief = static_cast<int64_t>(link.value * 1e9) / 4 / shape.token_bytes();
+    const int64_t tokens = std::clamp<int64_t>(brief, 1, run.tokens(shape));
+    Scenario scenario = run.scenario(shape, tokens, kRequestsPerPool, kTcp);
+    const Measurement random = run.rate("random data", scenario, tokens);
+    results.add(random.beside(link, at_least(0.95)));
+    results.add(random.beside(Measurement::Baseline{"one host buffer", bare}));
+    if (run.settings.data.empty()) continue;
+    scenario.data = run.settings.data;
+    results.add(run.rate("real KV", scenario, tokens).beside(link, at_least(1.25)));
+  }
+}
+
+}  // namespace kvferry::bench

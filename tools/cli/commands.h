@@ -1,0 +1,46 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "bench/settings.h"
+#include "kvferry/coordinator.h"
+
+// The subcommands of `kvferry`. Each reports a failure by throwing.
+
+namespace kvferry::cli {
+
+struct StatusOptions {
+  std::string coordinator;
+  std::optional<std::string> request_id;
+  double timeout_s = 5;
+  bool json = false;
+  /// Empty for what the environment says.
+  std::string token;
+  bool watch = false;
+};
+
+struct DoctorOptions {
+  double timeout_s = 20;
+  bool json = false;
+};
+
+struct ServeOptions {
+  CoordinatorOptions coordinator;
+  /// With any, it serves only while it holds the election of that name.
+  std::vector<std::string> etcd;
+  std::string election = "kvferry";
+  double etcd_lease_s = 3;
+};
+
+/// Serves until SIGINT or SIGTERM.
+void run_coordinator(const ServeOptions& options);
+void run_status(const StatusOptions& options);
+void run_doctor(const DoctorOptions& options);
+void run_demo(const bench::Settings& settings);
+void run_bench(const bench::Settings& settings);
+/// Obeys the `demo` or `bench` that started this process, whose socket is standard input.
+void run_worker();
+
+}  // namespace kvferry::cli

@@ -1,0 +1,100 @@
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <csignal>
+#include <optional>
+#include <system_error>
+
+#include "base/log.h"
+#include "base/require.h"
+#include "cli/commands.h"
+#include "cli/output.h"
+#include "coordinator/election.h"
+#include "net/link.h"
+
+namespace kvferry::cli {
+namespace {
+
+/// SIGINT and SIGTERM. Made before any thread starts, so that all inherit the mask and only `await`
+/// sees them.
+class StopSignals {
+ public:
+  StopSignals() {
+    sigemptyset(&signals_);
+    sigaddset(&signals_, SIGINT);
+    sigaddset(&signals_, SIGTERM);
+    if (const int error = pthread_sigmask(SIG_BLOCK, &signals_, nullptr)) {
+      throw std::system_error(error, std::generic_category(), "pthread_sigmask");
+    }
+  }
+
+  /// Whether one has come. May give up early, as after SIGCONT.
+  bool await(core::Time until) const {
+    const core::Duration left = std::max(until - core::Time::clock::now(), core::Duration::zero());
+    const auto seconds = std::chrono::floor<std::chrono::seconds>(left);
+    const timespec timeout{seconds.count(), std::chrono::nanoseconds(left - seconds).count()};
+    return sigtimedwait(&signals_, nullptr, &timeout) > 0;
+  }
+
+ private:
+  sigset_t signals_{};
+};
+
+/// Each node takes a descriptor, and the usual soft limit is 1,024.
+void raise_descriptor_limit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  if (setrlimit(RLIMIT_NOFILE, &limit) != 0) log::debug("cannot raise the limit on descriptors");
+}
+
+/// Throws now what a standby would otherwise throw on being elected, when it is needed most.
+void rehearse(const CoordinatorOptions& options) {
+  const net::Address address = net::Address::parse(options.listen, "listen").resolved();
+  KVFERRY_REQUIRE(address.port != 0,
+                  "with --etcd, --listen needs a fixed port, which the nodes have in their list");
+  net::check_exposure(address, net::find_key(options.token), options.insecure);
+
+  net::EventLoop never_run;
+  const net::Listener listener(never_run, address, nullptr, {});
+  if (options.metrics.empty()) return;
+  const net::Listener metrics(never_run, net::Address::parse(options.metrics, "metrics").resolved(),
+                              nullptr, {});
+}
+
+void announce(const Coordinator& coordinator) {
+  write(stdout, "listening on " + coordinator.address() + '\n');
+}
+
+void serve_while_elected(const ServeOptions& options, const StopSignals& stop) {
+  coordinator::Election election(options.etcd, options.election, options.coordinator.listen,
+                                 Seconds(options.etcd_lease_s));
+  rehearse(options.coordinator);
+  write(stdout, "standing by\n");
+  std::optional<Coordinator> coordinator;  // closes before the election is given up
+  const auto follow_election = [&] {
+    if (election.leads() == coordinator.has_value()) return;
+    if (!coordinator) return announce(coordinator.emplace(options.coordinator));
+    coordinator.reset();
+    write(stdout, "standing by\n");
+  };
+  while (!stop.await(election.next_timer())) {
+    follow_election();  // a term that is over must not wait for etcd to say so
+    election.campaign();
+    follow_election();
+  }
+}
+
+}  // namespace
+
+void run_coordinator(const ServeOptions& options) {
+  const StopSignals stop;
+  raise_descriptor_limit();
+  if (!options.etcd.empty()) return serve_while_elected(options, stop);
+
+  const Coordinator coordinator(options.coordinator);
+  announce(coordinator);
+  while (!stop.await(core::Time::max())) continue;
+}
+
+}  // namespace kvferry::cli

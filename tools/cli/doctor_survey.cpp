@@ -1,0 +1,155 @@
+#include <arpa/inet.h>
+#include <fmt/core.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <memory>
+#include <sstream>
+#include <stdexcept>
+
+#include "cli/doctor.h"
+#include "gpu/device.h"
+#include "transport/ucx/library.h"
+
+#ifdef KVFERRY_WITH_NCCL
+#include "transport/nccl/library.h"
+#endif
+
+namespace kvferry::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Empty if the file cannot be read.
+std::string first_line(const fs::path& path) {
+  std::string line;
+  std::getline(std::ifstream(path), line);
+  return line;
+}
+
+std::vector<fs::path> entries_of(const fs::path& folder) {
+  std::error_code absent;
+  std::vector<fs::path> entries(fs::directory_iterator(folder, absent), {});
+  std::ranges::sort(entries);
+  return entries;
+}
+
+void add_once(std::vector<std::string>& list, const std::string& entry) {
+  if (std::ranges::count(list, entry) == 0) list.push_back(entry);
+}
+
+void survey_ucx(Survey& survey) {
+  try {
+    transport::UcxLibrary::capture_log_of_this_thread();
+    const transport::UcxLibrary& ucx = transport::UcxLibrary::get();
+    survey.ucx.version = ucx.version();
+    survey.ucx_path = ucx.path();
+    for (const transport::UcxDevice& device : ucx.devices()) {
+      add_once(survey.ucx_transports, device.transport);
+      survey.ucx_has_rdma |= device.rdma;
+      survey.rdma_reaches_gpu |= device.rdma && device.reaches_gpu;
+    }
+  } catch (const std::runtime_error& error) {
+    survey.ucx.error = error.what();
+  }
+
+  const char* const library_path = std::getenv("LD_LIBRARY_PATH");
+  std::istringstream folders(library_path != nullptr ? library_path : "");
+  for (std::string folder; std::getline(folders, folder, ':');) {
+    const fs::path other = fs::path(folder) / "libucp.so.0";
+    std::error_code absent;
+    if (fs::exists(other, absent) && !fs::equivalent(other, survey.ucx_path, absent)) {
+      add_once(survey.other_ucx_paths, other);
+    }
+  }
+}
+
+LoadedLibrary load_nccl() {
+#ifdef KVFERRY_WITH_NCCL
+  try {
+    return {.version = transport::NcclLibrary::get().version()};
+  } catch (const std::runtime_error& error) {
+    return {.error = error.what()};
+  }
+#else
+  return {.error = "this build has no NCCL support; build again with nvcc and nccl.h installed"};
+#endif
+}
+
+/// Empty for what is no IP address, or one that holds on its link alone.
+std::string routable_address(const sockaddr* address) {
+  const void* bytes = nullptr;
+  if (address != nullptr && address->sa_family == AF_INET) {
+    bytes = &reinterpret_cast<const sockaddr_in*>(address)->sin_addr;
+  } else if (address != nullptr && address->sa_family == AF_INET6) {
+    const in6_addr& v6 = reinterpret_cast<const sockaddr_in6*>(address)->sin6_addr;
+    if (!IN6_IS_ADDR_LINKLOCAL(&v6)) bytes = &v6;
+  }
+  std::array<char, INET6_ADDRSTRLEN> text{};
+  if (bytes == nullptr) return "";
+  return inet_ntop(address->sa_family, bytes, text.data(), text.size()) != nullptr ? text.data()
+                                                                                   : "";
+}
+
+/// Those that a node could listen on.
+void survey_interfaces(std::vector<Nic>& nics) {
+  ifaddrs* first = nullptr;
+  if (getifaddrs(&first) != 0) return;
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> list(first, freeifaddrs);
+  std::map<std::string, std::string> addresses;
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    if ((entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) != IFF_UP) continue;
+    const std::string address = routable_address(entry->ifa_addr);
+    if (address.empty()) continue;
+    std::string& all = addresses[entry->ifa_name];
+    all += (all.empty() ? "" : ", ") + address;
+  }
+  for (auto [name, details] : addresses) {
+    const fs::path folder = fs::path("/sys/class/net") / name;
+    if (double megabits = 0; std::ifstream(folder / "speed") >> megabits && megabits > 0) {
+      details += fmt::format(", {:g} Gb/s", megabits / 1000);
+    }
+    if (const std::string mtu = first_line(folder / "mtu"); !mtu.empty()) details += ", MTU " + mtu;
+    nics.push_back({name, details});
+  }
+}
+
+void survey_rdma_ports(std::vector<Nic>& nics) {
+  for (const fs::path& device : entries_of("/sys/class/infiniband")) {
+    for (const fs::path& port : entries_of(device / "ports")) {
+      nics.push_back({.name = device.filename().string() + ":" + port.filename().string(),
+                      .details = fmt::format("RDMA over {}, {}", first_line(port / "link_layer"),
+                                             first_line(port / "rate")),
+                      .rdma = true,
+                      .up = first_line(port / "state").ends_with("ACTIVE")});
+    }
+  }
+}
+
+}  // namespace
+
+Survey survey_machine() {
+  Survey survey{.built_with_cuda = KVFERRY_WITH_CUDA != 0,
+                .has_nvidia_driver = access("/dev/nvidiactl", F_OK) == 0,
+                .nccl = load_nccl()};
+  for (int gpu = 0; gpu < gpu::count(); ++gpu) {
+    survey.gpus.push_back(gpu::name(Device::cuda(gpu)));
+  }
+  survey_ucx(survey);
+  survey_interfaces(survey.nics);
+  survey_rdma_ports(survey.nics);
+  if (rlimit limit{}; getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
+    survey.locked_memory_limit_bytes = limit.rlim_cur;
+  }
+  return survey;
+}
+
+}  // namespace kvferry::cli

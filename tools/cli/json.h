@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "bench/orders.h"
+#include "bench/results.h"
+#include "core/protocol/status.h"
+
+// Every JSON form that the program reads or writes. The library is slow to compile, so its header
+// stays out of this one.
+
+namespace kvferry::cli {
+
+inline const char* role_name(core::Role role) {
+  return role == core::Role::kSender ? "sender" : "receiver";
+}
+
+/// In ASCII, so that users' text is safe on a terminal. Bytes that are not UTF-8 become U+FFFD.
+std::string to_json(const core::Status& status);
+std::string to_json(const bench::Results& results);
+
+/// On one line.
+std::string to_json(const bench::Order& order);
+std::string to_json(const bench::Reply& reply);
+bench::Order parse_order(std::string_view text);
+bench::Reply parse_reply(std::string_view text);
+
+/// The whole number from 1 to `limit` under `key` of a JSON object. Throws std::invalid_argument
+/// with what is wrong.
+int64_t parse_count(std::string_view object, const std::string& key, int64_t limit);
+
+}  // namespace kvferry::cli

@@ -1,0 +1,255 @@
+// The command line. CLI11 is slow to compile, so this file alone includes it.
+
+#include <CLI/CLI.hpp>
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "base/limits.h"
+#include "base/text.h"
+#include "bench/sections.h"
+#include "cli/commands.h"
+#include "net/token.h"
+
+namespace kvferry::cli {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kMisused = 2;
+
+template <typename Named>
+CLI::Validator one_of(const Named& choices) {
+  std::vector<std::string> names;
+  names.reserve(choices.size());
+  for (const auto& choice : choices) names.emplace_back(choice.name);
+  return CLI::IsMember(names);
+}
+
+Device parse_device(const std::string& text) {
+  if (text == "host") return Device::host();
+  if (text == "cuda") return Device::cuda();
+  constexpr std::string_view kPrefix = "cuda:";
+  int index = -1;
+  if (!text.starts_with(kPrefix) ||
+      !CLI::detail::lexical_cast(text.substr(kPrefix.size()), index) || index < 0) {
+    throw CLI::ValidationError("--device", text + " is not host, cuda or cuda:N");
+  }
+  return Device::cuda(index);
+}
+
+void add_seconds(CLI::App& command, const std::string& name, double& seconds,
+                 const std::string& description) {
+  command.add_option(name, seconds, description)
+      ->type_name("SECONDS")
+      ->capture_default_str()
+      ->check([](const std::string& text) {
+        const double value = std::strtod(text.c_str(), nullptr);
+        return value > 0 && value <= 86400 ? "" : text + " is not a time from 0 to 86400 s";
+      });
+}
+
+void add_transfer_options(CLI::App& command, bench::Settings& settings) {
+  command
+      .add_option_function<std::string>(
+          "--device", [&](const std::string& text) { settings.device = parse_device(text); },
+          "Where the pools lie (default: the GPU if there is one)")
+      ->type_name("host|cuda[:N]");
+  command.add_option("--shape", settings.shapes, "Model shape")
+      ->delimiter(',')
+      ->check(one_of(bench::kShapes));
+  command
+      .add_option("--tokens", settings.tokens,
+                  "Tokens in a request (default: 8192, or as many as fit)")
+      ->check(CLI::Range(1, kMaxTokens).description(""));
+  bench::Tuning& tuning = settings.tuning;
+  command.add_option("--transport", tuning.transport, "The engine's transport")
+      ->check(CLI::IsMember({"auto", "mapped", "ucx", "nccl"}))
+      ->capture_default_str();
+  command.add_flag("--tcp", tuning.tcp_only, "Use UCX, confined to TCP");
+  command
+      .add_option("--staging-bytes", tuning.staging_bytes,
+                  "Staging memory of each rank, such as 256MiB (default: the engine's choice)")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+      ->check(CLI::Range(int64_t{0}, int64_t{1} << 40).description(""))
+      ->type_name("SIZE");
+  command
+      .add_option("--max-sms", tuning.max_sms,
+                  "Multiprocessors for one gather or scatter (default: the engine's choice)")
+      ->check(CLI::Range(0, 65535).description(""));
+  command.add_flag("--checksum", tuning.checksum, "Check every chunk from pages to pages");
+  command.add_option("--compression", tuning.compression, "Lossless coding")
+      ->check(CLI::IsMember({"auto", "off", "on"}))
+      ->capture_default_str();
+  command
+      .add_option("--data", settings.data,
+                  "Raw bf16 KV to fill the pools from, wherever compression is the subject")
+      ->type_name("FILE");
+  add_seconds(command, "--timeout", tuning.timeout_s, "The longest that one step may take");
+}
+
+void settle_transport(bench::Tuning& tuning) {
+  if (!tuning.tcp_only) return;
+  if (tuning.transport != "auto" && tuning.transport != "ucx") {
+    throw CLI::ValidationError("--tcp", "it means UCX, not --transport " + tuning.transport);
+  }
+  tuning.transport = "ucx";
+}
+
+void require_one_shape(const bench::Settings& settings) {
+  if (settings.shapes.size() > 1) throw CLI::ValidationError("--shape", "give only one here");
+}
+
+void add_demo(CLI::App& app, bench::Settings& settings) {
+  CLI::App& demo = *app.add_subcommand(
+      "demo", "Move a request from a prefill to a decode process and verify every byte");
+  add_transfer_options(demo, settings);
+  demo.callback([&] {
+    require_one_shape(settings);
+    settle_transport(settings.tuning);
+    run_demo(settings);
+  });
+}
+
+void add_bench(CLI::App& app, bench::Settings& settings) {
+  CLI::App& command =
+      *app.add_subcommand("bench", "Measure copies and transfers, each beside its ceiling");
+  CLI::Option* sections =
+      command.add_option("--section", settings.sections, "What to measure (default: all)")
+          ->delimiter(',')
+          ->check(one_of(bench::kSections));
+  add_transfer_options(command, settings);
+  add_seconds(command, "--seconds", settings.seconds, "Timed work behind each figure");
+  command
+      .add_option("--link-gbps", settings.link_gbps,
+                  "The rate to which loopback has been shaped, for the section \"link\"")
+      ->check(CLI::Range(0.01, 1e4).description(""));
+  CLI::Option* trace =
+      command
+          .add_option("--trace", settings.trace,
+                      "Replay the \"input_length\" of each line of a JSON Lines file instead")
+          ->type_name("FILE")
+          ->excludes(sections)
+          ->excludes("--tokens");
+  command.add_option("--requests", settings.requests, "Replay only the first so many")
+      ->check(CLI::Range(1, 1'000'000'000).description(""))
+      ->needs(trace);
+  command.add_flag("--json", settings.json, "Write JSON, and the table to standard error");
+  command
+      .add_option("--output", settings.output, "Keep JSON in a file, renewed after each section")
+      ->type_name("FILE");
+  command.callback([&] {
+    if (settings.trace) require_one_shape(settings);
+    settle_transport(settings.tuning);
+    run_bench(settings);
+  });
+}
+
+/// Never the token itself, which every user of the machine could read in the command line.
+void add_token_file(CLI::App& command, std::string& token) {
+  command
+      .add_option_function<std::string>(
+          "--token-file", [&](const std::string& path) { token = net::read_token_file(path); },
+          "The fleet's token (default: KVFERRY_TOKEN, or the file that KVFERRY_TOKEN_FILE names)")
+      ->type_name("FILE");
+}
+
+void add_coordinator(CLI::App& app, ServeOptions& options) {
+  CLI::App& command =
+      *app.add_subcommand("coordinator", "Pair offers with reservations until SIGINT or SIGTERM");
+  command.add_option("--listen", options.coordinator.listen, "Port 0 takes a free one")
+      ->type_name("HOST:PORT")
+      ->capture_default_str();
+  add_token_file(command, options.coordinator.token);
+  command.add_flag("--insecure", options.coordinator.insecure,
+                   "Listen beyond loopback without a token");
+  command
+      .add_option("--metrics", options.coordinator.metrics, "Serve /metrics and /healthz over HTTP")
+      ->type_name("HOST:PORT");
+  CLI::Option* etcd =
+      command
+          .add_option("--etcd", options.etcd, "Stand by until elected through this etcd cluster")
+          ->type_name("URL")
+          ->delimiter(',');
+  command
+      .add_option("--election", options.election, "The name that one fleet's coordinators share")
+      ->capture_default_str()
+      ->needs(etcd);
+  command
+      .add_option("--etcd-lease", options.etcd_lease_s, "How long a silent leader keeps its place")
+      ->type_name("SECONDS")
+      ->capture_default_str()
+      ->check(CLI::Range(1.0, 3600.0).description(""))
+      ->needs(etcd);
+  command.callback([&] { run_coordinator(options); });
+}
+
+void add_status(CLI::App& app, StatusOptions& options) {
+  CLI::App& command =
+      *app.add_subcommand("status", "Show a coordinator's nodes, requests and page owners");
+  command.add_option("--coordinator", options.coordinator, "Whom to ask")
+      ->type_name("HOST:PORT")
+      ->required();
+  command
+      .add_option_function<std::string>(
+          "--request", [&](const std::string& id) { options.request_id = id; },
+          "Show one request, with all its pages")
+      ->type_name("ID");
+  add_seconds(command, "--timeout", options.timeout_s, "How long to wait for the answer");
+  add_token_file(command, options.token);
+  CLI::Option* json = command.add_flag("--json", options.json, "Write JSON");
+  command.add_flag("--watch", options.watch, "Keep the table up to date until interrupted")
+      ->excludes(json);
+  command.callback([&] { run_status(options); });
+}
+
+void add_doctor(CLI::App& app, DoctorOptions& options) {
+  CLI::App& command =
+      *app.add_subcommand("doctor", "Check this machine, try each path, and say what to mend");
+  add_seconds(command, "--timeout", options.timeout_s, "The longest that one step may take");
+  command.add_flag("--json", options.json, "Write JSON");
+  command.callback([&] { run_doctor(options); });
+}
+
+int fail(int status, const std::string& message) {
+  std::fprintf(stderr, "kvferry: %s\n", printable(message).c_str());
+  return status;
+}
+
+int run_command_line(int argc, char** argv) {
+  CLI::App app("Moves KV caches from prefill to decode workers.", "kvferry");
+  app.set_version_flag("--version", "kvferry " KVFERRY_VERSION);
+  app.require_subcommand(0, 1);
+
+  bench::Settings settings;
+  ServeOptions coordinator;
+  StatusOptions status;
+  DoctorOptions doctor;
+  add_demo(app, settings);
+  add_bench(app, settings);
+  add_coordinator(app, coordinator);
+  add_status(app, status);
+  add_doctor(app, doctor);
+  app.add_subcommand("worker")->group("")->callback(run_worker);
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& help) {
+    return app.exit(help);
+  } catch (const CLI::ParseError& error) {
+    return fail(kMisused, std::string(error.what()) + "; see --help");
+  }
+  if (!app.get_subcommands().empty()) return 0;
+  std::fputs(app.help().c_str(), stderr);
+  return kMisused;
+}
+
+}  // namespace
+}  // namespace kvferry::cli
+
+int main(int argc, char** argv) {
+  try {
+    return kvferry::cli::run_command_line(argc, argv);
+  } catch (const std::exception& error) {
+    return kvferry::cli::fail(kvferry::cli::kFailed, error.what());
+  }
+}
