@@ -40,8 +40,9 @@ KVFERRY_API void scatter(std::span<const std::byte> staging, const KvCache& cach
 KVFERRY_API void copy(const KvCache& src, Slots src_slots, const KvCache& dst, Slots dst_slots,
                       const CopyOptions& options = {});
 
-/// A kernel leaves out each token whose slot lies outside its buffer. This waits for the stream,
-/// and throws std::out_of_range if that has happened on the GPU since the last check.
+/// A kernel leaves out each token whose slot lies outside its buffer. Once it has run, the next
+/// copy or operator on that GPU throws std::out_of_range in place of its own work. This waits for
+/// the stream, and throws the same if no call has yet.
 KVFERRY_API void check_indices(Device device, Stream stream = nullptr);
 
 }  // namespace kvferry

@@ -9,7 +9,7 @@
 // The upstream operators on at::Tensor, under their C++ signatures. Link kvferry::torch, and see
 // docs/operators.md. They run on torch's current stream. A bad argument throws
 // std::invalid_argument, and a bad index that the host has seen std::out_of_range; then nothing has
-// been written.
+// been written. A bad index that a kernel meets is thrown by a later call on that GPU.
 
 namespace at {
 class Tensor;
@@ -23,8 +23,7 @@ namespace kvferry::torch {
 using at::Tensor;
 using Tensors = std::vector<at::Tensor>;
 
-/// Waits for the device's current stream, and throws std::out_of_range if one of these operators'
-/// kernels has left out a token for an index outside its buffer since the last check.
+/// As kvferry::check_indices, for the device's current stream.
 KVFERRY_API void check_indices(const c10::Device& device);
 
 /// The transfers count elements. The row strides and `row_bytes` of the store are bytes.

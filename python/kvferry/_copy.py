@@ -62,8 +62,9 @@ def copy(
 def check_indices(device: object = "cuda", *, stream: Stream | None = None) -> None:
     """Waits for the stream, and raises IndexError if a kernel has met an index out of range.
 
-    A kernel cannot raise, so it leaves that token out and sets a flag, which this call clears.
-    There is one flag for each GPU. On the CPU, the faulty call itself raises.
+    A kernel cannot raise, so it leaves that token out and sets its GPU's flag. The next copy or
+    operator on that GPU raises and clears the flag without waiting; this call is for when none
+    follows. On the CPU, the faulty call itself raises.
     """
     cuda_index = _cuda_index(device)
     _native.check_indices(cuda_index, stream_handle(stream, cuda_index))

@@ -37,10 +37,6 @@ void run(const Move& move, const gpu::Executor& executor);
 void run(const Store& store, const gpu::Executor& executor);
 void run(const Expansion& expansion, const gpu::Executor& executor);
 
-/// On the current GPU.
-uint32_t* out_of_range_flag();
-bool take_out_of_range(Stream stream);
-
 }  // namespace cuda
 
 }  // namespace kvferry::kernels

@@ -22,6 +22,5 @@ void run(const Copy& /*copy*/, const gpu::Executor& /*executor*/) { refuse(); }
 void run(const Move& /*move*/, const gpu::Executor& /*executor*/) { refuse(); }
 void run(const Store& /*store*/, const gpu::Executor& /*executor*/) { refuse(); }
 void run(const Expansion& /*expansion*/, const gpu::Executor& /*executor*/) { refuse(); }
-bool take_out_of_range(Stream /*stream*/) { return false; }
 
 }  // namespace kvferry::kernels::cuda

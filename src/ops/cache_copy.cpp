@@ -8,7 +8,7 @@
 #include "base/text.h"
 #include "core/cache/pool.h"
 #include "core/cache/shard.h"
-#include "kernels/index/indices.h"
+#include "kernels/index/flag.h"
 #include "ops/listed_copy.h"
 
 namespace kvferry {
@@ -68,6 +68,7 @@ void copy_planes(std::span<const kernels::PlanePair> pairs, const End& source,
                  const End& destination, size_t tokens, const CopyOptions& options) {
   require_in_range("max_sms", options.max_sms, 0);
   require_in_range("the number of slots", static_cast<int64_t>(tokens), 0);
+  for (const Device device : {source.device, destination.device}) kernels::throw_if_flagged(device);
   if (tokens == 0) return;
   const Crossing crossing = crossing_of(pairs, source.device, destination.device);
   const CurrentStream stream = [&](Device) { return options.stream; };
@@ -232,13 +233,12 @@ void copy(const KvCache& src, Slots src_slots, const KvCache& dst, Slots dst_slo
 }
 
 void check_indices(Device device, Stream stream) {
+  if (!device.is_cuda()) return;
   const gpu::DeviceScope scope(device);
-  KVFERRY_REQUIRE(!device.is_cuda() || !gpu::is_capturing(stream),
+  KVFERRY_REQUIRE(!gpu::is_capturing(stream),
                   "check_indices waits for the GPU, so no CUDA graph can capture it");
-  if (!kernels::take_out_of_range({device, stream})) return;
-  throw std::out_of_range(
-      fmt::format("a kernel on {} was given an index outside its buffer, and left that token out",
-                  ops::to_string(device)));
+  gpu::synchronize(stream);
+  kernels::throw_if_flagged(device);
 }
 
 }  // namespace kvferry

@@ -5,7 +5,18 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "kernels/index/flag.h"
+
 namespace kvferry::ops {
+namespace {
+
+std::span<const Tensor> tensors_in(const Argument& argument) {
+  if (const auto* tensor = std::get_if<Tensor>(&argument)) return {tensor, 1};
+  if (const auto* list = std::get_if<TensorList>(&argument)) return *list;
+  return {};
+}
+
+}  // namespace
 
 Operator::Operator(std::string_view name, std::string_view names, std::initializer_list<Kind> kinds,
                    Call call)
@@ -32,6 +43,24 @@ std::string Operator::schema() const {
                         kind == Kind::kTensorList ? "[]" : "", name);
   }
   return fmt::format("{}({}) -> ()", name_, list);
+}
+
+void Operator::operator()(const CurrentStream& current_stream,
+                          std::span<const Argument> arguments) const {
+  // Flags are read ahead of all work. One that a kernel sets later must not cut this call short.
+  bool names_gpu = false;
+  for (const Argument& argument : arguments) {
+    for (const Tensor& tensor : tensors_in(argument)) {
+      kernels::throw_if_flagged(tensor.device);
+      names_gpu |= tensor.device.is_cuda();
+    }
+  }
+  // Where only addresses lead to a GPU, the operator asks for its stream once, before it writes.
+  const auto stream_on = [&](Device device) {
+    if (!names_gpu) kernels::throw_if_flagged(device);
+    return current_stream(device);
+  };
+  call_(std::cref(stream_on), arguments);
 }
 
 const std::vector<Operator>& operators() {

@@ -16,7 +16,8 @@
 // torch.ops.kvferry are printed from it.
 //
 // An operator throws std::invalid_argument for a bad argument and std::out_of_range for a bad index
-// that the host has seen, in both cases before it has written anything.
+// that the host has seen, in both cases before it has written anything. The index may be one that
+// the kernel of an earlier call has met on the same GPU.
 
 namespace kvferry::ops {
 
@@ -54,9 +55,7 @@ class Operator {
   std::string schema() const;
 
   /// There is an argument of the right kind for each parameter.
-  void operator()(const CurrentStream& current_stream, std::span<const Argument> arguments) const {
-    call_(current_stream, arguments);
-  }
+  void operator()(const CurrentStream& current_stream, std::span<const Argument> arguments) const;
 
  private:
   using Call = void (*)(const CurrentStream&, std::span<const Argument>);

@@ -188,6 +188,18 @@ TEST_P(TorchTest, MisuseThrowsAndWritesNothing) {
   EXPECT_FALSE(pool_.any().is_nonzero());
 }
 
+TEST_P(TorchTest, ABadIndexIsThrownByTheCallOrByTheNext) {
+  EXPECT_THROW(
+      {
+        sglang::transfer_kv_per_layer_mla(rows_, pool_, low_, list({16, -1}), kRow);
+        ASSERT_FALSE(pool_.any().is_nonzero());  // waits for the kernel
+        sglang::transfer_kv_per_layer_mla(rows_, pool_, low_, high_, kRow);
+      },
+      std::out_of_range);
+  check_indices(pool_.device());
+  EXPECT_FALSE(pool_.any().is_nonzero());
+}
+
 INSTANTIATE_TEST_SUITE_P(On, TorchTest, testing::Values(c10::kCPU, c10::kCUDA),
                          testing::PrintToStringParamName());
 

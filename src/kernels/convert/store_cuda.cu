@@ -7,6 +7,7 @@
 
 #include "kernels/backends.h"
 #include "kernels/convert/store.h"
+#include "kernels/index/flag.h"
 #include "kernels/launch.cuh"
 
 // A block stores one token. If the last of two is to win, it first looks for its slot among the
@@ -185,8 +186,9 @@ StoreStack prepare(const Stack& stack, Conversion conversion) {
 void run(const Store& store, const gpu::Executor& executor) {
   const int64_t tokens_per_launch = store.last_wins ? kSearchedTokens : store.tokens;
   for (size_t first = 0; first < store.stacks.size(); first += kStacksPerLaunch) {
-    StoreLaunch launch{
-        .routes = store.routes, .out_of_range = out_of_range_flag(), .last_wins = store.last_wins};
+    StoreLaunch launch{.routes = store.routes,
+                       .out_of_range = out_of_range_flag(executor.device),
+                       .last_wins = store.last_wins};
     for (size_t i = first; i < std::min(first + kStacksPerLaunch, store.stacks.size()); ++i) {
       launch.stacks[i - first] = prepare(store.stacks[i].stack, store.stacks[i].conversion);
     }

@@ -22,7 +22,7 @@ struct Copy {
 /// Runs the copy on the calling thread, or queues it on the executor's GPU, which must be current.
 /// There it neither allocates nor synchronises, and is one launch for up to 6 stacks with 336
 /// listed addresses. Tokens that are out of range are left out, and a GPU notes them (see
-/// indices.h).
+/// flag.h).
 void run(const Copy& copy, const gpu::Executor& executor);
 
 /// For each pair and each `i < tokens`, the row at `source_slots[i]` goes to

@@ -3,6 +3,7 @@
 
 #include "kernels/backends.h"
 #include "kernels/copy/copy_kernel.cuh"
+#include "kernels/index/flag.h"
 #include "kernels/launch.cuh"
 
 namespace kvferry::kernels::cuda {
@@ -28,7 +29,7 @@ class LaunchBuilder {
                 const gpu::Executor& executor)
       : executor_(executor) {
     launch_.routes = routes;
-    launch_.out_of_range = out_of_range_flag();
+    launch_.out_of_range = out_of_range_flag(executor.device);
     launch_.tokens = static_cast<uint32_t>(tokens);
   }
 
@@ -127,7 +128,7 @@ void load_kernel() {
 void load_copy() {
   load_kernel<SmallLaunch<ListedRoutes>>();
   load_kernel<LargeLaunch>();
-  out_of_range_flag();
+  out_of_range_flag(gpu::current());
 }
 
 void run(const Copy& copy, const gpu::Executor& executor) {

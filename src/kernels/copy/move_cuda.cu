@@ -4,6 +4,7 @@
 #include "gpu/scratch.h"
 #include "kernels/backends.h"
 #include "kernels/copy/move.h"
+#include "kernels/index/flag.h"
 #include "kernels/launch.cuh"
 
 // Rows depend on each other, columns do not. So a block takes a strip of columns through all the
@@ -186,7 +187,7 @@ void launch_spilled(MoveLaunch launch, const gpu::Executor& executor) {
 }  // namespace
 
 void run(const Move& move, const gpu::Executor& executor) {
-  const MoveLaunch launch{.move = move, .out_of_range = out_of_range_flag()};
+  const MoveLaunch launch{.move = move, .out_of_range = out_of_range_flag(executor.device)};
   if (move.tokens * kMinStripWords <= kHeldWords) {
     launch_held(launch, executor);
   } else {

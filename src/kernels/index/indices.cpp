@@ -4,10 +4,6 @@
 
 namespace kvferry::kernels {
 
-bool take_out_of_range(const gpu::Executor& executor) {
-  return executor.device.is_cuda() && cuda::take_out_of_range(executor.stream);
-}
-
 std::optional<int32_t> first_out_of_range(const Routes& routes, int64_t tokens) {
   return std::visit(
       [tokens](const auto& route_of) -> std::optional<int32_t> {

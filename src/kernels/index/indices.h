@@ -6,14 +6,9 @@
 #include "gpu/device.h"
 #include "kernels/index/routes.h"
 
-// Work on indices alone. A kernel cannot throw, so it leaves out whatever an index would put
-// outside a buffer and raises a flag, of which each GPU has one. The host can look first.
+// Work on indices alone.
 
 namespace kvferry::kernels {
-
-/// Waits for the executor's stream, and says whether a kernel on its GPU, which must be current,
-/// has met an index out of range since the last call.
-bool take_out_of_range(const gpu::Executor& executor);
 
 /// The first token whose route is out of range. The routes' arrays are on the host.
 std::optional<int32_t> first_out_of_range(const Routes& routes, int64_t tokens);

@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 
 #include "base/require.h"
+#include "kernels/index/flag.h"  // exports the flags from this library
 #include "ops/operator.h"
 
 namespace kvferry::torch {
