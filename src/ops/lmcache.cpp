@@ -86,12 +86,15 @@ EngineLayout engine_layout(const Paging& paging, const Tensor& key_value) {
   const int64_t block_bytes = block_size * row_bytes;
   EngineLayout layout{{0, block_size, block_bytes, row_bytes}};
   if (is_one_of(format, {kKvFirstHnd, kBlockFirstHnd, kSplitPackedHnd, kPackedHnd})) {
-    const int64_t head_size = require_in_range("head_size", paging.head_size, 1);
-    KVFERRY_REQUIRE(key_value.size(3) % head_size == 0,
-                    "head_size = {} does not divide key_value's rows of {}", head_size,
-                    key_value.size(3));
-    layout.heads = key_value.size(3) / head_size;
-    layout.spacing.token_stride = head_size * key_value.dtype.bytes();
+    // In a packed format a head holds K and then V, of `head_size` each.
+    const bool packed = format == kSplitPackedHnd || format == kPackedHnd;
+    const int64_t head_elements =
+        require_in_range("head_size", paging.head_size, 1) * (packed ? 2 : 1);
+    KVFERRY_REQUIRE(key_value.size(3) % head_elements == 0,
+                    "{}head_size = {} does not divide key_value's rows of {}",
+                    packed ? "K and V together, 2 * " : "", head_elements, key_value.size(3));
+    layout.heads = key_value.size(3) / head_elements;
+    layout.spacing.token_stride = head_elements * key_value.dtype.bytes();
     layout.head_stride = block_size * layout.spacing.token_stride;
   }
 

@@ -81,7 +81,7 @@ def multi_layer_kv_transfer(
 
     Args:
         page_buffer_size: The slots in a layer.
-        head_size: In elements. For the packed formats it covers a head's K and V together.
+        head_size: In elements. In formats 10 and 12 it is that of K alone, half a packed head.
         block_stride_elems: The distance between blocks in formats 3 and 10 to 14. 0 is dense.
     """
     _multi_layer(

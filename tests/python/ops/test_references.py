@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from kvferry.ops import flashinfer, paged, sglang
+from kvferry.ops import ArgumentError, flashinfer, lmcache, paged, sglang
 from ops.cases import ALL, DIRECT, FP8, HALVES, KERNELS
 from ops.twins import BUFFER, CACHE, Table, Twins, moved, places
 
@@ -172,3 +172,36 @@ def test_a_large_swap_has_reached_the_host_when_it_returns(memory):
     assert torch.equal(dst, expected[order])
     paged.swap_blocks(dst, src.zero_(), mapping.flip(1))
     assert torch.equal(src.cpu(), expected)
+
+
+@pytest.mark.parametrize("block_stride", [0, 3 * 4 * 32])
+@pytest.mark.parametrize("head_size", [4, 8, 16])
+@pytest.mark.parametrize("number", [10, 11, 12, 13])
+def test_lmcache_packed_formats_read_the_offsets_of_upstreams_kernel(
+    number, head_size, block_stride, device
+):
+    """Each element of the pool holds its offset. Those expected are LMCache 0.5.7's."""
+    blocks, block_size, row = 8, 4, 32
+    pool = torch.arange(blocks * 3 * block_size * row, dtype=torch.int32, device=device)
+    slots = torch.tensor([5, 6, 7, 12, 28])
+    rows = torch.zeros(1, 1, len(slots), row, dtype=torch.int32, device=device)
+    lmcache.multi_layer_kv_transfer(
+        *(rows, torch.tensor([pool.data_ptr()]), slots, device, blocks * block_size),
+        *(lmcache.TransferDirection.D2H, number, block_size, head_size, 0, block_stride),
+    )
+    piece = 2 * head_size if number in (10, 12) else row
+    block, token, column = (
+        slots[:, None] // block_size,
+        slots[:, None] % block_size,
+        torch.arange(row),
+    )
+    in_block = (column // piece * block_size + token) * piece + column % piece
+    assert rows[0, 0].tolist() == (block * (block_stride or block_size * row) + in_block).tolist()
+
+
+def test_lmcache_refuses_a_packed_head_that_does_not_divide_the_row():
+    pool, rows = torch.zeros(4, 3, 4, 16), torch.ones(1, 1, 1, 3 * 16)
+    table, slots = torch.tensor([pool.data_ptr()]), torch.tensor([1])
+    with pytest.raises(ArgumentError, match=r"2 \* head_size = 32 does not divide"):
+        lmcache.multi_layer_kv_transfer(rows, table, slots, "cpu", 16, 0, 12, 4, 16)
+    assert not pool.any()

@@ -250,11 +250,12 @@ def lmcache_multi_layer(t, number):
     direction, blocks, block_size, slots = lmcache_setting(t)
     heads, size, skipped = t.draw(1, 3), t.head_size(), t.pick(0, 0, 1, t.tokens + 1)
     padding = t.pick(0, 2) if number == 3 or number >= 10 else 0
+    width = 2 * size if number >= 10 else size
     layers = [
-        engine_layer(t, number, blocks, block_size, heads, size, padding)
+        engine_layer(t, number, blocks, block_size, heads, width, padding)
         for _ in range(t.draw(1, 3))
     ]
-    key_value = t.buffer(BUFFER, len(layers[0][1]), len(layers), t.tokens, heads * size)
+    key_value = t.buffer(BUFFER, len(layers[0][1]), len(layers), t.tokens, heads * width)
     for layer, (_, planes) in enumerate(layers):
         for plane, pages in enumerate(planes):
             exchange(direction, key_value[plane, layer, skipped:], pages, slots[skipped:])
