@@ -4,20 +4,43 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from kvferry import _native
 
 _NATIVE = {native.name: native for native in _native.operators(torch.Tensor)}
 _LIBRARY = torch.library.Library("kvferry", "DEF")  # type: ignore[no-untyped-call]
+# It counts the storage offset twice, of a written view that is made in the graph.
+_INDUCTOR_MISPLACES_VIEWS = torch.__version__ < (2, 13)
 
 
-def operator(name: str) -> Callable[..., None]:
+def _graph_may_end() -> bool:
+    """False under `fullgraph=True` and export. Dynamo runs this rather than tracing it."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator  # slow to import
+
+    return not InstructionTranslator.current_tx().one_graph
+
+
+# As `torch.compiler.assume_constant_result`, which would import Dynamo into every program.
+_graph_may_end._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _has_offset(tensors: Any) -> bool:
+    if isinstance(tensors, list | tuple):
+        return any(_has_offset(tensor) for tensor in tensors)
+    return isinstance(tensors, torch.Tensor) and tensors.storage_offset() != 0
+
+
+def operator(name: str, *, follows_addresses: bool = False) -> Callable[..., None]:
     """Registers an operator, and returns the way to call it.
 
     A tracer sees `torch.ops.kvferry.<name>`. An eager call goes straight to the extension, since
     the way through the dispatcher and back into Python takes longer than a small kernel runs.
+
+    Args:
+        follows_addresses: It uses memory that no tensor argument holds. A compiler cannot order
+            that against the rest of a graph, so the call is made between two graphs.
     """
     native = _NATIVE[name]
     # Some operators are told strides as numbers, so a compiler must not choose others.
@@ -30,9 +53,21 @@ def operator(name: str) -> Callable[..., None]:
     traced = getattr(torch.ops.kvferry, name).default
     # An operator that writes through raw addresses changes no tensor that a compiler knows.
     torch.fx.node.has_side_effect(traced)
+    written = [i for i, parameter in enumerate(traced._schema.arguments) if parameter.is_write]
+
+    @torch._disable_dynamo
+    def between_graphs(*arguments: Any) -> None:
+        traced(*arguments)
+
+    def is_unsafe_in_graph(arguments: tuple[Any, ...]) -> bool:
+        return follows_addresses or (
+            _INDUCTOR_MISPLACES_VIEWS and _has_offset([arguments[i] for i in written])
+        )
 
     def call(*arguments: Any) -> None:
-        if is_compiling() or is_in_torch_dispatch_mode():
+        if is_dynamo_compiling() and _graph_may_end() and is_unsafe_in_graph(arguments):
+            between_graphs(*arguments)
+        elif is_compiling() or is_in_torch_dispatch_mode():
             traced(*arguments)
         else:
             native(*arguments)

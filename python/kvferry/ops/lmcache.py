@@ -22,13 +22,13 @@ __all__ = [
     "single_layer_kv_transfer_sgl",
 ]
 
-_multi_layer = operator("multi_layer_kv_transfer")
-_unilateral = operator("multi_layer_kv_transfer_unilateral")
+_multi_layer = operator("multi_layer_kv_transfer", follows_addresses=True)
+_unilateral = operator("multi_layer_kv_transfer_unilateral", follows_addresses=True)
 _single_layer = operator("single_layer_kv_transfer")
 _single_layer_sgl = operator("single_layer_kv_transfer_sgl")
 _load_flash = operator("load_and_reshape_flash")
 _cache_back_flash = operator("reshape_and_cache_back_flash")
-_memcpy = operator("lmcache_memcpy_async")
+_memcpy = operator("lmcache_memcpy_async", follows_addresses=True)
 
 
 class TransferDirection(enum.IntEnum):

@@ -29,7 +29,7 @@ _all_layer_direct = operator("transfer_kv_all_layer_direct")
 _per_layer_mla_direct = operator("transfer_kv_per_layer_mla_direct")
 _all_layer_mla_direct = operator("transfer_kv_all_layer_mla_direct")
 _prefix_valid = operator("set_kv_buffer_prefix_valid_tiled")
-_move = operator("copy_all_layer_kv_cache")
+_move = operator("copy_all_layer_kv_cache", follows_addresses=True)
 
 
 def _is_direct(io_backend: str) -> bool:

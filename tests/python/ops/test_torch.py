@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kvferry import _native
-from kvferry.ops import ArgumentError
+from kvferry.ops import ArgumentError, _library, sglang
 from ops.cases import ALL, DIRECT, KERNELS
-from ops.twins import Twins, places
+from ops.twins import Table, Twins, places
 
 
 class Recorder(TorchDispatchMode):
@@ -146,3 +146,58 @@ def test_a_direct_copy_follows_the_work_in_the_current_stream(name):
         function(*arguments)
     torch.cuda.synchronize()
     twins.check()
+
+
+def test_a_compiled_call_through_a_table_keeps_its_place_among_other_uses():
+    def step(pool, table, strides, target, source):
+        pool.add_(1)
+        sglang.copy_all_layer_kv_cache_tiled(table, strides, target, source, 1)
+        return pool * 2
+
+    pool = torch.tensor([[1.0], [5.0]])
+    arguments = map(torch.tensor, ([pool.data_ptr()], [4], [1], [0]))
+    doubled = torch.compile(step, backend="aot_eager")(pool, *arguments)
+    assert pool.flatten().tolist() == [2, 2]
+    assert doubled.flatten().tolist() == [4, 4]
+
+
+def graph_operators(function, arguments):
+    """The operators of ours that torch.compile puts into graphs."""
+    targets = []
+
+    def backend(graph, _inputs):
+        targets.extend(node.target for node in graph.graph.nodes)
+        return graph
+
+    torch.compiler.reset()
+    torch.compile(function, backend=backend)(*arguments)
+    return [target for target in targets if getattr(target, "namespace", "") == "kvferry"]
+
+
+def test_only_calls_through_addresses_stay_out_of_a_graph(monkeypatch):
+    monkeypatch.setattr(_library, "_INDUCTOR_MISPLACES_VIEWS", False)
+    for name, *_ in one_case_per_operator("cpu").values():
+        _, *arguments = ALL[name](Twins("cpu", 1, tokens=5, plain=True))
+        hidden = name == "lmcache_memcpy" or any(isinstance(a, Table) for a in arguments)
+        twins, function, arguments = prepared(name, "cpu")
+        assert len(graph_operators(function, arguments)) == (0 if hidden else 1), name
+        twins.check()
+
+
+@pytest.mark.parametrize(("first", "in_graph"), [(0, 1), (1, 0)])
+def test_an_older_inductor_is_given_no_written_view_with_an_offset(first, in_graph, monkeypatch):
+    monkeypatch.setattr(_library, "_INDUCTOR_MISPLACES_VIEWS", True)
+    rows, pool, slots = torch.ones(3, 2)[1:], torch.zeros(4, 2)[first:], torch.tensor([0])
+    arguments = rows, pool, slots, slots, "kernel", 1, 2
+    assert len(graph_operators(sglang.transfer_kv_per_layer_mla, arguments)) == in_graph
+    assert pool[:2, 0].tolist() == [1, 0]
+
+
+@pytest.mark.gpu
+def test_inductor_writes_a_view_of_an_input_with_an_offset_in_its_place():
+    def store(rows, layers, slots):
+        sglang.transfer_kv_per_layer_mla(rows, layers[1], slots, slots, "kernel", 1, 8)
+
+    pool, slots = torch.zeros(6, 2, 8, device="cuda"), torch.tensor([0], device="cuda")
+    torch.compile(store)(torch.ones(2, 8, device="cuda"), pool[1:], slots)
+    assert pool.sum((1, 2)).tolist() == [0, 0, 8, 0, 0, 0]
