@@ -6,7 +6,7 @@ from typing import Any
 from kvferry import _native
 from kvferry._arguments import Slots, Stream, integer, stream_handle
 from kvferry._cache import KvCache
-from kvferry._tensor import View, _cuda_index, as_view
+from kvferry._tensor import HOST, View, _cuda_index, as_view
 
 _DLPACK_GPU_DEVICES = (2, 13)
 
@@ -49,14 +49,16 @@ def copy(
     """
     _check_cache("src", src, written=False)
     _check_cache("dst", dst, written=True)
+    handle = stream_handle(stream, max(src._cuda_index, dst._cuda_index))
     _native.copy_between(
         src._native,
         _placed("src_slots", src_slots),
         dst._native,
         _placed("dst_slots", dst_slots),
-        stream_handle(stream, max(src._cuda_index, dst._cuda_index)),
+        handle,
         integer("max_sms", max_sms),
     )
+    _keep_until_passed(handle, src._views, dst._views)
 
 
 def check_indices(device: object = "cuda", *, stream: Stream | None = None) -> None:
@@ -90,6 +92,7 @@ def _copy_staged(
             raise ValueError(
                 f"{name} is {staging.dtype}, but must be uint8 or the cache's {' or '.join(dtypes)}"
             )
+    handle = stream_handle(stream, max(cache._cuda_index, staging.cuda_index))
     _native.copy_staged(
         gathers,
         cache._native,
@@ -97,9 +100,18 @@ def _copy_staged(
         staging.address,
         math.prod(staging.shape) * staging.item_bytes,
         staging.cuda_index,
-        stream_handle(stream, max(cache._cuda_index, staging.cuda_index)),
+        handle,
         integer("max_sms", max_sms),
     )
+    _keep_until_passed(handle, cache._views, [staging])
+
+
+def _keep_until_passed(stream: int, *sides: list[View]) -> None:
+    """A pinned side must outlive the kernel, though the caller may drop it at once."""
+    low, high = sorted(sides, key=lambda views: views[0].cuda_index)
+    if high[0].cuda_index != HOST:
+        address = low[0].address if low[0].cuda_index == HOST else 0
+        _native.keep_until_passed(high[0].cuda_index, stream, address, low)  # type: ignore[attr-defined]
 
 
 def _check_cache(name: str, cache: object, *, written: bool) -> None:

@@ -1,7 +1,7 @@
 #include <optional>
 
 #include "bindings.h"
-#include "gpu/device.h"
+#include "gpu/keep_alive.h"
 #include "ops/cache_copy.h"
 #include "slot_list.h"
 
@@ -57,6 +57,11 @@ void copy_between(const KvCache& src, nb::handle src_slots, const KvCache& dst,
   ops::copy_between(src, from.placed(), dst, to.placed(), {to_stream(stream), max_sms});
 }
 
+void keep_until_passed(int cuda_index, uintptr_t stream, uintptr_t address, nb::object owner) {
+  const gpu::OwnedMemory memory{at<void>(address), std::make_shared<nb::object>(std::move(owner))};
+  gpu::keep_until_passed({{cuda_index}, to_stream(stream)}, {&memory, address != 0 ? 1U : 0U});
+}
+
 }  // namespace
 
 void bind_copy(nb::module_& module) {
@@ -66,6 +71,8 @@ void bind_copy(nb::module_& module) {
              "nbytes"_a, "cuda_index"_a, "stream"_a, "max_sms"_a);
   module.def("copy_between", &copy_between, "src"_a, "src_slots"_a.none(), "dst"_a,
              "dst_slots"_a.none(), "stream"_a, "max_sms"_a);
+  module.def("keep_until_passed", &keep_until_passed, "cuda_index"_a, "stream"_a, "address"_a,
+             "owner"_a);
   module.def(
       "check_indices",
       [](int cuda_index, uintptr_t stream) {

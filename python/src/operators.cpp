@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 #include "bindings.h"
+#include "gpu/keep_alive.h"
 #include "ops/operator.h"
 
 namespace kvferry::python {
@@ -29,6 +30,13 @@ struct BoundOperator {
   const ExchangeApi* api;
 };
 
+/// What one call keeps alive.
+struct Held {
+  /// A list's tensors, whatever another thread does to the list.
+  std::vector<nb::object> lists;
+  std::vector<gpu::OwnedMemory> on_host;
+};
+
 PyObject* argument_error = nullptr;
 
 [[noreturn]] void refuse_type(const char* name, const char* wanted, nb::handle object) {
@@ -38,7 +46,7 @@ PyObject* argument_error = nullptr;
   throw nb::python_error();
 }
 
-ops::Tensor read_tensor(const BoundOperator& op, const char* name, nb::handle object) {
+ops::Tensor read_tensor(const BoundOperator& op, const char* name, nb::handle object, Held& held) {
   if (PyObject_TypeCheck(object.ptr(), op.tensor_type) == 0) refuse_type(name, "a tensor", object);
   nb::dlpack::dltensor tensor;
   const bool described = op.api->describe(object.ptr(), &tensor) == 0;
@@ -48,9 +56,13 @@ ops::Tensor read_tensor(const BoundOperator& op, const char* name, nb::handle ob
     throw std::invalid_argument(std::string(name) +
                                 " must be a strided tensor on the CPU or on a CUDA GPU");
   }
-  auto* const data = static_cast<std::byte*>(tensor.data);
+  auto* data = static_cast<std::byte*>(tensor.data);
+  if (data != nullptr) data += tensor.byte_offset;
+  if (kind == nb::device::cpu::value) {
+    held.on_host.push_back({data, std::make_shared<nb::object>(nb::borrow(object))});
+  }
   return ops::Tensor::of(
-      name, data != nullptr ? data + tensor.byte_offset : nullptr,
+      name, data,
       kind == nb::device::cuda::value ? Device::cuda(tensor.device.device_id) : Device::host(),
       {tensor.dtype.code, tensor.dtype.bits, tensor.dtype.lanes}, tensor.ndim, tensor.shape,
       tensor.strides);
@@ -64,12 +76,11 @@ int64_t read_integer(const char* name, nb::handle object) {
   return value;
 }
 
-/// `held` keeps a list's tensors alive, whatever another thread does to the list.
 ops::Argument read_argument(const BoundOperator& op, const ops::Parameter& parameter,
-                            nb::handle object, std::vector<nb::object>& held) {
+                            nb::handle object, Held& held) {
   const char* const name = parameter.name.c_str();
   switch (parameter.kind) {
-    case ops::Kind::kTensor: return read_tensor(op, name, object);
+    case ops::Kind::kTensor: return read_tensor(op, name, object, held);
     case ops::Kind::kInteger: return read_integer(name, object);
     case ops::Kind::kBool: return read_integer(name, object) != 0;
     case ops::Kind::kFloat: {
@@ -89,8 +100,8 @@ ops::Argument read_argument(const BoundOperator& op, const ops::Parameter& param
     refuse_type(name, "a list of tensors", object);
   }
   ops::TensorList tensors;
-  for (const nb::handle item : held.emplace_back(nb::tuple(object))) {
-    tensors.push_back(read_tensor(op, name, item));
+  for (const nb::handle item : held.lists.emplace_back(nb::tuple(object))) {
+    tensors.push_back(read_tensor(op, name, item, held));
   }
   return tensors;
 }
@@ -117,7 +128,7 @@ void run(const BoundOperator& op, const nb::args& objects) {
   if (objects.size() != parameters.size()) {
     throw nb::type_error(("the arguments must be those of " + op.entry->schema()).c_str());
   }
-  std::vector<nb::object> held;
+  Held held;
   std::vector<ops::Argument> arguments;
   arguments.reserve(parameters.size());
   for (size_t i = 0; i < parameters.size(); ++i) {
@@ -132,8 +143,11 @@ void run(const BoundOperator& op, const nb::args& objects) {
     const nb::gil_scoped_acquire acquired;
     return stream_of(op, device);
   };
-  const nb::gil_scoped_release released;
-  (*op.entry)(std::cref(current_stream), arguments);
+  const std::vector<gpu::Executor> streams = [&] {
+    const nb::gil_scoped_release released;
+    return (*op.entry)(std::cref(current_stream), arguments);
+  }();
+  for (const gpu::Executor& used : streams) gpu::keep_until_passed(used, held.on_host);
 }
 
 void call(const BoundOperator& op, const nb::args& objects) {

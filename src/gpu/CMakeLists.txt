@@ -1,4 +1,5 @@
-kvferry_layer(gpu SOURCES device.cpp trace.cpp USES kvferry_base PRIVATE ${CMAKE_DL_LIBS})
+kvferry_layer(gpu SOURCES device.cpp keep_alive.cpp trace.cpp
+                  USES kvferry_base PRIVATE ${CMAKE_DL_LIBS})
 
 if(KVFERRY_WITH_CUDA)
   target_sources(kvferry_gpu PRIVATE device_cuda.cpp ipc_cuda.cpp scratch_cuda.cpp)

@@ -45,8 +45,8 @@ std::string Operator::schema() const {
   return fmt::format("{}({}) -> ()", name_, list);
 }
 
-void Operator::operator()(const CurrentStream& current_stream,
-                          std::span<const Argument> arguments) const {
+std::vector<gpu::Executor> Operator::operator()(const CurrentStream& current_stream,
+                                                std::span<const Argument> arguments) const {
   // Flags are read ahead of all work. One that a kernel sets later must not cut this call short.
   bool names_gpu = false;
   for (const Argument& argument : arguments) {
@@ -55,12 +55,16 @@ void Operator::operator()(const CurrentStream& current_stream,
       names_gpu |= tensor.device.is_cuda();
     }
   }
-  // Where only addresses lead to a GPU, the operator asks for its stream once, before it writes.
+  std::vector<gpu::Executor> used;
   const auto stream_on = [&](Device device) {
+    const auto known = std::ranges::find(used, device, &gpu::Executor::device);
+    if (known != used.end()) return known->stream;
+    // Where only addresses lead to the GPU, it is not known before this.
     if (!names_gpu) kernels::throw_if_flagged(device);
-    return current_stream(device);
+    return used.emplace_back(gpu::Executor{device, current_stream(device)}).stream;
   };
   call_(std::cref(stream_on), arguments);
+  return used;
 }
 
 const std::vector<Operator>& operators() {

@@ -54,8 +54,9 @@ class Operator {
   /// In torch's notation.
   std::string schema() const;
 
-  /// There is an argument of the right kind for each parameter.
-  void operator()(const CurrentStream& current_stream, std::span<const Argument> arguments) const;
+  /// There is an argument of the right kind for each parameter. Returns the streams that it used.
+  std::vector<gpu::Executor> operator()(const CurrentStream& current_stream,
+                                        std::span<const Argument> arguments) const;
 
  private:
   using Call = void (*)(const CurrentStream&, std::span<const Argument>);

@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 
 #include "base/require.h"
+#include "gpu/keep_alive.h"
 #include "kernels/index/flag.h"  // exports the flags from this library
 #include "ops/operator.h"
 
@@ -36,11 +37,18 @@ ops::Tensor view_of(const at::Tensor& tensor, const char* name) {
 
 struct ToArgument {
   const char* name;
+  std::vector<gpu::OwnedMemory>& on_host;
 
-  ops::Argument operator()(const at::Tensor* tensor) const { return view_of(*tensor, name); }
+  ops::Tensor view(const at::Tensor& tensor) const {
+    const ops::Tensor found = view_of(tensor, name);
+    if (tensor.is_cpu()) on_host.push_back({found.data, std::make_shared<at::Tensor>(tensor)});
+    return found;
+  }
+
+  ops::Argument operator()(const at::Tensor* tensor) const { return view(*tensor); }
   ops::Argument operator()(const std::vector<at::Tensor>* tensors) const {
     ops::TensorList views;
-    for (const at::Tensor& tensor : *tensors) views.push_back(view_of(tensor, name));
+    for (const at::Tensor& tensor : *tensors) views.push_back(view(tensor));
     return views;
   }
   ops::Argument operator()(c10::Device device) const {
@@ -82,13 +90,16 @@ void call_with(std::string_view name, std::initializer_list<Value> values) {
   if (values.size() != entry.parameters().size()) {
     throw std::logic_error("the arguments must be those of " + entry.schema());
   }
+  std::vector<gpu::OwnedMemory> on_host;
   std::vector<ops::Argument> arguments;
   arguments.reserve(values.size());
   for (const Value& value : values) {
     const ops::Parameter& parameter = entry.parameters()[arguments.size()];
-    arguments.push_back(std::visit(ToArgument{parameter.name.c_str()}, value));
+    arguments.push_back(std::visit(ToArgument{parameter.name.c_str(), on_host}, value));
   }
-  entry(current_stream, arguments);
+  for (const gpu::Executor& used : entry(current_stream, arguments)) {
+    gpu::keep_until_passed(used, on_host);
+  }
 }
 
 }  // namespace kvferry::torch

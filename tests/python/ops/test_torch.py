@@ -1,13 +1,16 @@
 """The operators as torch sees them: schemas, compilation, streams and graphs."""
 
+import gc
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import kvferry as kf
 from kvferry import _native
 from kvferry.ops import ArgumentError, _library, sglang
 from ops.cases import ALL, DIRECT, KERNELS
@@ -201,3 +204,29 @@ def test_inductor_writes_a_view_of_an_input_with_an_offset_in_its_place():
     pool, slots = torch.zeros(6, 2, 8, device="cuda"), torch.tensor([0], device="cuda")
     torch.compile(store)(torch.ones(2, 8, device="cuda"), pool[1:], slots)
     assert pool.sum((1, 2)).tolist() == [0, 0, 8, 0, 0, 0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", ["operator", "scatter", "copy"])
+def test_a_pinned_tensor_lives_until_its_kernel_has_run(call):
+    pool, slots = torch.zeros(1, 256, device="cuda"), torch.tensor([0], device="cuda")
+    cache = kf.KvCache(pool, axes="slot dim")
+    store = {
+        "operator": lambda rows: sglang.transfer_kv_per_layer_mla(
+            rows, pool, slots, slots, "kernel", 1, 256
+        ),
+        "scatter": lambda rows: kf.scatter(rows, cache, slots),
+        "copy": lambda rows: kf.copy(kf.KvCache(rows, axes="slot dim"), slots, cache, slots),
+    }[call]
+    store(torch.zeros(1, 256).pin_memory())  # loads the kernel, which may wait for the GPU
+    rows = torch.ones(1, 256).pin_memory()
+    alive = weakref.ref(rows)
+    torch.cuda._sleep(500_000_000)
+    store(rows)
+    del rows
+    assert alive() is not None
+    torch.full((1, 256), 7.0).pin_memory()  # would be given the memory of `rows`
+    assert (pool == 1).all()
+    store(pool.clone())
+    gc.collect()
+    assert alive() is None
