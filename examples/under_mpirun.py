@@ -42,7 +42,9 @@ def describe(pool: Any, tp_rank: int, tp_size: int) -> kf.KvCache:
 
 def prefill(args: argparse.Namespace, tp_rank: int, tp_size: int) -> None:
     cache = describe(share_of(tp_rank, tp_size), tp_rank, tp_size)
-    with kf.Sender(cache, args.coordinator, instance="prefill", listen=args.listen) as sender:
+    with kf.Sender(
+        cache, args.coordinator, "demo", instance="prefill", listen=args.listen
+    ) as sender:
         sender.send("request-1", range(TOKENS)).wait()
 
 
@@ -50,7 +52,9 @@ def decode(args: argparse.Namespace, tp_rank: int, tp_size: int) -> None:
     expected = share_of(tp_rank, tp_size)
     pool = np.zeros_like(expected)
     cache = describe(pool, tp_rank, tp_size)
-    with kf.Receiver(cache, args.coordinator, instance="decode", listen=args.listen) as receiver:
+    with kf.Receiver(
+        cache, args.coordinator, "demo", instance="decode", listen=args.listen
+    ) as receiver:
         incoming = receiver.receive("request-1", range(TOKENS))
         incoming.wait()
     if not np.array_equal(pool, expected):

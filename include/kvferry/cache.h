@@ -28,7 +28,7 @@ struct Plane {
 /// One kind of state that the layers keep per token: "k", "v", "latent", a scale, an indexer key.
 struct Part {
   std::string name;
-  /// Compared between the sides, never interpreted. Python uses torch's names: "bfloat16".
+  /// Compared between the sides. Use torch's names, as Python does: "bfloat16".
   std::string dtype;
   int64_t head_bytes = 0;
   /// Heads on this rank.
@@ -53,14 +53,16 @@ struct CacheLayout {
   int tp_size = 1;
   /// Layers in the whole model; 0 means that this rank holds the last one.
   int total_layers = 0;
-  /// Must be equal on both sides. For what a dtype does not say, such as static FP8 scales.
+  /// Must be equal on both sides. For what a dtype does not say, such as static FP8 scales. A
+  /// cache with a one-byte dtype needs one to be sent or received.
   std::string format = {};
   /// Kept alive for as long as anything may touch the pool.
   std::shared_ptr<void> owner = {};
 };
 
 /// A pool of pages and its ledger, which lets many transfers read a slot or one write it. Copies
-/// share both. Safe to use from any thread.
+/// share both, and caches over the same memory keep out of each other's slots too. Safe to use from
+/// any thread.
 class KVFERRY_API KvCache {
  public:
   /// Throws std::invalid_argument, naming the field, if the layout is inconsistent.

@@ -16,7 +16,7 @@ struct Options {
   /// `host:port` or `[v6]:port`, or several with commas between, of which one serves at a time. It
   /// need not be up yet: transfers wait for it until their deadline.
   std::string coordinator = {};
-  /// Must be equal on both sides. Name the weights, not only the architecture.
+  /// Required, and equal on both sides. Name the weights, not only the architecture.
   std::string model = {};
   /// The name that the ranks of one replica share. Required when there are several.
   std::string instance = {};

@@ -50,7 +50,8 @@ class KVFERRY_API Receiver {
   Incoming receive(std::string_view request_id, const SlotGroups& slots,
                    const ReceiveOptions& options = {});
 
-  /// Transfers that have ended and that no `wait` or `poll` has reported.
+  /// Transfers that have ended and that no `wait` or `poll` has reported. From the first call on
+  /// all are kept. That one throws std::runtime_error if it comes too late for an end never seen.
   std::vector<Incoming> poll();
 
   /// Cancels a request on all ranks, even before this one has reserved slots for it.

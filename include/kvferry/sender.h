@@ -75,7 +75,8 @@ class KVFERRY_API Sender {
   /// Offers a request whose contents follow through Outgoing::push.
   Outgoing open(std::string_view request_id, const OpenOptions& options = {});
 
-  /// Transfers that have ended and that no `wait` or `poll` has reported.
+  /// Transfers that have ended and that no `wait` or `poll` has reported. From the first call on
+  /// all are kept. That one throws std::runtime_error if it comes too late for an end never seen.
   std::vector<Outgoing> poll();
 
   /// Cancels a request on all ranks, even before this one has offered it.

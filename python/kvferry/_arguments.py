@@ -19,7 +19,7 @@ def integer(name: str, value: SupportsIndex, *, minimum: int = 0, bits: int = 31
     if number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {number}")
     if number >= 1 << bits:
-        raise ValueError(f"{name} must be below 2**{bits}, not {number}")
+        raise ValueError(f"{name} must be at most {(1 << bits) - 1}, not {number}")
     return number
 
 
@@ -39,13 +39,14 @@ def flag(name: str, value: object) -> bool:
     return value
 
 
-def duration(name: str, value: float) -> float:
+def duration(name: str, value: float, *, positive: bool = False) -> float:
     try:
-        valid = value >= 0
+        valid = value > 0 if positive else value >= 0
     except TypeError:
         raise TypeError(f"{name} must be in seconds, not {type(value).__name__}") from None
     if not valid:
-        raise ValueError(f"{name} must be zero or more seconds, not {value}")
+        least = "more than zero" if positive else "zero or more"
+        raise ValueError(f"{name} must be {least} seconds, not {value}")
     return float(value)
 
 

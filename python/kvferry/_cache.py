@@ -1,13 +1,16 @@
 """Turns tensors with named axes into planes."""
 
+import sys
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from kvferry import _native
-from kvferry._arguments import integer, text
-from kvferry._tensor import View, as_view
+from kvferry._arguments import Stream, integer, stream_handle, text
+from kvferry._tensor import HOST, TorchOwner, View, as_view
 
 _AXES = ("layer", "kv", "page", "token", "slot", "head", "dim")
+_LAYER_BITS = 12
 _T = TypeVar("_T")
 
 
@@ -26,7 +29,8 @@ class KvCache:
         first_layer: The global number of the first layer. The others follow it.
         layer_ids: The global number of each layer, in place of `first_layer`.
         total_layers: Layers in the whole model. By default, this rank holds the last one.
-        format: Must be equal on both sides. For what a dtype does not say.
+        format: Must be equal on both sides. For what a dtype does not say. A cache with a
+            one-byte dtype needs one to be sent or received.
     """
 
     def __init__(
@@ -70,6 +74,23 @@ class KvCache:
             else integer("total_layers", total_layers, minimum=1),
             format=text("format", format),
         )
+        owners = [view.owner for view in self._views if isinstance(view.owner, TorchOwner)]
+        for address, values in {a: v for o in owners for a, v in o.anchors().items()}.items():
+            self._native.anchor(address, values)
+        # `swap_tensors` would free what an anchor points at, but refuses a tensor with a weakref.
+        self._unswappable = [weakref.ref(owner.tensor) for owner in owners]
+        self._foreign = any(isinstance(view.owner, _native.DlpackTensor) for view in self._views)
+
+    def _stream_handle(self, stream: Stream | None) -> int:
+        """The cudaStream_t of the caller's work on this cache."""
+        if stream is None and self._cuda_index != HOST:
+            torch = sys.modules.get("torch")
+            if self._foreign or torch is None or not torch.cuda.is_initialized():
+                raise ValueError(
+                    "stream is required: the cache is on a GPU and is not torch's, so nothing "
+                    "tells which stream uses it; pass that stream, or 0 for the default one"
+                )
+        return stream_handle(stream, self._cuda_index)
 
     def __repr__(self) -> str:
         return f"<kvferry.KvCache of {self._native.num_slots} slots on {self._views[0].device}>"
@@ -220,12 +241,12 @@ def _layer_numbers(
             f"the parts have different numbers of layers: {counts}; "
             "put None where a layer lacks a part"
         )
-    first_layer = integer("first_layer", first_layer, bits=30)
+    first_layer = integer("first_layer", first_layer, bits=_LAYER_BITS)
     if layer_ids is None:
         return list(range(first_layer, first_layer + count))
     if first_layer != 0:
         raise ValueError("give first_layer or layer_ids, not both")
-    numbers = [integer("layer_ids", number, bits=30) for number in layer_ids]
+    numbers = [integer("layer_ids", number, bits=_LAYER_BITS) for number in layer_ids]
     if len(numbers) != count:
         raise ValueError(f"layer_ids has {len(numbers)} entries for {count} layers")
     if len(set(numbers)) != count:

@@ -51,7 +51,7 @@ def flush() -> None:
 
 def _serve(inbox: int) -> None:
     while True:
-        os.eventfd_read(inbox)
+        os.read(inbox, 8)  # unlike `eventfd_read`, it goes on after a handled signal
         with _relay.lock:
             _deliver()
 

@@ -1,10 +1,9 @@
 """The sender, the receiver and the coordinator."""
 
-import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar, Generic, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Generic, TypeVar, cast
 
 from kvferry import _log, _native
 from kvferry._arguments import (
@@ -19,7 +18,7 @@ from kvferry._arguments import (
 )
 from kvferry._cache import KvCache
 from kvferry._lifetime import Lifetime
-from kvferry._transfer import LATER, Groups, Incoming, Later, Outgoing, Transfer
+from kvferry._transfer import LATER, Groups, Incoming, Later, Outgoing, Transfer, Unreported
 
 _ANY_LOOPBACK_PORT = "127.0.0.1:0"
 _DEFAULT_TIMEOUT_S = 30.0
@@ -93,7 +92,7 @@ class _Node(_Closing, Generic[_TransferT]):
         self,
         cache: KvCache | Mapping[str, KvCache],
         coordinator: str | Sequence[str],
-        model: str = "",
+        model: str,
         *,
         instance: str | None = None,
         transport: str = "auto",
@@ -135,7 +134,7 @@ class _Node(_Closing, Generic[_TransferT]):
             instance=_optional("instance", instance),
             transport=text("transport", transport),
             listen=text("listen", listen),
-            lease=duration("lease", lease),
+            lease=duration("lease", lease, positive=True),
             staging_bytes=integer("staging_bytes", staging_bytes or 0, bits=63),
             max_sms=integer("max_sms", max_sms or 0),
             checksum=flag("checksum", checksum),
@@ -148,16 +147,18 @@ class _Node(_Closing, Generic[_TransferT]):
         _log.follow_logger()
         self._handle = self._handle_type(caches, options)
         self._lifetime = Lifetime(self._handle, self._groups)
-        # The objects that `poll` may yet return. The lock hides a transfer until it is entered.
-        self._unreported: dict[_native.Transfer, _TransferT] = {}
-        self._lock = threading.RLock()
-        self._on_reported = _forget_in(weakref.ref(self))
+        self._unreported = Unreported()
 
     def poll(self) -> list[_TransferT]:
-        """Transfers that have ended and that no `wait` or `poll` has reported."""
-        with self._lock:
+        """Transfers that have ended and that no `wait` or `poll` has reported.
+
+        From the first call on, all are kept. That one raises RuntimeError if it comes too late for
+        an end that the caller has never seen.
+        """
+        with self._unreported.lock:
+            self._unreported.begin_polling()
             return [
-                self._unreported.pop(native, None) or self._wrap(native)
+                cast(_TransferT, self._unreported.take(native) or self._wrap(native))
                 for native in self._handle.poll()
             ]
 
@@ -187,22 +188,12 @@ class _Node(_Closing, Generic[_TransferT]):
         """Raises ValueError if this side cannot work with its caches."""
 
     def _wrap(self, native: _native.Transfer) -> _TransferT:
-        return self._transfer_type(native, self._groups, self._lifetime, self._on_reported)
+        unreported = weakref.ref(self._unreported)
+        return self._transfer_type(native, self._groups, self._lifetime, unreported)
 
     def _track(self, native: _native.Transfer) -> _TransferT:
-        transfer = self._unreported[native] = self._wrap(native)
+        self._unreported.add(transfer := self._wrap(native))
         return transfer
-
-
-def _forget_in(node_ref: "weakref.ref[_Node[_TransferT]]") -> Callable[[_native.Transfer], None]:
-    """Refers to the node weakly, so that dropping it and its transfers closes it at once."""
-
-    def forget(native: _native.Transfer) -> None:
-        if (node := node_ref()) is not None:
-            with node._lock:
-                node._unreported.pop(native, None)
-
-    return forget
 
 
 class Sender(_Node[Outgoing]):
@@ -228,14 +219,14 @@ class Sender(_Node[Outgoing]):
             timeout: Seconds after which the transfer fails.
             payload: Up to 1 MiB of opaque bytes for the receivers.
             stream: The slots are read after the work now queued on it. By default, torch's current
-                stream, or else the default stream. Host memory must be ready at the call.
+                stream. A GPU cache that is not torch's needs one. Host memory must be ready.
         """
-        with self._lock:
+        with self._unreported.lock:
             return self._track(
                 self._handle.send(
                     text("request_id", request_id),
                     slots,
-                    duration("timeout", timeout),
+                    duration("timeout", timeout, positive=True),
                     self._groups.stream_handle(stream),
                     payload_bytes(payload),
                 )
@@ -256,12 +247,12 @@ class Sender(_Node[Outgoing]):
             timeout: Seconds after which the transfer fails.
             payload: As in `send`, or `LATER` to give it to `Outgoing.finish`.
         """
-        with self._lock:
+        with self._unreported.lock:
             return self._track(
                 self._handle.open(
                     text("request_id", request_id),
                     None if num_tokens is None else token_counts("num_tokens", num_tokens),
-                    duration("timeout", timeout),
+                    duration("timeout", timeout, positive=True),
                     None if payload is LATER else payload_bytes(payload),
                     payload is LATER,
                 )
@@ -292,15 +283,15 @@ class Receiver(_Node[Incoming]):
             skip_tokens: Leading tokens that this side already holds. One figure, or one per group.
             timeout: Seconds after which the transfer fails.
             stream: The slots are written after the work now queued on it. By default, torch's
-                current stream, or else the default stream. Host memory must be ready at the call.
+                current stream. A GPU cache that is not torch's needs one. Host memory must be ready.
         """
-        with self._lock:
+        with self._unreported.lock:
             return self._track(
                 self._handle.receive(
                     text("request_id", request_id),
                     slots,
                     token_counts("skip_tokens", skip_tokens),
-                    duration("timeout", timeout),
+                    duration("timeout", timeout, positive=True),
                     self._groups.stream_handle(stream),
                 )
             )

@@ -5,7 +5,7 @@ import math
 import re
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvferry import _native
 from kvferry._arguments import integer
@@ -61,6 +61,21 @@ class View:
         return "cpu" if self.cuda_index == HOST else f"cuda:{self.cuda_index}"
 
 
+class TorchOwner(NamedTuple):
+    """The storage outlives an assignment to `tensor.data`."""
+
+    tensor: Any
+    storage: Any
+
+    def anchors(self) -> dict[int, tuple[int, ...]]:
+        """torch's objects by address, each with what it holds until the tensor's memory moves."""
+        storage = self.storage
+        return {
+            self.tensor._cdata: (storage._cdata,),
+            storage._cdata: (storage.data_ptr(), storage.nbytes()),
+        }
+
+
 def view(
     address: int,
     shape: Sequence[int],
@@ -114,8 +129,7 @@ def _from_torch(tensor: Any) -> View:
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError("a tensor must hold its values, not be a conjugated or negated view")
     _cuda_index(tensor.device)
-    # The storage outlives an assignment to `tensor.data`.
-    owner = (tensor, tensor.untyped_storage())
+    owner = TorchOwner(tensor, tensor.untyped_storage())
     return view(
         tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device, owner
     )

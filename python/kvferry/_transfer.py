@@ -1,15 +1,17 @@
 """One rank's part in the hand-over of one request."""
 
+import collections
 import dataclasses
 import enum
 import math
 import threading
 import time
+import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any, Final
 
 from kvferry import _native
-from kvferry._arguments import Slots, Stream, duration, integer, payload_bytes, stream_handle, text
+from kvferry._arguments import Slots, Stream, duration, integer, payload_bytes, text
 from kvferry._cache import KvCache
 from kvferry._lifetime import Lifetime
 
@@ -87,11 +89,56 @@ class Groups:
             text("a group name", name)
             if not isinstance(cache, KvCache):
                 raise TypeError(f"expected a KvCache, not {type(cache).__name__}")
-        self._cuda_index = max((cache._cuda_index for cache in self.caches.values()), default=-1)
+        # Those on the GPU first, and of these one that torch does not own.
+        self._leading = max(
+            self.caches.values(), key=lambda c: (c._cuda_index, c._foreign), default=None
+        )
 
     def stream_handle(self, stream: Stream | None, group: str | None = None) -> int:
-        cache = None if group is None else self.caches.get(group)
-        return stream_handle(stream, self._cuda_index if cache is None else cache._cuda_index)
+        cache = self._leading if group is None else self.caches.get(group, self._leading)
+        return 0 if cache is None else cache._stream_handle(stream)
+
+
+class Unreported:
+    """The objects that `poll` may yet return. Holding its lock hides a transfer until it is added.
+
+    The engine decides which ends are kept. This only makes `poll` give back the caller's own
+    objects, and until the first `poll` it keeps so few alive that the engine can let ends go.
+    """
+
+    _MOST_UNSEEN = 4096
+    _MOST_SEEN = 64
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._polled = False
+        self._loose = weakref.WeakValueDictionary[_native.Transfer, Transfer]()
+        self._kept = collections.OrderedDict[_native.Transfer, Transfer]()
+        self._seen = collections.deque[Transfer](maxlen=self._MOST_SEEN)
+
+    def add(self, transfer: "Transfer") -> None:
+        self._kept[transfer._handle] = transfer
+        if not self._polled and len(self._kept) > self._MOST_UNSEEN:
+            self._loosen(next(iter(self._kept)))
+
+    def note_seen(self, native: _native.Transfer) -> None:
+        with self.lock:
+            if not self._polled and native in self._kept:
+                self._seen.append(self._loosen(native))
+
+    def take(self, native: _native.Transfer) -> "Transfer | None":
+        with self.lock:
+            transfer = self._kept.pop(native, None) or self._loose.pop(native, None)
+            if transfer in self._seen:
+                self._seen.remove(transfer)
+            return transfer
+
+    def begin_polling(self) -> None:
+        self._polled = True
+
+    def _loosen(self, native: _native.Transfer) -> "Transfer":
+        transfer = self._loose[native] = self._kept.pop(native)
+        return transfer
 
 
 class Transfer:
@@ -104,12 +151,13 @@ class Transfer:
         native: _native.Transfer,
         groups: Groups,
         lifetime: Lifetime,
-        on_reported: Callable[[_native.Transfer], None],
+        unreported: "weakref.ref[Unreported]",
     ) -> None:
         self._handle = native
         self._groups = groups
         self._lifetime = lifetime
-        self._on_reported = on_reported
+        # Weak, so that dropping a node and its transfers closes it at once.
+        self._unreported = unreported
 
     @property
     def request_id(self) -> str:
@@ -118,7 +166,10 @@ class Transfer:
     @property
     def state(self) -> State:
         """Never blocks."""
-        return State(self._handle.state)
+        state = State(self._handle.state)
+        if state is not State.PENDING and (unreported := self._unreported()):
+            unreported.note_seen(self._handle)
+        return state
 
     @property
     def error(self) -> TransferError | None:
@@ -139,7 +190,8 @@ class Transfer:
             TimeoutError: It is still pending after `timeout` seconds, with its slots claimed.
         """
         done = _interruptibly(self._handle.wait, timeout)
-        self._on_reported(self._handle)
+        if unreported := self._unreported():
+            unreported.take(self._handle)
         if not done:
             raise self._failure()
 

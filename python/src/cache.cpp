@@ -6,10 +6,13 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <tuple>
 #include <utility>
 
+#include "base/require.h"
 #include "bindings.h"
+#include "core/cache/pool.h"
 
 namespace kvferry::python {
 namespace {
@@ -47,6 +50,20 @@ void make_cache(KvCache* self, int cuda_index, std::vector<Part> parts, int tp_r
                       .format = std::move(format)});
 }
 
+/// Finds `values`, in order, among the first words of a framework's object, and anchors the pool to
+/// them. That needs no knowledge of the object's layout, nor later the GIL.
+void anchor(const KvCache& cache, uintptr_t object, const std::vector<uintptr_t>& values) {
+  constexpr size_t kWords = 10;
+  const auto* word =
+      reinterpret_cast<const uintptr_t*>(object);  // NOLINT(performance-no-int-to-ptr)
+  const uintptr_t* const end = word + kWords;
+  for (const uintptr_t value : values) {
+    word = std::find(word, end, value);
+    KVFERRY_REQUIRE(word != end, "this tensor hides where its storage is; describe it with `view`");
+    core::Pool::of(cache).anchor(word++);
+  }
+}
+
 /// A tensor that its framework has lent through DLPack, for as long as this object lives.
 struct DlpackTensor {
   nb::ndarray<nb::ro> array;
@@ -78,6 +95,7 @@ void bind_cache(nb::module_& module) {
   nb::class_<KvCache>(module, "KvCache")
       .def("__init__", &make_cache, "cuda_index"_a, "parts"_a, "tp_rank"_a, "tp_size"_a,
            "total_layers"_a, "format"_a)
+      .def("anchor", &anchor, "object"_a, "values"_a)
       .def_prop_ro("num_slots", &KvCache::num_slots)
       .def_prop_ro("claimed_slots", &KvCache::claimed_slots);
 

@@ -4,12 +4,12 @@
 #include <stdexcept>
 #include <string>
 
+#include "base/limits.h"
+
 namespace kvferry::python {
 namespace {
 
 // Far above what a transfer takes. It keeps a mistaken range from filling the memory first.
-constexpr Py_ssize_t kMaxRange = Py_ssize_t{1} << 27;
-
 std::string type_of(nb::handle object) { return nb::inst_name(object).c_str(); }
 
 int64_t read_slot(nb::handle item) {
@@ -25,9 +25,10 @@ int64_t read_slot(nb::handle item) {
 
 std::vector<int64_t> read_range(nb::handle range) {
   const Py_ssize_t size = PyObject_Length(range.ptr());
-  if (size < 0 || size > kMaxRange) {
+  if (size < 0 || size > kMaxTokens) {
     PyErr_Clear();
-    throw std::invalid_argument("slots: a range may hold at most " + std::to_string(kMaxRange));
+    throw std::invalid_argument("the range has more tokens than the limit of " +
+                                std::to_string(kMaxTokens));
   }
   std::vector<int64_t> slots(size);
   if (slots.empty()) return slots;

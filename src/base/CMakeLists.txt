@@ -1,4 +1,5 @@
-kvferry_layer(base SOURCES fmt.cpp log.cpp text.cpp USES third_party::fmt PRIVATE third_party::spdlog)
+kvferry_layer(base SOURCES fmt.cpp fork.cpp log.cpp text.cpp
+              USES third_party::fmt Threads::Threads PRIVATE third_party::spdlog)
 # Nothing that is logged is on a hot path, and spdlog is slow to optimise.
 set_source_files_properties(log.cpp PROPERTIES COMPILE_DEFINITIONS FMT_HEADER_ONLY
                                                COMPILE_OPTIONS -O0)

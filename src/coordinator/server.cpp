@@ -7,7 +7,7 @@
 #include <deque>
 #include <unordered_map>
 
-#include "base/fork_safe.h"
+#include "base/fork.h"
 #include "base/log.h"
 #include "coordinator/metrics.h"
 #include "core/protocol/coordinator_machine.h"

@@ -3,7 +3,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
-#include "base/fork_safe.h"
+#include "base/fork.h"
 #include "base/log.h"
 #include "base/require.h"
 #include "engine/arguments.h"

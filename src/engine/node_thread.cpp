@@ -279,6 +279,8 @@ void NodeThread::on_peer_down(core::NodeId peer, const core::Failure& failure) {
 }
 
 void NodeThread::on_peer_message(core::NodeId peer, const core::Message& message) {
+  // Or a sender would confirm what its peer has read of freed memory.
+  if (const auto moved = find_moved(node_.caches)) machine().fail_all(*moved);
   machine().on_peer_message(peer, message);
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/resources.h"
 #include "engine/settings.h"
 
 namespace kvferry::engine {
@@ -78,6 +79,7 @@ void Conveyor::perform(core::action::Copy copy) {
 }
 
 std::optional<Failure> Conveyor::prepare(CopyJob& job, const transport::Connection& connection) {
+  if (std::optional<Failure> moved = find_moved(node_.caches)) return moved;
   const core::Hello& peer = connection.hello();
   job.checksum = node_.hello.checksum || peer.checksum;
   // A receiver never gives two chunks one number.

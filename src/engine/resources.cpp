@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "base/log.h"
+#include "core/cache/pool.h"
 #include "transport/mapped/shared_memory.h"
 
 namespace kvferry::engine {
@@ -56,6 +57,15 @@ transport::NodeResources take_resources(const Settings& settings, uint16_t port)
         fmt::format("{}; leave more of the GPU free, or lower staging_bytes", error.what()));
   }
   return node;
+}
+
+std::optional<core::Failure> find_moved(const CacheGroups& caches) {
+  try {
+    for (const auto& [name, cache] : caches) core::Pool::of(cache).check_unmoved();
+    return std::nullopt;
+  } catch (const std::invalid_argument& error) {
+    return core::Failure{ErrorCode::kTransport, error.what()};
+  }
 }
 
 }  // namespace kvferry::engine

@@ -9,4 +9,7 @@ namespace kvferry::engine {
 /// if it is a sender. Throws std::runtime_error if there is not enough.
 transport::NodeResources take_resources(const Settings& settings, uint16_t port);
 
+/// Set once a framework has moved the memory of one of the caches.
+std::optional<core::Failure> find_moved(const CacheGroups& caches);
+
 }  // namespace kvferry::engine

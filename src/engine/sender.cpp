@@ -129,14 +129,11 @@ void Outgoing::push(Slots slots, const PushOptions& options) const {
     KVFERRY_REQUIRE(!count || push.tokens().end <= *count,
                     "the push ends at token {}, but num_tokens is {}{}", push.tokens().end, *count,
                     engine::in_group(settings, group));
-    if (push.layers.empty()) return;
+    if (push.layers.empty() || claims == nullptr) return;
     std::vector<int32_t> fresh = promise.offers[group].new_slots(push);
-    if (claims != nullptr && !fresh.empty()) {
-      claims->emplace_back(cache, std::move(fresh), core::Access::kRead);
-    }
+    if (!fresh.empty()) claims->emplace_back(cache, std::move(fresh), core::Access::kRead);
     promise.offers[group].add(push);
-    if (claims != nullptr)
-      engine().post(command::Push{shared()->claim(), std::move(push), std::move(fence)});
+    engine().post(command::Push{shared()->claim(), std::move(push), std::move(fence)});
   });
 }
 

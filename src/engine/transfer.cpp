@@ -16,7 +16,7 @@ std::optional<core::Duration> checked(std::optional<Seconds> timeout) {
 
 const std::string& Transfer::request_id() const { return shared_->request(); }
 
-State Transfer::state() const { return shared_->state(); }
+State Transfer::state() const { return shared_->show_state(); }
 
 std::optional<TransferError> Transfer::error() const { return shared_->error(); }
 

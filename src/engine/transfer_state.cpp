@@ -10,11 +10,17 @@ namespace kvferry::engine {
 
 SlotClaim::SlotClaim(const KvCache& cache, std::vector<int32_t> slots, core::Access access)
     : cache_(cache), slots_(std::move(slots)) {
-  core::Pool::of(cache_).ledger().claim(slots_, access);
+  core::Pool::of(cache_).claim(slots_, access);
 }
 
 SlotClaim::~SlotClaim() {
-  if (!slots_.empty()) core::Pool::of(cache_).ledger().release(slots_);
+  if (!slots_.empty()) core::Pool::of(cache_).release(slots_);
+}
+
+State TransferState::show_state() const {
+  const State shown = state();
+  if (shown != State::kPending) seen_ended_ = true;
+  return shown;
 }
 
 std::optional<TransferError> TransferState::error() const {
@@ -90,6 +96,7 @@ void TransferState::end(core::action::End end, TransferTable& table) {
   {
     const std::lock_guard lock(mutex_);
     claims_.clear();
+    promise_.offers.clear();
     end_ = std::move(end);
     table.retire(*this, [&] { state_.store(state, std::memory_order_release); });
   }

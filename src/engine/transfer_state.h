@@ -55,6 +55,11 @@ class TransferState {
   core::ClaimId claim() const { return claim_; }
 
   State state() const { return state_.load(std::memory_order_acquire); }
+  /// The state, for a caller.
+  State show_state() const;
+  bool was_seen_ended() const { return seen_ended_; }
+  /// Once it is ending.
+  int64_t payload_bytes() const { return end_.payload ? std::ssize(*end_.payload) : 0; }
   std::optional<TransferError> error() const;
   Report report() const;
   std::optional<std::string> payload() const;
@@ -83,6 +88,7 @@ class TransferState {
   const std::string request_;
   const core::ClaimId claim_;
   std::atomic<State> state_ = State::kPending;
+  mutable std::atomic<bool> seen_ended_ = false;
 
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;

@@ -1,5 +1,8 @@
 #include "engine/transfer_table.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "base/limits.h"
 #include "base/require.h"
 #include "base/text.h"
@@ -7,8 +10,10 @@
 namespace kvferry::engine {
 namespace {
 
-/// A caller that only ever reads `state` must not make the list grow for good.
-constexpr size_t kMaxUnreported = 2 * kMaxPendingTransfers;
+/// What the latest ends may take before the first poll.
+constexpr int64_t kKeptBytes = int64_t{16} << 20;
+
+int64_t bytes_of(const TransferState& ended) { return 1024 + ended.payload_bytes(); }
 
 }  // namespace
 
@@ -32,6 +37,7 @@ void TransferTable::admit(const std::shared_ptr<TransferState>& transfer,
   const std::lock_guard lock(mutex_);
   check_locked(transfer->request());
   pending_.emplace(transfer->request(), transfer);
+  most_pending_ = std::max(most_pending_, pending_.size());
   start();
 }
 
@@ -45,11 +51,29 @@ void TransferTable::retire(const TransferState& transfer, const std::function<vo
   auto entry = pending_.extract(transfer.request());
   places_.emplace(transfer.claim(),
                   unreported_.insert(unreported_.end(), std::move(entry.mapped())));
-  if (unreported_.size() > kMaxUnreported) {
-    places_.erase(unreported_.front()->claim());
-    unreported_.pop_front();
-  }
+  if (!polled_ && (bytes_until_sweep_ -= bytes_of(transfer)) < 0) let_old_ends_go();
   show();
+}
+
+/// Keeps at least as many as have been pending at once, for a caller that starts a burst and only
+/// then begins to poll.
+void TransferTable::let_old_ends_go() {
+  auto newer = unreported_.end();
+  int64_t bytes = 0;
+  for (size_t kept = 0;
+       newer != unreported_.begin() && (bytes < kKeptBytes || kept < most_pending_); ++kept) {
+    bytes += bytes_of(**--newer);
+  }
+  for (auto old = unreported_.begin(); old != newer;) {
+    if (old->use_count() > 1) {
+      bytes += bytes_of(**old++);
+      continue;
+    }
+    unseen_ends_lost_ += (*old)->was_seen_ended() ? 0 : 1;
+    places_.erase((*old)->claim());
+    old = unreported_.erase(old);
+  }
+  bytes_until_sweep_ = std::max(bytes, kKeptBytes) / 8;
 }
 
 void TransferTable::mark_reported(const TransferState& transfer) {
@@ -59,6 +83,13 @@ void TransferTable::mark_reported(const TransferState& transfer) {
 
 std::vector<std::shared_ptr<TransferState>> TransferTable::take_unreported() {
   const std::lock_guard lock(mutex_);
+  polled_ = true;
+  if (const int64_t lost = std::exchange(unseen_ends_lost_, 0); lost > 0) {
+    throw std::runtime_error(fmt::format(
+        "{} transfers ended long before the first poll, and were not kept; poll once before "
+        "starting any, and all are",
+        lost));
+  }
   std::vector<std::shared_ptr<TransferState>> transfers(unreported_.begin(), unreported_.end());
   for (const std::shared_ptr<TransferState>& transfer : transfers) places_.erase(transfer->claim());
   unreported_.clear();

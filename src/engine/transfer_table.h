@@ -14,6 +14,9 @@ namespace kvferry::engine {
 
 /// A node's transfers that are pending, and those whose end nobody has been told of. Safe to use
 /// from any thread. A transfer's lock may be held when calling it.
+///
+/// A caller that has never polled may never do so. Until it does, old ends to which it holds no
+/// handle are let go.
 class TransferTable {
  public:
   /// Throws std::invalid_argument if a transfer with this id could not start now.
@@ -25,6 +28,7 @@ class TransferTable {
   /// Runs `show` in the same step, so whoever sees an end can also poll it and reuse its id.
   void retire(const TransferState& transfer, const std::function<void()>& show);
   void mark_reported(const TransferState& transfer);
+  /// Throws std::runtime_error, once, if ends that the caller has never seen were let go.
   std::vector<std::shared_ptr<TransferState>> take_unreported();
   std::vector<std::shared_ptr<TransferState>> pending() const;
 
@@ -32,12 +36,17 @@ class TransferTable {
   using Transfers = std::list<std::shared_ptr<TransferState>>;
 
   void check_locked(std::string_view request) const;
+  void let_old_ends_go();
 
   mutable std::mutex mutex_;
   bool closed_ = false;
   std::unordered_map<std::string_view, std::shared_ptr<TransferState>> pending_;
   Transfers unreported_;  // in the order of their ends
   std::unordered_map<core::ClaimId, Transfers::iterator> places_;
+  bool polled_ = false;
+  size_t most_pending_ = 0;
+  int64_t bytes_until_sweep_ = 0;
+  int64_t unseen_ends_lost_ = 0;
 };
 
 }  // namespace kvferry::engine

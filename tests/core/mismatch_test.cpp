@@ -27,7 +27,7 @@ TEST(Mismatch, NamesTheFieldAndBothValues) {
       {[](Shard& s) { s.groups[0].name = "full"; },
        R"(groups differs: prefill sends "kv", decode/tp1 holds "full")"},
       {[](Shard& s) { s.groups[0].format = "scale 0.5"; },
-       R"(format differs: prefill sends "", decode/tp1 holds "scale 0.5")"},
+       R"(format differs: prefill sends "test", decode/tp1 holds "scale 0.5")"},
       {[](Shard& s) { s.groups[0].total_layers = 5; },
        "total_layers differs: prefill sends 4, decode/tp1/layers 0-3 holds 5"},
       {[](Shard& s) { s.groups[0].parts.pop_back(); },

@@ -39,9 +39,12 @@ auto fields_of(const T& m) {
   } else if constexpr (kOneOf<T, Claim>) {
     const auto& [a, b, c, d] = m;
     return std::tie(a, b, c, d);
-  } else if constexpr (kOneOf<T, PartShape, GroupShape, Ready, ClaimStatus, RequestStatus>) {
+  } else if constexpr (kOneOf<T, PartShape, Ready, ClaimStatus, RequestStatus>) {
     const auto& [a, b, c, d, e] = m;
     return std::tie(a, b, c, d, e);
+  } else if constexpr (kOneOf<T, GroupShape>) {
+    const auto& [a, b, c, d, e, f] = m;
+    return std::tie(a, b, c, d, e, f);
   } else if constexpr (kOneOf<T, Shard, NodeStatus>) {
     const auto& [a, b, c, d, e, f, g] = m;
     return std::tie(a, b, c, d, e, f, g);

@@ -19,10 +19,10 @@ CORES = str(len(os.sched_getaffinity(0)))
 HAND_OVER = """
 import os, kvferry as kf
 source, target = bytearray(os.urandom(1024)), bytearray(1024)
-caches = [kf.KvCache(memoryview(m).cast("B", (64, 16)), "slot dim") for m in (source, target)]
+caches = [kf.KvCache(memoryview(m).cast("H", (64, 8)), "slot dim") for m in (source, target)]
 with kf.Coordinator() as coordinator:
-    outgoing = kf.Sender(caches[0], coordinator.address, transport="ucx").send("id", range(64))
-    kf.Receiver(caches[1], coordinator.address).receive("id", range(64)).wait(30)
+    outgoing = kf.Sender(caches[0], coordinator.address, "m", transport="ucx").send("id", range(64))
+    kf.Receiver(caches[1], coordinator.address, "m").receive("id", range(64)).wait(30)
 assert source == target
 """
 

@@ -270,11 +270,16 @@ SHAPES = {
     "mla-page-first-direct": Shape(MLA, dense("BLPHD"), "Host MLA, `page_first_direct`"),
     "mla-two-tensors": Shape(MLA_SPLIT, _separate, "MLA as two tensors"),
     "mla-two-views": Shape(MLA_SPLIT, _two_views, "MLA as two views"),
-    "fp8-scaled": Shape(scaled(torch.float8_e4m3fn, 32, FP32, 1), _scaled, "FP8 with scales"),
-    "fp4-scaled": Shape(
-        scaled(torch.float4_e2m1fn_x2, 16, torch.float8_e8m0fnu, 1), _scaled, "FP8 with scales"
+    "fp8-scaled": Shape(
+        scaled(torch.float8_e4m3fn, 32, FP32, 1), _scaled, "FP8 with scales", "scaled"
     ),
-    "indexer": Shape(INDEXER, _indexer, "Sparse-attention indexer", absent=_NO_INDEX),
+    "fp4-scaled": Shape(
+        scaled(torch.float4_e2m1fn_x2, 16, torch.float8_e8m0fnu, 1),
+        _scaled,
+        "FP8 with scales",
+        "scaled",
+    ),
+    "indexer": Shape(INDEXER, _indexer, "Sparse-attention indexer", "fp8-index", absent=_NO_INDEX),
     "mamba2": mamba2(),
     "vllm-cpu": Shape(
         {"kv": Part(BF16, 4 * 64, 8)},

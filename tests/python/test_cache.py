@@ -200,7 +200,7 @@ def test_a_buffer_keeps_its_dtype(cluster):
         (layer(), PAGED, {"total_heads": 8, "tp_size": 2}, "has 2 heads.* holds 4"),
         (layer(), PAGED, {"total_heads": 0}, "total_heads must be at least 1"),
         (layer(), PAGED, {"tp_rank": 2, "tp_size": 2}, "tp_rank 2"),
-        (layer(), PAGED, {"tp_size": 2**40}, "tp_size must be below"),
+        (layer(), PAGED, {"tp_size": 2**40}, "tp_size must be at most"),
         (layer(), PAGED, {"first_layer": -1}, "first_layer must be at least 0"),
         (layer(), PAGED, {"first_layer": 4, "total_layers": 4}, "layer 4 is out of range"),
         (layer(), PAGED, {"first_layer": 1, "layer_ids": [1]}, "not both"),

@@ -9,7 +9,7 @@ import torch
 import kvferry as kf
 from cluster import WAIT_S, claimed_slots, failure_of
 from oracle import Part, Place, Pool
-from shapes import BF16, BYTE, MHA, mha, plain
+from shapes import BF16, MHA, mha, plain
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -23,9 +23,17 @@ def assert_untouched(*pools):
 @pytest.mark.parametrize(
     ("sent", "held", "words"),
     [
-        (plain(MHA), plain(mha(E4M3)), ["dtype", "bfloat16", "float8_e4m3fn"]),
+        (
+            plain(MHA, format="fp8"),
+            plain(mha(E4M3), format="fp8"),
+            ["dtype", "bfloat16", "float8_e4m3fn"],
+        ),
         (plain(mha(torch.float16)), plain(MHA), ["dtype", " float16", "bfloat16"]),
-        (plain(mha(E4M3)), plain(mha(E5M2)), ["dtype", "float8_e4m3fn", "float8_e5m2"]),
+        (
+            plain(mha(E4M3), format="fp8"),
+            plain(mha(E5M2), format="fp8"),
+            ["dtype", "float8_e4m3fn", "float8_e5m2"],
+        ),
         (
             plain(mha(E4M3), format="scale=0.5"),
             plain(mha(E4M3), format="scale=1.0"),
@@ -33,7 +41,7 @@ def assert_untouched(*pools):
         ),
         (plain(MHA), plain(mha(v_dim=48)), ["head size", "64", "96"]),
         (plain(MHA), plain(mha(heads=4)), ["total_heads", "8", "4"]),
-        (plain(MHA), plain(MHA | {"index": Part(BYTE, 128)}), ["parts", "index"]),
+        (plain(MHA), plain(MHA | {"index": Part(BF16, 128)}), ["parts", "index"]),
         (plain(MHA | {"k_scale": Part(BF16, 1, 8)}), plain(MHA), ["parts", "k_scale"]),
     ],
     ids=lambda value: value[0] if isinstance(value, list) else "",
@@ -127,8 +135,8 @@ def test_wrong_slots_are_refused_at_the_call(pair):
         (np.array([2**32]), "out of range"),
         ([2**64], "out of range"),
         (range(2**64, 2**64 + 1), "out of range"),
-        (range(2**62), "at most"),
-        (range(2**70), "at most"),
+        (range(2**62), "limit of 16777216"),
+        (range(2**70), "limit of 16777216"),
         ([0.0], "integers, not float"),
         ([True], "integers, not bool"),
         ([[0]], "integers, not list"),

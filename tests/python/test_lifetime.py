@@ -23,10 +23,10 @@ class Memory(bytearray):
     pass
 
 def new_cache(memory=None):
-    return kf.KvCache(memoryview(memory or Memory(1024)).cast("B", (64, 16)), "slot dim")
+    return kf.KvCache(memoryview(memory or Memory(1024)).cast("H", (64, 8)), "slot dim")
 
 def start(node_type, cache=None):
-    return node_type(cache or new_cache(), coordinator.address, staging_bytes=1 << 20)
+    return node_type(cache or new_cache(), coordinator.address, "m", staging_bytes=1 << 20)
 
 coordinator = kf.Coordinator()
 """
@@ -125,13 +125,13 @@ def test_a_pool_outlives_its_sender_only_while_a_frozen_receiver_maps_it(cluster
     program = f"""
         import sys, torch, kvferry as kf
         cache = kf.KvCache(torch.zeros(64, 16, device="cuda"), "slot dim")
-        receiver = kf.Receiver(cache, "{cluster.coordinator.address}")
+        receiver = kf.Receiver(cache, "{cluster.coordinator.address}", "m")
         receiver.receive("request", range(64), timeout=120).wait()
         sys.stdin.read()
     """
     pool = torch.ones(64, 16, device="cuda")
     alive = weakref.ref(pool)
-    sender = kf.Sender(kf.KvCache(pool, "slot dim"), cluster.coordinator.address)
+    sender = kf.Sender(kf.KvCache(pool, "slot dim"), cluster.coordinator.address, "m")
     command = [sys.executable, "-c", textwrap.dedent(program)]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as receiver:
         try:

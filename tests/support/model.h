@@ -24,7 +24,7 @@ struct ModelPart {
 struct ModelGroup {
   std::string name;
   std::vector<ModelPart> parts;
-  std::string format = {};
+  std::string format = "test";
 };
 
 struct Model {

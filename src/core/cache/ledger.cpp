@@ -160,6 +160,16 @@ void Ledger::release_locked(std::span<const int32_t> slots) {
   claimed_ -= freed;
 }
 
+std::optional<Access> Ledger::conflict(Range slots, Access access) const {
+  const std::lock_guard lock(mutex_);
+  for (int32_t slot = slots.begin; slot < slots.end; ++slot) {
+    const Use use = Entry(uses_.get(), slot).use();
+    if (use == kWriter) return Access::kWrite;
+    if (use != kFree && access == Access::kWrite) return Access::kRead;
+  }
+  return std::nullopt;
+}
+
 int64_t Ledger::claimed() const {
   const std::lock_guard lock(mutex_);
   return claimed_;

@@ -4,7 +4,10 @@
 #include <cstdlib>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
+
+#include "core/cache/ranges.h"
 
 namespace kvferry::core {
 
@@ -21,6 +24,8 @@ class Ledger {
   void claim(std::span<const int32_t> slots, Access access);
   void release(std::span<const int32_t> slots);
 
+  /// How a slot of the range is in use, if that is in the way of `access`.
+  std::optional<Access> conflict(Range slots, Access access) const;
   int64_t claimed() const;
 
  private:

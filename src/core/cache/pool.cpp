@@ -1,7 +1,9 @@
 #include "core/cache/pool.h"
 
 #include <algorithm>
+#include <set>
 
+#include "base/fork.h"
 #include "base/limits.h"
 #include "base/require.h"
 #include "base/text.h"
@@ -54,6 +56,12 @@ int64_t common_slots(const CacheLayout& layout) {
   return slots;
 }
 
+/// Guarded by `fork_mutex`, and never destroyed: a pool may outlast static destructors.
+std::set<Pool*>& all_pools() {
+  static auto* const kPools = new std::set<Pool*>;
+  return *kPools;
+}
+
 template <typename Slot>
 void narrow(std::span<const Slot> slots, size_t skip, int64_t num_slots, int32_t* out) {
   // No exit from the loop, so that it vectorises: this runs on the scheduler's thread.
@@ -71,7 +79,69 @@ void narrow(std::span<const Slot> slots, size_t skip, int64_t num_slots, int32_t
 Pool::Pool(CacheLayout layout)
     : layout_(completed(std::move(layout))),
       num_slots_(common_slots(layout_)),
-      ledger_(num_slots_) {}
+      ledger_(num_slots_),
+      overlap_(find_overlap(layout_)) {
+  const std::lock_guard lock(fork_mutex());
+  for (Pool* const other : all_pools()) {
+    if (other->layout_.device != layout_.device) continue;
+    std::vector<SlotMap> maps = map_slots(layout_, other->layout_);
+    if (maps.empty()) continue;
+    neighbours_[other] = std::move(maps);
+    other->neighbours_[this] = map_slots(other->layout_, layout_);
+    has_neighbours_ = other->has_neighbours_ = true;
+  }
+  all_pools().insert(this);
+}
+
+Pool::~Pool() {
+  const std::lock_guard lock(fork_mutex());
+  all_pools().erase(this);
+  for (const auto& [other, maps] : neighbours_) other->neighbours_.erase(this);
+}
+
+void Pool::claim(std::span<const int32_t> slots, Access access) {
+  check_unmoved();
+  // In this order, of two claims that race through different caches at least one sees the other.
+  ledger_.claim(slots, access);
+  try {
+    if (has_neighbours_) check_neighbours(slots, access);
+  } catch (...) {
+    ledger_.release(slots);
+    throw;
+  }
+}
+
+void Pool::check_neighbours(std::span<const int32_t> slots, Access access) const {
+  const std::lock_guard lock(fork_mutex());
+  for (const auto& [other, maps] : neighbours_) {
+    if (other->claimed() == 0) continue;
+    for (size_t first = 0, end = 1; first < slots.size(); first = end++) {
+      if (slots[first] < 0) continue;
+      while (end < slots.size() && slots[end] == slots[end - 1] + 1) ++end;
+      const Range run{slots[first], slots[end - 1] + 1};
+      for (const SlotMap& map : maps) {
+        const std::optional<Access> use =
+            other->ledger_.conflict(map(run, other->num_slots_), access);
+        KVFERRY_REQUIRE(!use,
+                        "the memory of slots {} is being {} by a pending transfer, through another "
+                        "cache or group over the same tensors",
+                        RangeSet(run).to_string(), use == Access::kWrite ? "written" : "read");
+      }
+    }
+  }
+}
+
+void Pool::check_writable() const {
+  KVFERRY_REQUIRE(!overlap_, "this cache cannot be written: {}; check its strides", *overlap_);
+}
+
+void Pool::check_unmoved() const {
+  for (const auto& [word, value] : anchors_) {
+    KVFERRY_REQUIRE(__atomic_load_n(word, __ATOMIC_RELAXED) == value,
+                    "a tensor's storage has moved since its KvCache was made, as share_memory_, "
+                    "resize_ and set_ make it do; make the cache afterwards");
+  }
+}
 
 std::vector<int32_t> Pool::checked(Slots slots, size_t skip) const {
   KVFERRY_REQUIRE(slots.size() <= kMaxTokens, "{} tokens are more than the limit of {}",
@@ -95,6 +165,6 @@ const CacheLayout& KvCache::layout() const { return pool_->layout(); }
 
 int64_t KvCache::num_slots() const { return pool_->num_slots(); }
 
-int64_t KvCache::claimed_slots() const { return pool_->ledger().claimed(); }
+int64_t KvCache::claimed_slots() const { return pool_->claimed(); }
 
 }  // namespace kvferry

@@ -1,10 +1,12 @@
 #include "core/cache/shard.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/limits.h"
 #include "base/require.h"
 #include "base/text.h"
+#include "core/cache/pool.h"
 
 namespace kvferry::core {
 namespace {
@@ -25,6 +27,33 @@ void check_sorted_names(std::string_view what, const std::vector<Named>& items) 
   }
 }
 
+std::map<PlaneId, PlaneId> find_aliases(const GroupShape& group, const CacheLayout& layout) {
+  std::map<PlaneId, PlaneId> aliases;
+  std::multimap<const void*, std::pair<const Part*, PlaneId>> firsts;  // by address
+  for (int32_t index = 0; index < std::ssize(group.parts); ++index) {
+    const Part& part = *std::ranges::find(layout.parts, group.parts[index].name, &Part::name);
+    for (const auto& [layer, plane] : part.planes) {
+      auto [first, end] = firsts.equal_range(plane.base);
+      for (; first != end; ++first) {
+        const auto& [other, id] = first->second;
+        if (is_same_plane(part, plane, *other, other->planes.at(id.layer))) break;
+      }
+      if (first != end) {
+        aliases[{index, layer}] = first->second.second;
+      } else {
+        firsts.insert({plane.base, {&part, {index, layer}}});
+      }
+    }
+  }
+  return aliases;
+}
+
+/// What such bytes stand for depends on scales and encodings that a dtype does not name.
+bool is_one_byte(std::string_view dtype) {
+  return std::ranges::any_of(std::array{"int8", "uint8", "bool", "float8", "float4", "fp8", "fp4"},
+                             [&](std::string_view prefix) { return dtype.starts_with(prefix); });
+}
+
 }  // namespace
 
 RangeSet GroupShape::layers() const {
@@ -36,6 +65,20 @@ RangeSet GroupShape::layers() const {
 }
 
 const PartShape* GroupShape::find(std::string_view part) const { return find_named(parts, part); }
+
+std::optional<std::pair<PlaneId, PlaneId>> GroupShape::find_unshared(
+    const GroupShape& other) const {
+  const auto memory_of = [&](PlaneId theirs) -> std::optional<PlaneId> {
+    const PartShape* const part = find(other.parts[theirs.part].name);
+    if (part == nullptr || !part->layers.contains({theirs.layer, theirs.layer + 1})) return {};
+    const PlaneId own{static_cast<int32_t>(part - parts.data()), theirs.layer};
+    return aliases.contains(own) ? aliases.at(own) : own;
+  };
+  for (const auto& [alias, first] : other.aliases) {
+    if (memory_of(alias) != memory_of(first)) return std::pair(first, alias);
+  }
+  return std::nullopt;
+}
 
 RangeSet Shard::layers() const {
   RangeSet all;
@@ -81,12 +124,16 @@ GroupShape shape_of(std::string name, const CacheLayout& layout) {
   }
   std::sort(group.parts.begin(), group.parts.end(),
             [](const PartShape& a, const PartShape& b) { return a.name < b.name; });
+  group.aliases = find_aliases(group, layout);
   return group;
 }
 
 Shard describe(const CacheGroups& caches, Role role, NodeId id, std::string model,
                std::string instance) {
   KVFERRY_REQUIRE(!caches.empty(), "at least one cache is needed");
+  KVFERRY_REQUIRE(!model.empty(),
+                  "model is required: name the weights, or two models of one shape would "
+                  "exchange caches");
   const CacheLayout& first = caches.begin()->second.layout();
   const bool alone = instance.empty();
   if (alone) instance = (role == Role::kSender ? "prefill-" : "decode-") + to_hex(id).substr(0, 10);
@@ -98,7 +145,14 @@ Shard describe(const CacheGroups& caches, Role role, NodeId id, std::string mode
                     "group {} is tp_rank {} of {}, but group {} is tp_rank {} of {}", quote(name),
                     layout.tp_rank, layout.tp_size, quote(caches.begin()->first), first.tp_rank,
                     first.tp_size);
-    shard.groups.push_back(shape_of(name, layout));
+    for (const PartShape& part : shard.groups.emplace_back(shape_of(name, layout)).parts) {
+      KVFERRY_REQUIRE(!layout.format.empty() || !is_one_byte(part.dtype),
+                      "format is required: part {} is {}, which does not say what its bytes mean; "
+                      "name the encoding and its scales, alike on both sides",
+                      quote(part.name), printable(part.dtype));
+    }
+    Pool::of(cache).check_unmoved();
+    if (role == Role::kReceiver) Pool::of(cache).check_writable();
   }
   check_shard(shard);
 
@@ -143,6 +197,13 @@ void check_shape(const GroupShape& group) {
     KVFERRY_REQUIRE(part.layers.bounds().end <= group.total_layers,
                     "layer {} is out of range for total_layers {}", part.layers.bounds().end - 1,
                     group.total_layers);
+  }
+  for (const auto& [alias, first] : group.aliases) {
+    for (const PlaneId plane : {alias, first}) {
+      KVFERRY_REQUIRE(plane.part >= 0 && plane.part < std::ssize(group.parts) && plane.layer >= 0 &&
+                          plane.layer < group.total_layers,
+                      "a shared plane is out of range");
+    }
   }
 }
 

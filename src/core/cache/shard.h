@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -23,6 +24,14 @@ struct PartShape {
   RangeSet layers;
 };
 
+/// A plane of a group. `part` is a position in its parts.
+struct PlaneId {
+  int32_t part = 0;
+  int32_t layer = 0;
+
+  friend auto operator<=>(PlaneId, PlaneId) = default;
+};
+
 struct GroupShape {
   std::string name;
   std::string format;
@@ -30,10 +39,15 @@ struct GroupShape {
   bool on_gpu = false;
   /// Sorted by name.
   std::vector<PartShape> parts;
+  /// Each plane that is the very memory of an earlier one, with the first of those.
+  std::map<PlaneId, PlaneId> aliases = {};
 
   /// The layers that have any part.
   RangeSet layers() const;
   const PartShape* find(std::string_view part) const;
+  /// Whether this group holds one of two planes that are one in `other`, but not both as one.
+  /// Writing its planes to `other` would then lose some.
+  std::optional<std::pair<PlaneId, PlaneId>> find_unshared(const GroupShape& other) const;
 };
 
 struct Shard {

@@ -165,7 +165,7 @@ void CoordinatorMachine::on_claim(LinkId link, Member& member, const Claim& clai
 }
 
 std::optional<Failure> CoordinatorMachine::find_rival(const Request& request,
-                                                      const Identity& node) {
+                                                      const Identity& node) const {
   const char* const verb = node.shard.role == Role::kSender ? "offered" : "reserved";
   for (const Entry& entry : request.entries) {
     const Shard& other = entry.node->shard;
@@ -176,6 +176,12 @@ std::optional<Failure> CoordinatorMachine::find_rival(const Request& request,
                                  verb, entry.node->name, node.name)};
     }
     if (other.tp_size == node.shard.tp_size && overlap(other, node.shard)) {
+      if (entry.node->id != node.id && links_.contains(entry.node->id)) {
+        return Failure{ErrorCode::kDuplicate,
+                       fmt::format("two running ranks are both {}; give each rank of an instance "
+                                   "its own tp_rank or layers, and each instance its own name",
+                                   node.name)};
+      }
       return Failure{ErrorCode::kDuplicate,
                      fmt::format("the id was {} by {} before; a retry needs a new id", verb,
                                  entry.node->name)};

@@ -112,7 +112,7 @@ class CoordinatorMachine {
   void remove(LinkId link, const std::optional<Failure>& failure);
 
   Requests::iterator find_or_add(const std::string& id);
-  static std::optional<Failure> find_rival(const Request& request, const Identity& node);
+  std::optional<Failure> find_rival(const Request& request, const Identity& node) const;
   void match(Request& request, Entry& entry);
   void fail(Request& request, const Failure& failure, std::optional<NodeId> lost = std::nullopt);
   void close_entry(Entry& entry, Entry::State state);

@@ -103,6 +103,15 @@ class Comparison {
       if (other == nullptr) continue;
       if (auto failure = compare_parts(part, *other, sent.name)) return failure;
     }
+    if (const auto planes = sent.find_unshared(held)) {
+      const auto name = [&](PlaneId plane) {
+        return fmt::format("part {} of layer {}", quote(held.parts[plane.part].name), plane.layer);
+      };
+      return differs("sharing",
+                     fmt::format("{} apart from {}", name(planes->first), name(planes->second)),
+                     std::string("them in the same memory"), in_group(sent.name),
+                     "give each a tensor of its own, or share them on both sides");
+    }
     return std::nullopt;
   }
 

@@ -115,7 +115,14 @@ class Decoder {
     return {get(m->name()), get(m->dtype()), m->head_bytes(), m->total_heads(), get(m->layers())};
   }
   GroupShape get(const wire::Group* m) {
-    return {get(m->name()), get(m->format()), m->total_layers(), m->on_gpu(), all(m->parts())};
+    GroupShape group{get(m->name()), get(m->format()), m->total_layers(), m->on_gpu(),
+                     all(m->parts())};
+    if (m->aliases() == nullptr) return group;
+    spend(m->aliases()->size() * sizeof(wire::Alias));
+    for (const wire::Alias* const alias : *m->aliases()) {
+      group.aliases[{alias->part(), alias->layer()}] = {alias->first_part(), alias->first_layer()};
+    }
+    return group;
   }
   Shard get(const wire::Shard* m) {
     Shard shard{role_of(m->receiver()), get(m->model()), get(m->instance()), m->alone(),

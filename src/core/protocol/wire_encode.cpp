@@ -53,8 +53,13 @@ class Encoder {
                             put(m.layers));
   }
   auto put(const GroupShape& m) {
+    std::vector<wire::Alias> aliases;
+    for (const auto& [alias, first] : m.aliases) {
+      aliases.emplace_back(alias.part, alias.layer, first.part, first.layer);
+    }
     return wire::CreateGroup(out_, put(m.name), put(m.format), m.total_layers, m.on_gpu,
-                             all(m.parts));
+                             all(m.parts),
+                             aliases.empty() ? 0 : out_.CreateVectorOfStructs(aliases));
   }
   auto put(const Shard& m) {
     return wire::CreateShard(out_, m.role == Role::kReceiver, put(m.model), put(m.instance),
