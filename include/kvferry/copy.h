@@ -9,7 +9,8 @@
 #include "kvferry/export.h"
 #include "kvferry/slots.h"
 
-// Copies within one process. They do not consult a cache's ledger.
+// Copies within one process. A destination may overlap neither itself nor, unless slot for slot,
+// the source. Slots on the host that a pending transfer is receiving are not written.
 //
 // Staging is dense: layer, part, token, head, dim, with the layers in ascending order and the parts
 // in the layout's. A negative slot leaves its token out, and the rows of the others do not shift.

@@ -30,7 +30,10 @@ def gather(
 def scatter(
     staging: Any, cache: KvCache, slots: Slots, *, stream: Stream | None = None, max_sms: int = 0
 ) -> None:
-    """The reverse of `gather`. Of two tokens with one slot, a GPU may keep bytes of either."""
+    """The reverse of `gather`.
+
+    Of two tokens with one slot the later wins. If `slots` is on a GPU, bytes of either may.
+    """
     _copy_staged(False, cache, slots, "staging", staging, stream, max_sms)
 
 

@@ -6,6 +6,7 @@
 
 #include "base/require.h"
 #include "base/text.h"
+#include "core/cache/overlap.h"
 #include "core/cache/pool.h"
 #include "core/cache/shard.h"
 #include "kernels/index/flag.h"
@@ -21,14 +22,24 @@ struct End {
   const KvCache* cache = nullptr;
   PlacedSlots slots = {};
   const char* slots_name = "slots";
+  bool written = false;
 
   bool has_gpu_slots() const { return slots.device.is_cuda(); }
 
   std::vector<int32_t> host_slots(size_t tokens) const {
-    if (cache != nullptr) return core::Pool::of(*cache).checked(slots.slots);
-    std::vector<int32_t> numbers(tokens);
-    std::iota(numbers.begin(), numbers.end(), 0);
-    return numbers;
+    if (cache == nullptr) {
+      std::vector<int32_t> numbers(tokens);
+      std::iota(numbers.begin(), numbers.end(), 0);
+      return numbers;
+    }
+    core::Pool& pool = core::Pool::of(*cache);
+    std::vector<int32_t> checked = pool.checked(slots.slots);
+    if (written) {
+      // As a reader's, so that only a receive is in the way: a send may wait for these very rows.
+      pool.claim(checked, core::Access::kRead);
+      pool.release(checked);
+    }
+    return checked;
   }
 
   kernels::SlotList list_at(Site& site) const {
@@ -64,22 +75,37 @@ void require_disjoint(std::vector<int32_t> read, std::span<const int32_t> writte
   }
 }
 
+/// A GPU would mix the bytes of two tokens that go to one slot.
+void drop_overwritten(std::span<const int32_t> from, std::span<int32_t> to) {
+  std::vector<bool> written(std::ranges::max(to) + 1);
+  for (size_t token = to.size(); token-- > 0;) {
+    if (from[token] < 0 || to[token] < 0) continue;
+    if (written[to[token]]) {
+      to[token] = -1;
+    } else {
+      written[to[token]] = true;
+    }
+  }
+}
+
+/// `in_place` says that a slot of the source is the same memory as that slot of the destination.
 void copy_planes(std::span<const kernels::PlanePair> pairs, const End& source,
-                 const End& destination, size_t tokens, const CopyOptions& options) {
+                 const End& destination, size_t tokens, bool in_place, const CopyOptions& options) {
   require_in_range("max_sms", options.max_sms, 0);
   require_in_range("the number of slots", static_cast<int64_t>(tokens), 0);
-  for (const Device device : {source.device, destination.device}) kernels::throw_if_flagged(device);
+  for (const End* end : {&source, &destination}) {
+    if (end->cache != nullptr) core::Pool::of(*end->cache).check_unmoved();
+    kernels::throw_if_flagged(end->device);
+  }
   if (tokens == 0) return;
   const Crossing crossing = crossing_of(pairs, source.device, destination.device);
   const CurrentStream stream = [&](Device) { return options.stream; };
 
   if (!source.has_gpu_slots() && !destination.has_gpu_slots()) {
     const std::vector<int32_t> from = source.host_slots(tokens);
-    const std::vector<int32_t> to = destination.host_slots(tokens);
-    const auto in_place = [](const kernels::PlanePair& pair) {
-      return pair.source.base == pair.destination.base;
-    };
-    if (std::any_of(pairs.begin(), pairs.end(), in_place)) require_disjoint(from, to);
+    std::vector<int32_t> to = destination.host_slots(tokens);
+    if (in_place) require_disjoint(from, to);
+    if (crossing.device().is_cuda()) drop_overwritten(from, to);
     crossing.run(stream, from, to, options.max_sms, source.slots_name);
     return;
   }
@@ -112,15 +138,52 @@ const Part& matching_part(const Part& part, const CacheLayout& destination) {
   return *found;
 }
 
-/// Whether two planes have pages in common under different numbers.
-bool are_shifted_views(const Part& part, const Plane& plane, const Part& other,
-                       const Plane& other_plane) {
-  if (plane.page_stride <= 0 || plane.page_stride != other_plane.page_stride) return false;
-  const int64_t shift =
-      reinterpret_cast<intptr_t>(other_plane.base) - reinterpret_cast<intptr_t>(plane.base);
-  const int64_t pages = shift / plane.page_stride;
-  return shift != 0 && shift % plane.page_stride == 0 && pages < part.num_pages &&
-         -pages < other.num_pages;
+/// For each plane, the address of its first byte and that just past its last.
+std::vector<std::pair<int64_t, int64_t>> bounds_of(const CacheLayout& layout) {
+  std::vector<std::pair<int64_t, int64_t>> bounds;
+  for (const Part& part : layout.parts) {
+    for (const auto& [layer, plane] : part.planes) {
+      const auto base = reinterpret_cast<int64_t>(plane.base);
+      auto& [first, end] = bounds.emplace_back(base, base + part.head_bytes);
+      for (const int64_t reach :
+           {(part.num_pages - 1) * plane.page_stride, (part.page_size - 1) * plane.token_stride,
+            (part.heads - 1) * plane.head_stride}) {
+        (reach < 0 ? first : end) += reach;
+      }
+    }
+  }
+  return bounds;
+}
+
+/// As core::map_slots, which is too slow for each call where, as usual, the planes lie far apart.
+std::vector<core::SlotMap> common_slots(const CacheLayout& from, const CacheLayout& to) {
+  if (from.device != to.device) return {};
+  const auto others = bounds_of(to);
+  for (const auto& [first, end] : bounds_of(from)) {
+    for (const auto& other : others) {
+      if (first < other.second && other.first < end) return core::map_slots(from, to);
+    }
+  }
+  return {};
+}
+
+/// For a writable layout, in which no other planes can have the same bounds.
+bool shares_planes(const CacheLayout& layout) {
+  auto bounds = bounds_of(layout);
+  std::ranges::sort(bounds);
+  return std::ranges::adjacent_find(bounds) != bounds.end();
+}
+
+/// Of two planes that would be written to one memory, one would be lost.
+void require_shared_alike(const CacheLayout& from, const CacheLayout& to) {
+  if (!shares_planes(to)) return;
+  const core::GroupShape shape = core::shape_of("", to);
+  const auto planes = core::shape_of("", from).find_unshared(shape);
+  const auto name = [&](core::PlaneId plane) {
+    return fmt::format("part {} of layer {}", quote(shape.parts[plane.part].name), plane.layer);
+  };
+  KVFERRY_REQUIRE(!planes, "{} and {} are one memory in dst, but not in src", name(planes->first),
+                  name(planes->second));
 }
 
 PlacedSlots placed(Slots slots) { return {slots, gpu::device_holding(slots.data())}; }
@@ -134,10 +197,11 @@ Staging placed(std::span<const std::byte> staging) {
 void copy_staged(Direction direction, const KvCache& cache, const PlacedSlots& slots,
                  const Staging& staging, const CopyOptions& options) {
   const bool gathers = direction == Direction::kGather;
+  const char* const name = gathers ? "out" : "staging";
   const size_t tokens = slots.slots.size();
   KVFERRY_REQUIRE(staging.bytes >= staging_bytes(cache, tokens),
-                  "{} has {} bytes, but {} tokens of this cache take {}",
-                  gathers ? "out" : "staging", staging.bytes, tokens, staging_bytes(cache, tokens));
+                  "{} has {} bytes, but {} tokens of this cache take {}", name, staging.bytes,
+                  tokens, staging_bytes(cache, tokens));
 
   struct LayerPart {
     int layer;
@@ -164,9 +228,20 @@ void copy_staged(Direction direction, const KvCache& cache, const PlacedSlots& s
             : kernels::PlanePair{dense, *plane, 1, part->page_size, part->head_bytes, part->heads});
     next += tokens * row_bytes;
   }
-  const End paged{cache.layout().device, &cache, slots};
+  Part bytes{.name = name, .dtype = "uint8", .head_bytes = next - staging.data, .num_pages = 1};
+  bytes.planes[0].base = const_cast<std::byte*>(staging.data);
+  KVFERRY_REQUIRE(tokens == 0 || common_slots({staging.device, {bytes}}, cache.layout()).empty(),
+                  "{} overlaps the cache", name);
+  if (!gathers) {
+    core::Pool::of(cache).check_writable();
+    KVFERRY_REQUIRE(!shares_planes(cache.layout()),
+                    "this cache cannot be written from staging: some of its planes are one memory; "
+                    "put None in the place of each repeat");
+  }
+  const End paged{cache.layout().device, &cache, slots, "slots", !gathers};
   const End flat{staging.device};
-  copy_planes(pairs, gathers ? paged : flat, gathers ? flat : paged, tokens, options);
+  copy_planes(pairs, gathers ? paged : flat, gathers ? flat : paged, tokens, /*in_place=*/false,
+              options);
 }
 
 void copy_between(const KvCache& src, const PlacedSlots& src_slots, const KvCache& dst,
@@ -193,14 +268,23 @@ void copy_between(const KvCache& src, const PlacedSlots& src_slots, const KvCach
       const auto target = other.planes.find(layer);
       KVFERRY_REQUIRE(target != other.planes.end(), "src has layer {} of part {}, but dst does not",
                       layer, quote(part.name));
-      KVFERRY_REQUIRE(!are_shifted_views(part, plane, other, target->second),
-                      "src and dst are overlapping views of one pool; give one cache for both");
       pairs.push_back(
           {plane, target->second, part.page_size, other.page_size, part.head_bytes, part.heads});
     }
   }
+  core::Pool::of(dst).check_writable();
+  bool in_place = &from == &to;
+  if (!in_place) {
+    require_shared_alike(from, to);
+    for (const core::SlotMap& map : common_slots(from, to)) {
+      KVFERRY_REQUIRE(map == core::SlotMap{},
+                      "src and dst are overlapping views of one pool; give one cache for both");
+      in_place = true;
+    }
+  }
   copy_planes(pairs, {from.device, &src, src_slots, "src_slots"},
-              {to.device, &dst, dst_slots, "dst_slots"}, src_slots.slots.size(), options);
+              {to.device, &dst, dst_slots, "dst_slots", true}, src_slots.slots.size(), in_place,
+              options);
 }
 
 }  // namespace ops

@@ -122,6 +122,21 @@ TEST_P(CacheCopyTest, ASlotPastTheEndIsReportedAndChangesNothing) {
   EXPECT_TRUE(pool.is_as_expected());
 }
 
+TEST_P(CacheCopyTest, ADestinationThatOverlapsItselfIsRefused) {
+  Arena pool(GetParam().cache, kPoolBytes, random_);
+  Arena other(GetParam().other, kPoolBytes, random_);
+  CacheLayout layout = cache_in(pool, GetParam().cache).layout();
+  for (const int64_t shift : {int64_t{0}, kHeadBytes}) {
+    layout.parts[0].planes[1].base = pool.data() + shift;
+    const KvCache cache(layout);
+    EXPECT_THROW(scatter({other.data(), kPoolBytes}, cache, placed({0})), std::invalid_argument);
+    EXPECT_THROW(copy(cache_in(other, GetParam().other), placed({0}), cache, placed({0})),
+                 std::invalid_argument);
+  }
+  wait();
+  EXPECT_TRUE(pool.is_as_expected());
+}
+
 INSTANTIATE_TEST_SUITE_P(
     On, CacheCopyTest,
     testing::Values(Places{"Host", Memory::kHost, Memory::kHost, Memory::kHost},

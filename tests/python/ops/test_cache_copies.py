@@ -162,3 +162,85 @@ def test_overlapping_views_and_other_heads_are_refused():
     kf.copy(cache(pool[:, :4]), [0], cache(pool[:, 4:]), [0])
     assert torch.equal(pool[:, 4], before[:, 0])
     kf.check_indices()
+
+
+def test_of_two_tokens_with_one_slot_on_the_host_the_later_wins(device):
+    rows = torch.arange(1.0, 4097, device=device)[:, None].repeat(1, 256)
+    pool = torch.zeros(2, 256, device=device)
+    cache = kf.KvCache(pool, axes="slot dim")
+    kf.scatter(rows, cache, [0] * 4096)
+    kf.copy(kf.KvCache(rows, axes="slot dim"), [*range(4095), -1], cache, [1] * 4096)
+    assert [row.unique().tolist() for row in pool] == [[4096], [4095]]
+
+
+def test_a_slot_that_is_being_received_is_not_written(pair):
+    cache = pair.target.cache
+    staging = numpy.zeros(1 << 20, numpy.uint8)
+    incoming = pair.receiver.receive("r", [3, 4])
+    with pytest.raises(ValueError, match="slot 4 is being written by a pending transfer"):
+        kf.scatter(staging, cache, [5, 4])
+    with pytest.raises(ValueError, match="slot 3 is being written by a pending transfer"):
+        kf.copy(cache, [0], cache, [3])
+    incoming.cancel(wait=True)
+
+
+def test_a_destination_that_overlaps_itself_is_refused(device):
+    memory, source = torch.zeros(64, device=device), torch.ones(2, 4, 8, device=device)
+    for pool in (memory.as_strided((2, 4, 8), strides) for strides in [(32, 4, 1), (8, 8, 1)]):
+        cache = kf.KvCache(pool, axes="layer slot dim")
+        with pytest.raises(ValueError, match=r"cannot be written: .* overlap"):
+            kf.scatter(source, cache, range(4))
+        with pytest.raises(ValueError, match=r"cannot be written: .* overlap"):
+            kf.copy(kf.KvCache(source, axes="layer slot dim"), [0], cache, [0])
+    assert not memory.any()
+
+
+def test_shared_layers_are_written_only_from_layers_that_are_shared(device):
+    pool, source = torch.zeros(4, 8, device=device), torch.ones(2, 4, 8, device=device)
+    cache = kf.KvCache([pool, pool], axes="slot dim")
+    with pytest.raises(ValueError, match="some of its planes are one memory"):
+        kf.scatter(source, cache, range(4))
+    with pytest.raises(ValueError, match="layer 1 are one memory in dst, but not in src"):
+        kf.copy(kf.KvCache(list(source), axes="slot dim"), [0], cache, [0])
+    kf.copy(kf.KvCache([source[0]] * 2, axes="slot dim"), [0], cache, [1])
+    kf.copy(cache, [1], cache, [3])
+    assert pool[:, 0].tolist() == [0, 1, 0, 1]
+
+
+def test_a_source_that_the_copy_would_overwrite_is_refused():
+    memory = torch.arange(72.0)
+    pool = memory[:64].view(2, 4, 8)
+    cache, swapped, shifted = (
+        kf.KvCache(layers, axes="slot dim")
+        for layers in (list(pool), list(pool)[::-1], list(memory[4:68].view(2, 4, 8)))
+    )
+    for message, call in {
+        "slot 0 is in both": lambda: kf.copy(cache, [0], swapped, [0]),
+        "overlapping views": lambda: kf.copy(cache, [0, 1], shifted, [0, 1]),
+        "out overlaps the cache": lambda: kf.gather(cache, [1, 0], memory[:32]),
+        "staging overlaps the cache": lambda: kf.scatter(memory[:32], cache, [1, 0]),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            call()
+    assert memory.tolist() == list(range(72))
+
+
+def test_views_that_interleave_without_touching_are_copied():
+    pool = torch.arange(8.0).view(2, 2, 2)
+    src, dst = (kf.KvCache(half, axes="slot dim") for half in pool.unbind(1))
+    kf.copy(src, [0, 1], dst, [0, 1])
+    assert pool.flatten().tolist() == [0, 1, 0, 1, 4, 5, 4, 5]
+
+
+def test_a_pool_that_torch_has_moved_is_refused():
+    pool, staging = torch.zeros(4, 8), torch.ones(4, 8)
+    moved, other = (kf.KvCache(tensor, axes="slot dim") for tensor in (pool, torch.ones(4, 8)))
+    pool.share_memory_()
+    for call in (
+        lambda: kf.gather(moved, [0], staging),
+        lambda: kf.scatter(staging, moved, [0]),
+        lambda: kf.copy(moved, [0], other, [0]),
+        lambda: kf.copy(other, [0], moved, [0]),
+    ):
+        with pytest.raises(ValueError, match="storage has moved"):
+            call()
