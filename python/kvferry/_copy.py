@@ -6,7 +6,7 @@ from typing import Any
 from kvferry import _native
 from kvferry._arguments import Slots, Stream, integer, stream_handle
 from kvferry._cache import KvCache
-from kvferry._tensor import HOST, View, _cuda_index, as_view
+from kvferry._tensor import HOST, TorchOwner, View, _cuda_index, as_view
 
 _DLPACK_GPU_DEVICES = (2, 13)
 
@@ -21,7 +21,7 @@ def gather(
             host are checked during the call. Slots on the GPU are read when the copy runs, so a
             CUDA graph can capture it; see `check_indices`.
         out: A contiguous tensor of the cache's dtype or of bytes, in any memory.
-        stream: By default, torch's current stream.
+        stream: By default, torch's current stream. GPU memory that is not torch's needs one.
         max_sms: The most multiprocessors to occupy. 0 leaves it to the copy.
     """
     _copy_staged(True, cache, slots, "out", out, stream, max_sms)
@@ -52,7 +52,7 @@ def copy(
     """
     _check_cache("src", src, written=False)
     _check_cache("dst", dst, written=True)
-    handle = stream_handle(stream, max(src._cuda_index, dst._cuda_index))
+    handle = max(src._stream_handle(stream), dst._stream_handle(stream))  # the host's default is 0
     _native.copy_between(
         src._native,
         _placed("src_slots", src_slots),
@@ -95,7 +95,12 @@ def _copy_staged(
             raise ValueError(
                 f"{name} is {staging.dtype}, but must be uint8 or the cache's {' or '.join(dtypes)}"
             )
-    handle = stream_handle(stream, max(cache._cuda_index, staging.cuda_index))
+    if stream is None and staging.cuda_index != HOST and not isinstance(staging.owner, TorchOwner):
+        raise ValueError(
+            f"stream is required: {name} is on a GPU and is not torch's; "
+            "pass the stream that uses it, or 0 for the default one"
+        )
+    handle = max(cache._stream_handle(stream), stream_handle(stream, staging.cuda_index))
     _native.copy_staged(
         gathers,
         cache._native,

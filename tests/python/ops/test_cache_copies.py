@@ -244,3 +244,17 @@ def test_a_pool_that_torch_has_moved_is_refused():
     ):
         with pytest.raises(ValueError, match="storage has moved"):
             call()
+
+
+def test_gpu_memory_without_torch_needs_a_stream(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    on_gpu, on_host = kf.view(1 << 40, (4, 8), None, "float32", "cuda:0"), torch.zeros(4, 8)
+    gpu_cache, host_cache = (kf.KvCache(pool, axes="slot dim") for pool in (on_gpu, on_host))
+    for call in (
+        lambda: kf.gather(gpu_cache, [], on_host),
+        lambda: kf.scatter(on_gpu, host_cache, []),
+        lambda: kf.copy(gpu_cache, [], host_cache, []),
+        lambda: kf.copy(host_cache, [], gpu_cache, []),
+    ):
+        with pytest.raises(ValueError, match="stream is required"):
+            call()
