@@ -1,6 +1,6 @@
 # Third-party libraries. The small ones are used as headers alone, so that nothing but hidden
-# symbols of theirs ends up in a host process. UCX is needed here for its headers: it is chosen and
-# loaded at run time.
+# symbols of theirs ends up in a host process. UCX and libcurl are needed here for their headers:
+# they are loaded at run time.
 
 set(KVFERRY_DEPS_DIR ${PROJECT_SOURCE_DIR}/.deps
     CACHE PATH "Where scripts/fetch-libraries puts what it downloads")
@@ -12,13 +12,14 @@ if(NOT OpenSSL_FOUND)
   message(FATAL_ERROR "kvferry needs the headers of OpenSSL 3. On Debian or Ubuntu, install libssl-dev.")
 endif()
 
-set(header_libraries asio flatbuffers fmt spdlog cli11 json)
+set(header_libraries asio flatbuffers fmt spdlog cli11 json curl)
 set(asio_header asio.hpp)
 set(flatbuffers_header flatbuffers/flatbuffers.h)
 set(fmt_header fmt/format.h)
 set(spdlog_header spdlog/spdlog.h)
 set(cli11_header CLI/CLI.hpp)
 set(json_header nlohmann/json.hpp)
+set(curl_header curl/curl.h)
 
 function(kvferry_is_recent_ucx result directory)
   file(STRINGS ${directory}/ucp/api/ucp_version.h minor REGEX "define UCP_API_MINOR +[0-9]+")
@@ -32,7 +33,7 @@ macro(kvferry_find_libraries)
   set(missing "")
   foreach(library ${header_libraries})
     find_path(KVFERRY_${library}_INCLUDE ${${library}_header}
-              HINTS ${KVFERRY_DEPS_DIR}/libraries/usr/include)
+              HINTS ${KVFERRY_DEPS_DIR}/libraries/usr/include ${KVFERRY_DEPS_DIR}/curl)
     if(NOT KVFERRY_${library}_INCLUDE)
       list(APPEND missing ${${library}_header})
     endif()
@@ -52,6 +53,7 @@ kvferry_find_libraries()
 if(missing AND KVFERRY_FETCH)
   set(wanted ${missing})
   list(TRANSFORM wanted REPLACE "^.*UCX.*$" ucx)
+  list(TRANSFORM wanted REPLACE "^curl/.*$" curl)
   list(TRANSFORM wanted REPLACE "^(.*\\.h(pp)?|flatc)$" libraries)
   execute_process(COMMAND ${PROJECT_SOURCE_DIR}/scripts/fetch-libraries ${KVFERRY_DEPS_DIR} ${wanted})
   foreach(library ${header_libraries})
@@ -63,8 +65,8 @@ if(missing)
   list(JOIN missing ", " missing)
   message(FATAL_ERROR
     "kvferry needs ${missing}. On Debian or Ubuntu, run scripts/fetch-libraries. Elsewhere, install "
-    "standalone Asio, FlatBuffers with flatc, fmt, spdlog, CLI11, nlohmann/json and UCX, and name "
-    "their prefixes in CMAKE_PREFIX_PATH.")
+    "standalone Asio, FlatBuffers with flatc, fmt, spdlog, CLI11, nlohmann/json, libcurl and UCX, "
+    "and name their prefixes in CMAKE_PREFIX_PATH.")
 endif()
 
 foreach(library ${header_libraries} ucx)
@@ -75,6 +77,7 @@ target_compile_definitions(third_party::asio INTERFACE ASIO_STANDALONE ASIO_NO_D
 target_link_libraries(third_party::asio INTERFACE Threads::Threads)
 target_compile_definitions(third_party::spdlog INTERFACE SPDLOG_FMT_EXTERNAL)
 target_link_libraries(third_party::spdlog INTERFACE third_party::fmt)
+target_link_libraries(third_party::curl INTERFACE ${CMAKE_DL_LIBS})
 target_link_libraries(third_party::ucx INTERFACE ${CMAKE_DL_LIBS})
 
 # The UCX that a program from this build falls back on, where the system has none that will do. A

@@ -5,5 +5,5 @@ kvferry_layer(coordinator SOURCES client.cpp metrics.cpp query.cpp server.cpp US
 kvferry_layer(election
   SOURCES election.cpp etcd.cpp
   USES kvferry_net
-  PRIVATE third_party::asio third_party::json OpenSSL::Crypto)
+  PRIVATE third_party::curl third_party::json OpenSSL::Crypto)
 target_compile_options(kvferry_election PRIVATE -O0)

@@ -22,12 +22,12 @@ core::Duration fifth_of(core::Duration lease) { return lease / 5; }
 
 }  // namespace
 
-Election::Election(const std::vector<std::string>& urls, const std::string& name,
-                   std::string address, Seconds lease)
+Election::Election(const EtcdCluster& cluster, const std::string& name, std::string address,
+                   Seconds lease)
     : key_("/kvferry/leaders/" + name),
       address_(std::move(address)),
       duration_(std::chrono::ceil<std::chrono::seconds>(lease)),
-      etcd_(urls, std::min(fifth_of(duration_), kLongestCall)) {
+      etcd_(cluster, std::min(fifth_of(duration_), kLongestCall)) {
   KVFERRY_REQUIRE(!name.empty(), "the election's name is empty");
   core::check_name("the election's name", name);
 }
@@ -46,9 +46,13 @@ void Election::campaign() {
   try {
     term_end_ = seek_term(leads() ? term_end_ : core::Time::max());
     if (leads()) pause = fifth_of(duration_);
-    warned_ = false;
+    next_warning_ = {};
   } catch (const EtcdError& error) {
-    if (!std::exchange(warned_, true)) log::warn("cannot use etcd at {}", error.what());
+    // More than once, since the cause may change: an etcd that was down has a wrong certificate.
+    if (start >= next_warning_) {
+      log::warn("cannot use etcd at {}", error.what());
+      next_warning_ = start + 1min;
+    }
   }
   next_timer_ = std::min(start + pause, leads() ? term_end_ : core::Time::max());
 }

@@ -2,7 +2,6 @@
 
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "coordinator/etcd.h"
 #include "kvferry/options.h"
@@ -16,9 +15,8 @@ namespace kvferry::coordinator {
 /// it has stopped before etcd lets another start. No clock is compared.
 class Election {
  public:
-  /// `address` is stored under the key, for operators. Throws std::invalid_argument.
-  Election(const std::vector<std::string>& urls, const std::string& name, std::string address,
-           Seconds lease);
+  /// `address` is stored under the key, for operators. Throws as Etcd does, and for a bad name.
+  Election(const EtcdCluster& cluster, const std::string& name, std::string address, Seconds lease);
   /// Gives the place up, so that a standby need not wait for the lease. Stop serving first.
   ~Election();
   Election(const Election&) = delete;
@@ -42,7 +40,7 @@ class Election {
   std::optional<Etcd::LeaseId> lease_;  // kept while it may hold the key
   core::Time term_end_;
   core::Time next_timer_;
-  bool warned_ = false;
+  core::Time next_warning_;
 };
 
 }  // namespace kvferry::coordinator

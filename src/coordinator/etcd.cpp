@@ -1,23 +1,20 @@
 #include "coordinator/etcd.h"
 
-#include <asio/connect.hpp>
-#include <asio/io_context.hpp>
-#include <asio/ip/tcp.hpp>
-#include <asio/read.hpp>
-#include <asio/write.hpp>
+#include <curl/curl.h>
+#include <dlfcn.h>
 #include <nlohmann/json.hpp>
 #include <openssl/evp.h>
 
-#include <charconv>
-#include <memory>
+#include <algorithm>
+#include <csignal>
 
 #include "base/require.h"
 #include "base/text.h"
+#include "net/address.h"
 
 namespace kvferry::coordinator {
 namespace {
 
-using asio::ip::tcp;
 using nlohmann::json;
 
 constexpr size_t kMaxAnswerBytes = 64 << 10;
@@ -25,13 +22,34 @@ constexpr size_t kMaxQuotedBytes = 200;
 
 core::Time now() { return core::Time::clock::now(); }
 
-net::Address parse_url(std::string_view url) {
-  constexpr std::string_view kScheme = "http://";
-  KVFERRY_REQUIRE(url.starts_with(kScheme) && url.find('@') == std::string_view::npos,
-                  "each etcd URL must be http://host:port; TLS and passwords are not supported");
-  url.remove_prefix(kScheme.size());
+/// libcurl is loaded on first use, so that the program's other commands run without it.
+void* find_in_curl(const char* name) {
+  static void* const kLibrary = dlopen("libcurl.so.4", RTLD_LAZY);
+  if (void* const call = kLibrary != nullptr ? dlsym(kLibrary, name) : nullptr) return call;
+  throw std::runtime_error(
+      fmt::format("--etcd needs libcurl: {}; on Debian or Ubuntu, install libcurl4", dlerror()));
+}
+
+#define KVFERRY_CURL(call) reinterpret_cast<decltype(&::call)>(find_in_curl(#call))
+
+template <typename Value>
+void set(CURL* curl, CURLoption option, Value value) {
+  if (KVFERRY_CURL(curl_easy_setopt)(curl, option, value) == CURLE_OK) return;
+  throw std::runtime_error(fmt::format("libcurl refuses its option {}", int{option}));
+}
+
+size_t append(const char* bytes, size_t /*one*/, size_t count, std::string* answer) {
+  return answer->append(bytes, count).size() <= kMaxAnswerBytes ? count : 0;
+}
+
+std::string check_url(std::string_view url, bool needs_tls) {
+  KVFERRY_REQUIRE(url.find('@') == std::string_view::npos, "etcd's passwords are not supported");
+  KVFERRY_REQUIRE(url.starts_with("https://") || (url.starts_with("http://") && !needs_tls),
+                  "an etcd URL must begin with https://{}, unlike {}",
+                  needs_tls ? " where a certificate is given" : " or http://", quote(url));
   if (url.ends_with('/')) url.remove_suffix(1);
-  return net::Address::parse(url, "what follows http:// in an etcd URL");
+  net::Address::parse(url.substr(url.find('/') + 2), "what follows // in an etcd URL");
+  return std::string(url);
 }
 
 std::string base64(const std::string& text) {
@@ -42,86 +60,18 @@ std::string base64(const std::string& text) {
   return coded;
 }
 
-/// One request on a connection of its own. It outlives a caller who gives up on it.
-class Exchange : public std::enable_shared_from_this<Exchange> {
- public:
-  Exchange(asio::io_context& context, std::string request)
-      : resolver_(context), socket_(context), request_(std::move(request)) {}
-
-  std::string run(net::EventLoop& loop, const net::Address& to, core::Time deadline) {
-    resolver_.async_resolve(to.host, std::to_string(to.port), tcp::resolver::numeric_service,
-                            [self = shared_from_this()](std::error_code error,
-                                                        const tcp::resolver::results_type& found) {
-                              if (self->goes_on(error)) self->connect(found);
-                            });
-    while (!end_ && now() < deadline) loop.wait_until(deadline);
-    if (end_ == asio::error::eof) return std::move(answer_);
-
-    const std::string reason = end_ ? end_->message() : "no answer in time";
-    end_ = asio::error::operation_aborted;
-    std::error_code ignored;  // the descriptor is gone either way
-    socket_.close(ignored);
-    throw EtcdError(reason);
-  }
-
- private:
-  bool goes_on(std::error_code error) {
-    if (error && !end_) end_ = error;
-    return !end_;
-  }
-
-  void connect(const tcp::resolver::results_type& found) {
-    asio::async_connect(socket_, found,
-                        [self = shared_from_this()](std::error_code error, const tcp::endpoint&) {
-                          if (self->goes_on(error)) self->write();
-                        });
-  }
-
-  void write() {
-    asio::async_write(socket_, asio::buffer(request_),
-                      [self = shared_from_this()](std::error_code error, size_t) {
-                        if (self->goes_on(error)) self->read();
-                      });
-  }
-
-  void read() {
-    asio::async_read(socket_, asio::dynamic_buffer(answer_, kMaxAnswerBytes),
-                     [self = shared_from_this()](std::error_code error, size_t) {
-                       self->goes_on(error ? error : asio::error::message_size);
-                     });
-  }
-
-  tcp::resolver resolver_;
-  tcp::socket socket_;
-  std::string request_;
-  std::string answer_;
-  std::optional<std::error_code> end_;
-};
-
-/// Every answer of etcd's has a header, and that of a streaming call is wrapped in "result".
-json parse_answer(std::string_view answer) {
-  const size_t blank = answer.find("\r\n\r\n");
-  const std::string_view body = blank == std::string_view::npos ? answer : answer.substr(blank + 4);
-  json parsed = json::parse(body, nullptr, false);
-  if (parsed.contains("result")) parsed = json(std::move(parsed["result"]));
-  if (!parsed.contains("header")) {
+/// Every answer of etcd's has a header, and that of a streaming call is wrapped in "result". The
+/// gateway writes 64-bit numbers as strings, and leaves out those that are 0.
+std::optional<int64_t> number_at(std::string_view body, const json::json_pointer& place) {
+  try {
+    const json whole = json::parse(body);
+    const json answer = whole.value("result", whole);
+    answer.at("header");
+    if (place.empty() || !answer.contains(place.parent_pointer())) return std::nullopt;
+    return std::stoll(answer.value(place, "0"));
+  } catch (const std::exception&) {
     throw EtcdError("it answered " + quote(body.substr(0, kMaxQuotedBytes)));
   }
-  return parsed;
-}
-
-/// The gateway writes 64-bit numbers as strings, and leaves out those that are 0.
-std::optional<int64_t> number_at(const json& answer, const std::string& pointer) {
-  const json::json_pointer place(pointer);
-  if (pointer.empty() || !answer.contains(place.parent_pointer())) return std::nullopt;
-  if (!answer.contains(place)) return 0;
-  const auto* const text = answer.at(place).get_ptr<const std::string*>();
-  int64_t number = 0;
-  if (text == nullptr ||
-      std::from_chars(text->data(), text->data() + text->size(), number).ec != std::errc()) {
-    throw EtcdError("its answer has no number at " + pointer);
-  }
-  return number;
 }
 
 std::string naming(Etcd::LeaseId lease) {
@@ -130,26 +80,55 @@ std::string naming(Etcd::LeaseId lease) {
 
 }  // namespace
 
-Etcd::Etcd(const std::vector<std::string>& urls, core::Duration patience) : patience_(patience) {
-  for (const std::string& url : urls) members_.push_back(parse_url(url));
+Etcd::Etcd(const EtcdCluster& cluster, core::Duration patience)
+    : patience_(patience),
+      error_(CURL_ERROR_SIZE),
+      curl_(KVFERRY_CURL(curl_easy_init)(), KVFERRY_CURL(curl_easy_cleanup)) {
+  for (const std::string& url : cluster.urls) {
+    members_.push_back(check_url(url, !cluster.ca_file.empty() || !cluster.cert_file.empty()));
+  }
+  set(curl_.get(), CURLOPT_ERRORBUFFER, error_.data());
+  set(curl_.get(), CURLOPT_WRITEFUNCTION, append);
+  set(curl_.get(), CURLOPT_NOSIGNAL, 1L);
+  std::signal(SIGPIPE, SIG_IGN);  // which that option leaves to the program
+  // A proxy in the environment is for the way out of the fleet's network.
+  set(curl_.get(), CURLOPT_PROXY, "");
+  // HTTP/2 would go on using a connection on which a call has timed out.
+  set(curl_.get(), CURLOPT_HTTP_VERSION, long{CURL_HTTP_VERSION_1_1});
+  // CURLOPT_QUICK_EXIT, unknown before 7.87: a call that times out does not wait for its DNS query.
+  KVFERRY_CURL(curl_easy_setopt)(curl_.get(), static_cast<CURLoption>(322), 1L);
+  if (!cluster.ca_file.empty()) {
+    set(curl_.get(), CURLOPT_CAINFO, cluster.ca_file.c_str());
+    set(curl_.get(), CURLOPT_CAPATH, nullptr);  // or the system's authorities would count too
+  }
+  if (!cluster.cert_file.empty()) {
+    set(curl_.get(), CURLOPT_SSLCERT, cluster.cert_file.c_str());
+    set(curl_.get(), CURLOPT_SSLKEY, cluster.key_file.c_str());
+    set(curl_.get(), CURLOPT_KEYPASSWD, "");  // or OpenSSL would ask the terminal for it
+  }
+}
+
+std::string Etcd::post(const std::string& url, const std::string& body, core::Duration timeout) {
+  std::string answer;
+  set(curl_.get(), CURLOPT_URL, url.c_str());
+  set(curl_.get(), CURLOPT_POSTFIELDS, body.c_str());
+  // 0 would be no limit.
+  set(curl_.get(), CURLOPT_TIMEOUT_MS, std::max(timeout / std::chrono::milliseconds(1), 1L));
+  set(curl_.get(), CURLOPT_WRITEDATA, &answer);
+  if (KVFERRY_CURL(curl_easy_perform)(curl_.get()) != CURLE_OK) throw EtcdError(error_.data());
+  return answer;
 }
 
 std::optional<int64_t> Etcd::call(const char* method, const std::string& body, const char* pointer,
                                   core::Time deadline) {
   std::string troubles;
   for (size_t tried = 0; tried < members_.size() && now() < deadline; ++tried) {
-    const net::Address& member = members_[current_];
-    // The answer to HTTP/1.0 is never chunked, and ends where the connection does.
-    std::string request = fmt::format(
-        "POST /v3/{} HTTP/1.0\r\nHost: {}\r\nContent-Type: application/json\r\n"
-        "Content-Length: {}\r\n\r\n{}",
-        method, member.to_string(), body.size(), body);
+    const std::string& member = members_[current_];
     try {
-      const auto exchange = std::make_shared<Exchange>(loop_.context(), std::move(request));
-      const core::Time limit = std::min(deadline, now() + patience_);
-      return number_at(parse_answer(exchange->run(loop_, member, limit)), pointer);
+      const core::Duration timeout = std::min(deadline - now(), patience_);
+      return number_at(post(member + "/v3/" + method, body, timeout), json::json_pointer(pointer));
     } catch (const EtcdError& error) {
-      troubles += fmt::format("{}{}: {}", tried > 0 ? "; " : "", member.to_string(), error.what());
+      troubles += fmt::format("{}{}: {}", tried > 0 ? "; " : "", member, error.what());
       current_ = (current_ + 1) % members_.size();
     }
   }

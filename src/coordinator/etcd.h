@@ -1,14 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "core/types.h"
-#include "net/address.h"
-#include "net/event_loop.h"
 
 namespace kvferry::coordinator {
 
@@ -18,15 +17,26 @@ class EtcdError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// The few calls of etcd's v3 JSON gateway that an election needs, over plain HTTP. Each blocks,
-/// tries the members in turn, and throws EtcdError by its deadline. One thread uses it.
+struct EtcdCluster {
+  /// Each is `http://host:port` or `https://host:port`.
+  std::vector<std::string> urls;
+  // In PEM, and optional: whom to trust in place of the system's authorities, and who we are.
+  std::string ca_file;
+  std::string cert_file;
+  std::string key_file;
+
+  bool empty() const { return urls.empty(); }
+};
+
+/// The few calls of etcd's v3 JSON gateway that an election needs. Each blocks, tries the members
+/// in turn, and throws EtcdError by its deadline. One thread uses it.
 class Etcd {
  public:
   enum class LeaseId : int64_t {};
 
-  /// `urls` are `http://host:port`; others throw std::invalid_argument. `patience` is how long one
-  /// member may take over a call.
-  Etcd(const std::vector<std::string>& urls, core::Duration patience);
+  /// `patience` is how long one member may take over a call. Throws std::invalid_argument for a bad
+  /// URL, and std::runtime_error without libcurl.
+  Etcd(const EtcdCluster& cluster, core::Duration patience);
 
   LeaseId grant(std::chrono::seconds duration, core::Time deadline);
   /// How long the lease now lasts, which may be more than was asked for. Zero if it has expired.
@@ -40,14 +50,16 @@ class Etcd {
   void create(const std::string& key, const std::string& value, LeaseId lease, core::Time deadline);
 
  private:
+  std::string post(const std::string& url, const std::string& body, core::Duration timeout);
   /// The number at `pointer` in the answer, if there is one.
   std::optional<int64_t> call(const char* method, const std::string& body, const char* pointer,
                               core::Time deadline);
 
-  std::vector<net::Address> members_;
+  std::vector<std::string> members_;
   size_t current_ = 0;  // the last that answered
   core::Duration patience_;
-  net::EventLoop loop_;
+  std::vector<char> error_;  // where libcurl says why a call failed
+  std::unique_ptr<void, void (*)(void*)> curl_;
 };
 
 }  // namespace kvferry::coordinator

@@ -1,3 +1,4 @@
+import os
 import re
 
 import pytest
@@ -49,3 +50,12 @@ def test_what_cannot_be_done_is_refused(kvferry, arguments, cause):
 def test_output_that_is_lost_is_a_failure(kvferry):
     with open("/dev/full", "w") as full:
         assert "No space left" in kvferry("coordinator", status=1, stdout=full).stderr
+
+
+def test_only_etcd_needs_libcurl(kvferry, tmp_path):
+    (tmp_path / "libcurl.so.4").touch()  # the loader stops at it, and finds no other
+    variables = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    demo = kvferry("demo", "--device", "host", "--shape", "narrow", env=variables)
+    assert "every byte verified" in demo.stdout
+    refusal = kvferry("coordinator", "--etcd", "http://127.0.0.1:0", status=1, env=variables)
+    assert re.search("--etcd needs libcurl: .*libcurl.so.4.*install libcurl4", refusal.stderr)

@@ -19,9 +19,13 @@ using namespace std::chrono_literals;
 /// A program, and all that it has printed.
 class Program {
  public:
-  explicit Program(const std::vector<std::string>& arguments)
+  explicit Program(const std::vector<std::string>& arguments,
+                   const std::vector<std::pair<std::string, std::string>>& environment = {})
       : file_(checked(memfd_create("output", MFD_CLOEXEC), "making a file")),
-        process_({.arguments = arguments, .output = appending(), .errors = file_.get()}) {}
+        process_({.arguments = arguments,
+                  .environment = environment,
+                  .output = appending(),
+                  .errors = file_.get()}) {}
 
   Process& process() { return process_; }
 
@@ -48,16 +52,28 @@ class Program {
   Process process_;
 };
 
-std::vector<std::string> coordinator_with(std::vector<std::string> options) {
-  options.insert(options.begin(), {sibling_program("kvferry"), "coordinator"});
-  return options;
+std::vector<std::string> joined(std::vector<std::string> first,
+                                const std::vector<std::string>& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+std::vector<std::string> coordinator_with(const std::vector<std::string>& options) {
+  return joined({sibling_program("kvferry"), "coordinator"}, options);
 }
 
 class Candidate {
  public:
-  Candidate(const std::string& urls, const char* lease_s, const char* election = "test")
-      : program_(coordinator_with({"--listen", address(), "--etcd", urls, "--etcd-lease", lease_s,
-                                   "--election", election})) {
+  /// Each has a proxy in its environment that leads nowhere.
+  Candidate(const std::string& urls, const char* lease_s, const char* election = "test",
+            const std::vector<std::string>& options = {})
+      : program_(
+            coordinator_with(joined(options, {"--listen", address(), "--etcd", urls, "--etcd-lease",
+                                              lease_s, "--election", election})),
+            {{"http_proxy", proxy_.address()},
+             {"https_proxy", proxy_.address()},
+             {"no_proxy", ""},
+             {"NO_PROXY", ""}}) {
     EXPECT_TRUE(program_.comes_to_print("standing by"));
   }
 
@@ -82,6 +98,7 @@ class Candidate {
 
  private:
   ReservedPort port_;
+  ReservedPort proxy_;
   Program program_;
 };
 
@@ -93,11 +110,12 @@ class Standbys : public testing::Test {
     ASSERT_NE(mkdtemp(folder_.data()), nullptr);
     const std::string peers = "http://" + peer_port_.address();
     // Quick elections of its own let it start at once, and grant leases of a second.
-    etcd_.emplace(std::vector<std::string>{
-        KVFERRY_ETCD, "--data-dir=" + folder_, "--listen-client-urls=" + url(),
-        "--advertise-client-urls=" + url(), "--listen-peer-urls=" + peers,
-        "--initial-advertise-peer-urls=" + peers, "--initial-cluster=default=" + peers,
-        "--heartbeat-interval=10", "--election-timeout=100"});
+    etcd_.emplace(
+        joined({KVFERRY_ETCD, "--data-dir=" + file("data"), "--listen-client-urls=" + url(),
+                "--advertise-client-urls=" + url(), "--listen-peer-urls=" + peers,
+                "--initial-advertise-peer-urls=" + peers, "--initial-cluster=default=" + peers,
+                "--heartbeat-interval=10", "--election-timeout=100"},
+               secure()));
     ASSERT_TRUE(etcd_->comes_to_print("ready to serve client requests"));
   }
 
@@ -106,7 +124,11 @@ class Standbys : public testing::Test {
     if (!folder_.empty()) std::filesystem::remove_all(folder_);
   }
 
-  std::string url() const { return "http://" + client_port_.address(); }
+  /// Returns more options for etcd.
+  virtual std::vector<std::string> secure() { return {}; }
+  virtual std::string url() const { return "http://" + address(); }
+  std::string address() const { return client_port_.address(); }
+  std::string file(const std::string& name) const { return folder_ + "/" + name; }
   Process& etcd() { return etcd_->process(); }
 
  private:
@@ -179,6 +201,77 @@ TEST_F(Standbys, MembersThatAreDownOrNotEtcdArePassedOver) {
   EXPECT_TRUE(candidate.comes_to_serve());
 }
 
+TEST_F(Standbys, LeaderStopsPromptlyThoughEtcdIsSilent) {
+  Candidate leader(url(), "3600");
+  ASSERT_TRUE(leader.comes_to_serve());
+  etcd().freeze();
+  leader.process().signal(SIGTERM);
+  EXPECT_EQ(leader.process().wait(5s), 0);
+  EXPECT_TRUE(leader.program().comes_to_print("cannot resign"));
+}
+
+/// Its etcd speaks only TLS, and asks for a client certificate.
+class StandbysOverTls : public Standbys {
+ protected:
+  std::vector<std::string> secure() override {
+    certify("ca", {});
+    certify("other-ca", {});
+    const std::vector<std::string> signed_by_ca{"-CA", file("ca.pem"), "-CAkey", file("ca.key")};
+    certify("etcd", joined(signed_by_ca, {"-addext", "subjectAltName=IP:127.0.0.1"}));
+    certify("client", signed_by_ca);
+    return {"--cert-file=" + file("etcd.pem"), "--key-file=" + file("etcd.key"),
+            "--trusted-ca-file=" + file("ca.pem"), "--client-cert-auth"};
+  }
+  std::string url() const override { return "https://" + address(); }
+
+  std::vector<std::string> trusting(const std::string& ca) const {
+    return {"--cacert", file(ca + ".pem")};
+  }
+  std::vector<std::string> known_as(const std::string& name) const {
+    return {"--cert", file(name + ".pem"), "--key", file(name + ".key")};
+  }
+
+ private:
+  void certify(const std::string& name, const std::vector<std::string>& options) const {
+    Program openssl(joined({"openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt",
+                            "ec_paramgen_curve:P-256", "-noenc", "-subj", "/CN=" + name, "-out",
+                            file(name + ".pem"), "-keyout", file(name + ".key")},
+                           options));
+    EXPECT_EQ(openssl.process().wait(kPatience), 0) << openssl.output();
+  }
+};
+
+TEST_F(StandbysOverTls, OneTakesOverFromALeaderThatResigns) {
+  const std::vector<std::string> options = joined(trusting("ca"), known_as("client"));
+  Candidate leader(url(), "3600", "test", options);
+  ASSERT_TRUE(leader.comes_to_serve()) << leader.program().output();
+  Candidate standby(url(), "3600", "test", options);
+  EXPECT_FALSE(standby.serves());
+
+  leader.process().signal(SIGTERM);
+  EXPECT_TRUE(standby.comes_to_serve());
+}
+
+TEST_F(StandbysOverTls, WrongCertificatesAreRefusedWithTheCause) {
+  const auto expect_refusal = [](const std::string& at, const std::vector<std::string>& options,
+                                 const char* cause) {
+    Candidate candidate(at, "3600", "test", options);
+    EXPECT_TRUE(candidate.program().comes_to_print("cannot use etcd at " + at));
+    EXPECT_TRUE(candidate.program().comes_to_print(cause));
+    EXPECT_FALSE(candidate.serves());
+  };
+  const std::vector<std::string> client = known_as("client");
+  expect_refusal(url(), joined(trusting("other-ca"), client), "SSL certificate");
+  expect_refusal(url(), client, "SSL certificate");
+  expect_refusal("https://localhost" + address().substr(address().find(':')),
+                 joined(trusting("ca"), client), "subject name");
+  expect_refusal(url(),
+                 joined(trusting("ca"), {"--cert", file("client.pem"), "--key", file("ca.key")}),
+                 "private key");
+  // With TLS 1.3, etcd's alert races with its closing of the connection, so the words vary.
+  expect_refusal(url(), trusting("ca"), "");
+}
+
 TEST(StandbyThatCouldNeverServe, SaysSoAtItsStart) {
   const ReservedPort etcd;
   const ReservedPort free;
@@ -193,8 +286,14 @@ TEST(StandbyThatCouldNeverServe, SaysSoAtItsStart) {
   expect_refusal({"--etcd", url, "--listen", "nonsense"}, "must be host:port");
   expect_refusal({"--etcd", url}, "needs a fixed port");
   expect_refusal({"--etcd", url, "--listen", free.address(), "--election", ""}, "election's name");
-  expect_refusal({"--etcd", "https://" + etcd.address(), "--listen", free.address()},
-                 "TLS and passwords are not supported");
+  expect_refusal({"--etcd", etcd.address()}, "must begin with https:// or http://");
+  expect_refusal({"--etcd", url + "/v3"}, "must be host:port");
+  expect_refusal({"--etcd", "https://root:secret@" + etcd.address()},
+                 "passwords are not supported");
+  const std::string any_file = sibling_program("kvferry");
+  expect_refusal({"--etcd", url, "--cacert", any_file}, "https:// where a certificate is given");
+  expect_refusal({"--etcd", url, "--cacert", any_file + ".pem"}, "does not exist");
+  expect_refusal({"--etcd", url, "--cert", any_file}, "--cert requires --key");
 }
 
 }  // namespace

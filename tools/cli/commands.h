@@ -2,9 +2,9 @@
 
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "bench/settings.h"
+#include "coordinator/etcd.h"
 #include "kvferry/coordinator.h"
 
 // The subcommands of `kvferry`. Each reports a failure by throwing.
@@ -28,8 +28,8 @@ struct DoctorOptions {
 
 struct ServeOptions {
   CoordinatorOptions coordinator;
-  /// With any, it serves only while it holds the election of that name.
-  std::vector<std::string> etcd;
+  /// With any URL, it serves only while it holds the election of that name.
+  coordinator::EtcdCluster etcd;
   std::string election = "kvferry";
   double etcd_lease_s = 3;
 };

@@ -167,7 +167,7 @@ void add_coordinator(CLI::App& app, ServeOptions& options) {
       ->type_name("HOST:PORT");
   CLI::Option* etcd =
       command
-          .add_option("--etcd", options.etcd, "Stand by until elected through this etcd cluster")
+          .add_option("--etcd", options.etcd.urls, "Stand by until elected through this cluster")
           ->type_name("URL")
           ->delimiter(',');
   command
@@ -180,6 +180,16 @@ void add_coordinator(CLI::App& app, ServeOptions& options) {
       ->capture_default_str()
       ->check(CLI::Range(1.0, 3600.0).description(""))
       ->needs(etcd);
+  const auto add_file = [&](const char* name, std::string& path, const char* description) {
+    return command.add_option(name, path, description)
+        ->type_name("FILE")
+        ->check(CLI::Validator(CLI::ExistingFile).description(""))
+        ->needs(etcd);
+  };
+  add_file("--cacert", options.etcd.ca_file,
+           "Who signed etcd's certificate (default: the system's CAs)");
+  CLI::Option* cert = add_file("--cert", options.etcd.cert_file, "A client certificate for etcd");
+  cert->needs(add_file("--key", options.etcd.key_file, "That certificate's key")->needs(cert));
   command.callback([&] { run_coordinator(options); });
 }
 
