@@ -9,8 +9,8 @@ def findings_of(result, topic):
     return [f for f in json.loads(result.stdout)["findings"] if f["topic"] == topic]
 
 
-def test_an_old_ucx_on_the_library_path_is_passed_over_and_each_path_is_tried(kvferry, tmp_path):
-    (tmp_path / "libucp.so.0").write_bytes(b"\x001.13.1\x00")
+def test_a_broken_ucx_on_the_library_path_is_passed_over_and_each_path_is_tried(kvferry, tmp_path):
+    (tmp_path / "libucp.so.0").touch()
     library_path = f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}"
     result = kvferry("doctor", "--json", env=os.environ | {"LD_LIBRARY_PATH": library_path})
     loaded, transports, passed_over, *_ = (f["text"] for f in findings_of(result, "ucx"))

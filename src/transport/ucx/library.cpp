@@ -4,13 +4,14 @@
 #include <fmt/core.h>
 #include <ucs/debug/log_def.h>
 #include <uct/api/uct.h>
+#include <unistd.h>
 
 #include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <fstream>
 #include <memory>
+#include <optional>
 #include <span>
 #include <sstream>
 #include <stdexcept>
@@ -21,7 +22,6 @@
 namespace kvferry::transport {
 namespace {
 
-constexpr unsigned kOldestMinor = 19;
 constexpr const char* kAdvice =
     "install UCX 1.19 or newer, or `pip install libucx-cu13`, or name its lib folder in "
     "KVFERRY_UCX_DIR";
@@ -34,71 +34,6 @@ std::string variable(const char* name) {
   return value != nullptr ? value : "";
 }
 
-/// Reads the version out of the file, since an old UCX cannot be unloaded again.
-bool is_recent(const std::string& folder) {
-  std::ostringstream file;
-  file << std::ifstream(folder + "/libucp.so.0", std::ios::binary).rdbuf();
-  const std::string bytes = std::move(file).str();
-  for (size_t at = bytes.find("1."); at != std::string::npos; at = bytes.find("1.", at + 1)) {
-    std::istringstream text(bytes.substr(at + 2, 5));
-    unsigned minor = 0;
-    unsigned patch = 0;
-    if (text >> minor && text.get() == '.' && text >> patch && text.get() == '\0') {
-      return minor >= kOldestMinor;
-    }
-  }
-  return false;
-}
-
-std::string choose_folder() {
-  if (std::string chosen = variable("KVFERRY_UCX_DIR"); !chosen.empty()) return chosen;
-  std::istringstream folders(fmt::format(
-      "{}:/usr/local/lib:/usr/lib/x86_64-linux-gnu:/usr/lib/aarch64-linux-gnu:/usr/lib64:/usr/lib:"
-      "/opt/hpcx/ucx/lib:{}:{}",
-      variable("LD_LIBRARY_PATH"), variable("KVFERRY_UCX_FALLBACK_DIR"), KVFERRY_UCX_LIBRARY_DIR));
-  for (std::string folder; std::getline(folders, folder, ':');) {
-    if (!folder.empty() && is_recent(folder)) return folder;
-  }
-  throw std::runtime_error(fmt::format("no recent UCX was found; {}", kAdvice));
-}
-
-/// Sets a variable for its own lifetime, unless the user has set it.
-class DefaultVariable {
- public:
-  DefaultVariable(const char* name, const char* value)
-      : name_(std::getenv(name) == nullptr && setenv(name, value, 0) == 0 ? name : nullptr) {}
-  ~DefaultVariable() {
-    if (name_ != nullptr) unsetenv(name_);
-  }
-  DefaultVariable(const DefaultVariable&) = delete;
-  DefaultVariable& operator=(const DefaultVariable&) = delete;
-
- private:
-  const char* name_;
-};
-
-void* load() {
-  if (void* const loaded = dlopen("libucp.so.0", RTLD_LAZY | RTLD_NOLOAD)) return loaded;
-
-  // UCX reads these once, as it loads. By default it would take the process's signals and patch its
-  // allocator, and probing cma would let the user's other processes trace this one.
-  const DefaultVariable signals("UCX_DEBUG_SIGNO", "0");
-  const DefaultVariable errors("UCX_HANDLE_ERRORS", "none");
-  const DefaultVariable hooks("UCX_MEM_EVENTS", "no");
-  const DefaultVariable modules("UCX_MODULES", "^cma");
-  const std::string folder = choose_folder();
-  void* handle = nullptr;
-  // Each by its path, so that the library path cannot mix in the parts of another UCX.
-  for (const char* const part : {"ucm", "ucs", "uct", "ucp"}) {
-    handle = dlopen(fmt::format("{}/lib{}.so.0", folder, part).c_str(), RTLD_LAZY);
-    if (handle != nullptr) continue;
-    const bool named = !variable("KVFERRY_UCX_DIR").empty();
-    throw std::runtime_error(fmt::format(
-        "{}{}; {}", named ? "KVFERRY_UCX_DIR names no usable UCX: " : "", dlerror(), kAdvice));
-  }
-  return handle;
-}
-
 template <typename Call>
 Call* find(void* handle, const char* name) {
   void* const address = dlsym(handle, name);
@@ -107,6 +42,108 @@ Call* find(void* handle, const char* name) {
 }
 
 #define KVFERRY_FIND(call) find<decltype(::call)>(handle_, #call)
+
+using Version = std::array<unsigned, 3>;
+constexpr Version kOldest{1, 19, 0};
+
+Version version_of(void* handle) {
+  unsigned major = 0;
+  unsigned minor = 0;
+  unsigned patch = 0;
+  find<decltype(ucp_get_version)>(handle, "ucp_get_version")(&major, &minor, &patch);
+  return {major, minor, patch};
+}
+
+std::string to_string(const Version& version) {
+  return fmt::format("{}.{}.{}", version[0], version[1], version[2]);
+}
+
+/// Sets a variable for its own lifetime.
+class ScopedVariable {
+ public:
+  ScopedVariable(const char* name, const char* value, bool overwrite) : name_(name) {
+    if (const char* const before = std::getenv(name)) before_ = before;
+    setenv(name, value, overwrite ? 1 : 0);
+  }
+  ~ScopedVariable() { before_ ? setenv(name_, before_->c_str(), 1) : unsetenv(name_); }
+  ScopedVariable(const ScopedVariable&) = delete;
+  ScopedVariable& operator=(const ScopedVariable&) = delete;
+
+ private:
+  const char* name_;
+  std::optional<std::string> before_;
+};
+
+using Handle = std::unique_ptr<void, int (*)(void*)>;
+enum class Purpose { kAskVersion, kUse };
+
+/// The folder's libucp, which holds the other parts.
+Handle open(const std::string& folder, Purpose purpose) {
+  // UCX reads these as it loads. By default it would take the process's signals and patch its
+  // allocator, and probing cma would let the user's other processes trace this one. A UCX that is
+  // to be unloaded again must have no patch and no module, whatever the user has set.
+  const bool brief = purpose == Purpose::kAskVersion;
+  const ScopedVariable signals("UCX_DEBUG_SIGNO", "0", brief);
+  const ScopedVariable errors("UCX_HANDLE_ERRORS", "none", brief);
+  const ScopedVariable hooks("UCX_MEM_EVENTS", "no", brief);
+  const ScopedVariable modules("UCX_MODULES", brief ? "none" : "^cma", brief);
+
+  // Each by its path, so that the library path cannot mix in the parts of another UCX.
+  const auto open_part = [&](const char* part) {
+    return Handle(dlopen(fmt::format("{}/lib{}.so.0", folder, part).c_str(), RTLD_LAZY), dlclose);
+  };
+  // libucm and libucs need each other. Where libucm binds its symbols at once, as conda-forge's
+  // does, it cannot be opened alone, and comes with libucs.
+  Handle last = open_part("ucm");
+  for (const char* const part : {"ucs", "uct", "ucp"}) {
+    Handle next = open_part(part);
+    if (!next) throw std::runtime_error(dlerror());
+    last = std::move(next);
+  }
+  return last;
+}
+
+/// Why the folder's UCX will not do, if it will not. It is loaded only to be asked.
+std::optional<std::string> objection_to(const std::string& folder) {
+  try {
+    const Version version = version_of(open(folder, Purpose::kAskVersion).get());
+    if (version >= kOldest) return std::nullopt;
+    return fmt::format("{} has UCX {}", folder, to_string(version));
+  } catch (const std::runtime_error& error) {
+    return error.what();
+  }
+}
+
+std::string choose_folder() {
+  if (std::string named = variable("KVFERRY_UCX_DIR"); !named.empty()) {
+    const auto objection = objection_to(named);
+    if (!objection) return named;
+    throw std::runtime_error(
+        fmt::format("KVFERRY_UCX_DIR names no usable UCX: {}; {}", *objection, kAdvice));
+  }
+  std::istringstream folders(fmt::format(
+      "{}:/usr/local/lib:/usr/lib/x86_64-linux-gnu:/usr/lib/aarch64-linux-gnu:/usr/lib64:/usr/lib:"
+      "/opt/hpcx/ucx/lib:{}:{}",
+      variable("LD_LIBRARY_PATH"), variable("KVFERRY_UCX_FALLBACK_DIR"), KVFERRY_UCX_LIBRARY_DIR));
+  std::string objections;
+  for (std::string folder; std::getline(folders, folder, ':');) {
+    if (folder.empty() || access((folder + "/libucp.so.0").c_str(), F_OK) != 0) continue;
+    const auto objection = objection_to(folder);
+    if (!objection) return folder;
+    log::info("passed over a UCX: {}", *objection);
+    objections += *objection + "; ";
+    // Any part that stays holds libucm, and the next UCX would be linked to it.
+    if (Handle(dlopen("libucm.so.0", RTLD_LAZY | RTLD_NOLOAD), dlclose)) {
+      throw std::runtime_error(fmt::format("{}it cannot be unloaded; {}", objections, kAdvice));
+    }
+  }
+  throw std::runtime_error(fmt::format("no recent UCX was found; {}{}", objections, kAdvice));
+}
+
+void* load() {
+  if (void* const loaded = dlopen("libucp.so.0", RTLD_LAZY | RTLD_NOLOAD)) return loaded;
+  return open(choose_folder(), Purpose::kUse).release();
+}
 
 ucs_log_func_rc_t on_log(const char* /*file*/, unsigned /*line*/, const char* /*function*/,
                          ucs_log_level_t level, const ucs_log_component_config_t* /*component*/,
@@ -131,20 +168,14 @@ const UcxLibrary& UcxLibrary::get() {
 }
 
 UcxLibrary::UcxLibrary() : handle_(load()) {
-  unsigned major = 0;
-  unsigned minor = 0;
-  unsigned patch = 0;
-  const auto get_version = KVFERRY_FIND(ucp_get_version);
-  get_version(&major, &minor, &patch);
-  version_ = fmt::format("{}.{}.{}", major, minor, patch);
+  version_ = to_string(version_of(handle_));
   Dl_info info{};
-  path_ = dladdr(reinterpret_cast<void*>(get_version), &info) != 0 ? info.dli_fname : "libucp.so.0";
-  if (major == 1 && minor < kOldestMinor) {
+  path_ = dladdr(dlsym(handle_, "ucp_get_version"), &info) != 0 ? info.dli_fname : "libucp.so.0";
+  if (version_of(handle_) < kOldest) {
     throw std::runtime_error(
-        fmt::format("this process has loaded UCX {} from {}, and kvferry needs 1.{}; if Open MPI "
-                    "loaded it, run "
-                    "with `--mca pml ob1 --mca osc ^ucx`; otherwise {}",
-                    version_, path_, kOldestMinor, kAdvice));
+        fmt::format("this process has loaded UCX {} from {}, which is too old; if Open MPI loaded "
+                    "it, run with `--mca pml ob1 --mca osc ^ucx`; otherwise {}",
+                    version_, path_, kAdvice));
   }
 
 #define KVFERRY_RESOLVE(call) call = KVFERRY_FIND(call);
