@@ -17,16 +17,14 @@ int64_t weight_tokens(Device device) { return device.is_cuda() ? 8192 : 1024; }
 
 DecodeStep::DecodeStep(Device device)
     : device_(device),
-      weights_(kLlama8b, {.shuffled = false}, 0, weight_tokens(device), device),
+      weights_(random_bytes(kLlama8b, weight_tokens(device), device)),
       sink_(gpu::Buffer::on(device, sizeof(uint64_t))) {
-  const int64_t tokens = weight_tokens(device);
-  weights_.fill(0, weights_.place({&tokens, 1}, 0).front());
   const gpu::DeviceScope scope(device);
   if (device.is_cuda()) stream_.emplace();
 }
 
 double DecodeStep::run() {
-  const std::span<const std::byte> weights = weights_.bytes();
+  const std::span<const std::byte> weights(weights_.data(), weights_.size());
   if (!stream_) {
     const double start_s = now_s();
     const std::span words(reinterpret_cast<const uint64_t*>(weights.data()),

@@ -21,7 +21,7 @@ class DecodeStep {
 
  private:
   Device device_;
-  Pool weights_;
+  gpu::Buffer weights_;
   gpu::Buffer sink_;
   std::optional<gpu::OwnedStream> stream_;
 };

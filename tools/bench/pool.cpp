@@ -153,4 +153,10 @@ uint64_t Pool::sweep(Sweep kind, uint64_t request, const SlotList& slots) {
   return wrong;
 }
 
+gpu::Buffer random_bytes(const Shape& shape, int64_t tokens, Device device) {
+  Pool pool(shape, {.shuffled = false}, 0, tokens, device);
+  pool.fill(0, pool.place({&tokens, 1}, 0).front());
+  return pool.memory();
+}
+
 }  // namespace kvferry::bench

@@ -36,6 +36,7 @@ class Pool {
   CacheLayout layout() const;
 
   std::span<std::byte> bytes() const { return {memory_.data(), memory_.size()}; }
+  const gpu::Buffer& memory() const { return memory_; }
 
   /// From now on, requests are cut from this in place of hashes.
   void use_sample(std::span<const uint64_t> words);
@@ -63,5 +64,8 @@ class Pool {
   gpu::Buffer gpu_count_;
   std::optional<gpu::OwnedStream> stream_;
 };
+
+/// One contiguous allocation that holds a request's pattern.
+gpu::Buffer random_bytes(const Shape& shape, int64_t tokens, Device device);
 
 }  // namespace kvferry::bench

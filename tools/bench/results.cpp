@@ -38,9 +38,9 @@ Measurement Measurement::beside(const Measurement& other, std::optional<Target> 
   return beside(Baseline{other.name, other.value}, goal);
 }
 
-Measurement Measurement::with(std::string new_name, double new_value,
-                              std::string_view new_unit) const {
-  return {std::move(new_name), shape, page_size, tokens, path, new_value, new_unit};
+Measurement Measurement::with(std::string new_name, double new_value, std::string_view new_unit,
+                              std::optional<Target> goal) const {
+  return {std::move(new_name), shape, page_size, tokens, path, new_value, new_unit, {}, goal};
 }
 
 std::optional<double> Measurement::ratio() const {

@@ -40,8 +40,9 @@ struct Measurement {
   /// This figure, judged against another of the same unit.
   Measurement beside(const Baseline& other, std::optional<Target> goal = {}) const;
   Measurement beside(const Measurement& other, std::optional<Target> goal = {}) const;
-  /// Another figure of the same case.
-  Measurement with(std::string new_name, double new_value, std::string_view new_unit) const;
+  /// Another figure of the same case, judged by itself.
+  Measurement with(std::string new_name, double new_value, std::string_view new_unit,
+                   std::optional<Target> goal = {}) const;
 
   std::optional<double> ratio() const;
   bool meets(const Target& goal) const;

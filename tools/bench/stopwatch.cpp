@@ -1,24 +1,16 @@
 #include "bench/stopwatch.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <cstring>
+
+#include "bench/orders.h"
 
 namespace kvferry::bench {
 namespace {
 
 /// A GPU's copies are slower for a while after memory has been freed.
 constexpr double kSettlingS = 0.1;
-
-/// One contiguous allocation that holds a request's pattern.
-CacheLayout random_block(const Shape& shape, int64_t tokens, Device device) {
-  Pool pool(shape, {.shuffled = false}, 0, tokens, device);
-  pool.fill(0, pool.place({&tokens, 1}, 0).front());
-  return pool.layout();
-}
-
-void* first_byte(const CacheLayout& layout) { return layout.parts.front().planes.at(0).base; }
 
 }  // namespace
 
@@ -30,9 +22,8 @@ double percentile(std::vector<double> samples, double fraction) {
 
 Stopwatch::Stopwatch(const Shape& shape, int64_t tokens, Device device)
     : device_(device),
-      bytes_(shape.token_bytes() * tokens),
-      source_(random_block(shape, tokens, device)),
-      destination_(random_block(shape, tokens, device)) {
+      source_(random_bytes(shape, tokens, device)),
+      destination_(random_bytes(shape, tokens, device)) {
   const gpu::DeviceScope scope(device);
   if (!device.is_cuda()) return;
   stream_.emplace();
@@ -46,9 +37,9 @@ double Stopwatch::seconds(const std::function<void(Stream)>& work) {
   // while the host queues the work.
   if (!stream_) {
     plain_copy(nullptr);
-    const auto start = std::chrono::steady_clock::now();
+    const double start_s = now_s();
     work(nullptr);
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    return now_s() - start_s;
   }
   const gpu::DeviceScope scope(device_);
   Stream stream = stream_->get();
@@ -69,9 +60,9 @@ double Stopwatch::ceiling_seconds() {
 
 void Stopwatch::plain_copy(Stream stream) {
   if (device_.is_cuda()) {
-    gpu::memcpy_async(first_byte(destination_), first_byte(source_), bytes_, stream);
+    gpu::memcpy_async(destination_.data(), source_.data(), source_.size(), stream);
   } else {
-    std::memcpy(first_byte(destination_), first_byte(source_), bytes_);
+    std::memcpy(destination_.data(), source_.data(), source_.size());
   }
 }
 

@@ -29,9 +29,8 @@ class Stopwatch {
   void plain_copy(Stream stream);
 
   Device device_;
-  int64_t bytes_;
-  CacheLayout source_;
-  CacheLayout destination_;
+  gpu::Buffer source_;
+  gpu::Buffer destination_;
   std::optional<gpu::OwnedStream> stream_;
 };
 

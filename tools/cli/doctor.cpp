@@ -6,7 +6,7 @@
 #include <stdexcept>
 
 #include "base/text.h"
-#include "bench/sections.h"
+#include "bench/run.h"
 #include "cli/commands.h"
 #include "cli/output.h"
 
@@ -16,46 +16,42 @@ namespace {
 /// A short transfer between two processes of this machine.
 struct Trial {
   Device device;
-  std::string transport;
-  bool tcp_only = false;
+  bench::Path path;
   /// Paths that work, but are a sign of what `advice` mends.
   std::vector<std::string> slow_paths = {};
   std::string advice = {};
 
   std::string name() const {
-    return fmt::format("{} {}{}", device.is_cuda() ? "GPU" : "host", transport,
-                       tcp_only ? " over TCP" : "");
+    return fmt::format("{} {}{}", device.is_cuda() ? "GPU" : "host", path.transport,
+                       path.tcp_only ? " over TCP" : "");
   }
 };
 
 std::vector<Trial> trials_for(const Survey& survey) {
   const bool has_ucx = survey.ucx.error.empty();
-  std::vector<Trial> trials{{Device::host(), "mapped"}};
+  std::vector<Trial> trials{{Device::host(), bench::kMapped}};
   if (has_ucx) {
     trials.push_back({Device::host(),
-                      "ucx",
-                      false,
+                      bench::kUcx,
                       {"ucx/tcp"},
                       "UCX could not share memory: unset UCX_TLS, and give a container more "
                       "/dev/shm"});
-    trials.push_back({Device::host(), "ucx", true});
+    trials.push_back({Device::host(), bench::kTcp});
   }
   if (survey.gpus.empty()) return trials;
 
   trials.push_back({Device::cuda(),
-                    "mapped",
-                    false,
+                    bench::kMapped,
                     {"mapped/host"},
                     "CUDA IPC did not work: containers must share their IPC and PID namespaces"});
   if (has_ucx) {
     trials.push_back({Device::cuda(),
-                      "ucx",
-                      false,
+                      bench::kUcx,
                       {"ucx/tcp", "ucx/sysv", "ucx/posix"},
                       "GPU pages went through host memory: UCX needs its cuda_ipc transport, and "
                       "UCX_TLS must allow it"});
   }
-  if (survey.nccl.error.empty()) trials.push_back({Device::cuda(), "nccl"});
+  if (survey.nccl.error.empty()) trials.push_back({Device::cuda(), bench::kNccl});
   return trials;
 }
 
@@ -63,12 +59,10 @@ Finding attempt(const Trial& trial, double timeout_s) {
   Finding finding{"transfer"};
   try {
     bench::Run run{{}, bench::Machine::probe(trial.device)};
-    run.settings.tuning.transport = trial.transport;
-    run.settings.tuning.tcp_only = trial.tcp_only;
     run.settings.tuning.timeout_s = timeout_s;
     // 32 MiB or 512 MiB: several chunks, and soon verified.
     const int64_t tokens = trial.device.is_cuda() ? 4096 : 256;
-    run.fleet.deploy(run.scenario(bench::kLlama8b, tokens));
+    run.fleet.deploy(run.scenario(bench::kLlama8b, tokens, 1, trial.path));
     run.fleet.run({.tokens = {tokens}});  // connects
     const bench::Outcome outcome = run.fleet.run({.tokens = {tokens}});
     run.fleet.withdraw();

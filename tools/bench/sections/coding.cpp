@@ -29,11 +29,10 @@ void compare_compression(Run& run, Results& results, Path path) {
   const Outcome coded = run.sustain(scenario, tokens);
   const Measurement on = rate_row("on", scenario, tokens, coded);
   results.add(on.beside(off));
-  Measurement ratio = on.with(
-      "payload per wire byte",
-      static_cast<double>(coded.payload_bytes) / static_cast<double>(coded.wire_bytes), "B");
-  ratio.target = only_if(!scenario.data.empty(), at_least(1.35));
-  results.add(ratio);
+  const double ratio =
+      static_cast<double>(coded.payload_bytes) / static_cast<double>(coded.wire_bytes);
+  results.add(on.with("payload per wire byte", ratio, "B",
+                      only_if(!scenario.data.empty(), at_least(1.35))));
 
   scenario.tuning.compression = "auto";
   results.add(

@@ -73,25 +73,19 @@ CopySeconds time_copies(const Run& run, const Shape& shape, int page_size, int64
 }  // namespace
 
 void measure_copies(Run& run, Results& results) {
-  const Device device = run.machine.device;
+  const auto target = only_if(run.on_gpu() && run.settings.tuning.max_sms == 0, at_least(0.85));
   for (const Shape& shape : run.shapes()) {
     const int64_t tokens = run.tokens(shape, kRequestsPerPool);
     const double gigabytes = static_cast<double>(shape.token_bytes() * tokens) / 1e9;
     for (const int page_size : {shape.page_size, 1}) {
       const CopySeconds seconds = time_copies(run, shape, page_size, tokens);
-      Measurement row{.shape = shape.name,
-                      .page_size = page_size,
-                      .tokens = tokens,
-                      .path = device.is_cuda() ? "kernel" : "one thread",
-                      .unit = "GB/s",
-                      .baseline = run.ceiling(shape, tokens)};
-      if (device.is_cuda() && run.settings.tuning.max_sms == 0) row.target = at_least(0.85);
-      row.name = "gather";
-      row.value = gigabytes / seconds.gather;
-      results.add(row);
-      row.name = "scatter";
-      row.value = gigabytes / seconds.scatter;
-      results.add(row);
+      const Measurement row{.shape = shape.name,
+                            .page_size = page_size,
+                            .tokens = tokens,
+                            .path = run.on_gpu() ? "kernel" : "one thread"};
+      const Measurement::Baseline ceiling = run.ceiling(shape, tokens);
+      results.add(row.with("gather", gigabytes / seconds.gather, "GB/s").beside(ceiling, target));
+      results.add(row.with("scatter", gigabytes / seconds.scatter, "GB/s").beside(ceiling, target));
     }
   }
 }

@@ -33,14 +33,9 @@ void measure_calls(Run& run, Results& results) {
     run.fleet.run({.tokens = {1}});
     const Outcome outcome = run.fleet.run({.tokens = std::vector(kRequests, kTokens)});
 
-    const auto add = [&](const char* call, const std::vector<double>& seconds) {
-      Measurement row =
-          rate_row("", scenario, kTokens, outcome).with(call, median(seconds) * 1e6, "us");
-      row.target = at_most(300);
-      results.add(row);
-    };
-    add("send", outcome.send_call_s);
-    add("receive", outcome.receive_call_s);
+    const Measurement row = rate_row("", scenario, kTokens, outcome);
+    results.add(row.with("send", median(outcome.send_call_s) * 1e6, "us", at_most(300)));
+    results.add(row.with("receive", median(outcome.receive_call_s) * 1e6, "us", at_most(300)));
   }
 }
 
@@ -59,11 +54,10 @@ void measure_latency(Run& run, Results& results) {
     const std::vector<Outcome> outcomes = run.repeat(batch, kMostBatches);
 
     const std::vector<double> latency_s = joined(outcomes, &Outcome::latency_s);
-    Measurement p50 =
-        rate_row("", scenario, tokens, outcomes.back()).with("p50", median(latency_s) * 1e6, "us");
-    p50.target = only_if(run.on_gpu() && path == kMapped, at_most(250));
-    results.add(p50);
-    results.add(p50.with("p99", percentile(latency_s, 0.99) * 1e6, "us"));
+    const Measurement row = rate_row("", scenario, tokens, outcomes.back());
+    const auto target = only_if(run.on_gpu() && path == kMapped, at_most(250));
+    results.add(row.with("p50", median(latency_s) * 1e6, "us", target));
+    results.add(row.with("p99", percentile(latency_s, 0.99) * 1e6, "us"));
   }
   results.add({.name = run.on_gpu() ? "cudaMemcpyAsync alone" : "memcpy alone",
                .shape = kLlama8b.name,

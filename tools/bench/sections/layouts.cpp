@@ -47,9 +47,7 @@ void measure_fragments(Run& run, Results& results) {
     const Outcome outcome = run.sustain(scenario, tokens);
     const Measurement row = rate_row("shuffled", scenario, tokens, outcome);
     results.add(row.beside(unbroken, only_if(run.on_gpu(), at_least(0.90))));
-    Measurement call = row.with("send returns", median(outcome.send_call_s) * 1e6, "us");
-    call.target = at_most(1000);
-    results.add(call);
+    results.add(row.with("send returns", median(outcome.send_call_s) * 1e6, "us", at_most(1000)));
   }
 }
 

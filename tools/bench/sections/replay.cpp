@@ -44,7 +44,7 @@ std::vector<Batch> pack(const std::vector<int64_t>& lengths, const Scenario& sce
 void replay_trace(Run& run, Results& results) {
   const std::vector<int64_t> lengths =
       read_trace(run.settings.trace.value(), run.settings.requests);
-  const int64_t longest = *std::max_element(lengths.begin(), lengths.end());
+  const int64_t longest = std::ranges::max(lengths);
   const int64_t total = std::accumulate(lengths.begin(), lengths.end(), int64_t{0});
 
   const Shape shape = shape_for_trace(run, longest);
@@ -73,22 +73,11 @@ void replay_trace(Run& run, Results& results) {
     }
   }
 
-  Measurement row{.shape = shape.name,
-                  .page_size = shape.page_size,
-                  .tokens = total,
-                  .path = all.path,
-                  .unit = "ms"};
-  Measurement rate = row;
-  rate.name = fmt::format("{} requests", lengths.size());
-  rate.value = all.bytes_per_s() / 1e9;
-  rate.unit = "GB/s";
-  rate.baseline = ceiling;
-  results.add(rate);
-  for (const int percent : {50, 99}) {
-    row.name = fmt::format("p{} latency", percent);
-    row.value = percentile(all.latency_s, percent / 100.0) * 1e3;
-    results.add(row);
-  }
+  const Measurement row =
+      rate_row(fmt::format("{} requests", lengths.size()), scenario, total, all);
+  results.add(row.beside(ceiling));
+  results.add(row.with("p50 latency", median(all.latency_s) * 1e3, "ms"));
+  results.add(row.with("p99 latency", percentile(all.latency_s, 0.99) * 1e3, "ms"));
 }
 
 }  // namespace kvferry::bench
