@@ -1,7 +1,7 @@
 kvferry_layer(kernels
   SOURCES codec/block_avx2.cpp codec/block_portable.cpp codec/chunk.cpp codec/host.cpp
           codec/launcher.cpp convert/store.cpp copy/copy.cpp copy/copy_cpu.cpp copy/move.cpp
-          copy/stack.cpp index/flag.cpp index/indices.cpp
+          copy/planes.cpp index/flag.cpp index/indices.cpp
   USES kvferry_gpu)
 
 if(KVFERRY_WITH_CUDA)

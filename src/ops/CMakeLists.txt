@@ -1,6 +1,6 @@
 kvferry_layer(ops
-  SOURCES cache_copy.cpp flashinfer.cpp listed_copy.cpp lmcache.cpp operator.cpp paged.cpp rows.cpp
-          sglang.cpp sglang_hicache.cpp site.cpp tensor.cpp
+  SOURCES cache_copy.cpp call_context.cpp flashinfer.cpp listed_copy.cpp lmcache.cpp operator.cpp
+          paged.cpp rows.cpp sglang.cpp sglang_hicache.cpp tensor.cpp
   USES kvferry_kernels
   PRIVATE kvferry_core)
 

@@ -17,7 +17,7 @@ namespace ops {
 namespace {
 
 /// One side of a copy. Staging has no cache, and its slots are the tokens' numbers.
-struct End {
+struct Side {
   Device device;
   const KvCache* cache = nullptr;
   PlacedSlots slots = {};
@@ -42,16 +42,17 @@ struct End {
     return checked;
   }
 
-  kernels::SlotList list_at(Site& site) const {
+  kernels::SlotList list_at(CallContext& call) const {
     if (cache == nullptr) return {};
     const auto capacity = static_cast<int32_t>(cache->num_slots());
     if (has_gpu_slots()) return {{slots.slots.data(), 1, slots.slots.is_int64()}, capacity};
     const std::vector<int32_t> checked = host_slots(slots.slots.size());
-    return {{site.upload(checked.data(), std::ssize(checked) * sizeof(int32_t), slots_name)}};
+    return {{call.upload(checked.data(), std::ssize(checked) * sizeof(int32_t), slots_name)}};
   }
 };
 
-Crossing crossing_of(std::span<const kernels::PlanePair> pairs, Device source, Device destination) {
+ListedCopy listed_copy_of(std::span<const kernels::PlanePair> pairs, Device source,
+                          Device destination) {
   KVFERRY_REQUIRE(!source.is_cuda() || !destination.is_cuda() || source == destination,
                   "the source is on {}, but the destination is on {}", to_string(source),
                   to_string(destination));
@@ -64,7 +65,7 @@ Crossing crossing_of(std::span<const kernels::PlanePair> pairs, Device source, D
   };
   return {.source = memory(source, &kernels::PlanePair::source),
           .destination = memory(destination, &kernels::PlanePair::destination),
-          .stacks = kernels::stack_up(pairs)};
+          .batches = kernels::batch_planes(pairs)};
 }
 
 void require_disjoint(std::vector<int32_t> read, std::span<const int32_t> written) {
@@ -89,37 +90,37 @@ void drop_overwritten(std::span<const int32_t> from, std::span<int32_t> to) {
 }
 
 /// `in_place` says that a slot of the source is the same memory as that slot of the destination.
-void copy_planes(std::span<const kernels::PlanePair> pairs, const End& source,
-                 const End& destination, size_t tokens, bool in_place, const CopyOptions& options) {
+void copy_planes(std::span<const kernels::PlanePair> pairs, const Side& source,
+                 const Side& destination, size_t tokens, bool in_place,
+                 const CopyOptions& options) {
   require_in_range("max_sms", options.max_sms, 0);
   require_in_range("the number of slots", static_cast<int64_t>(tokens), 0);
-  for (const End* end : {&source, &destination}) {
-    if (end->cache != nullptr) core::Pool::of(*end->cache).check_unmoved();
-    kernels::throw_if_flagged(end->device);
+  for (const Side* side : {&source, &destination}) {
+    if (side->cache != nullptr) core::Pool::of(*side->cache).check_unmoved();
+    kernels::throw_if_flagged(side->device);
   }
   if (tokens == 0) return;
-  const Crossing crossing = crossing_of(pairs, source.device, destination.device);
+  const ListedCopy listed = listed_copy_of(pairs, source.device, destination.device);
   const CurrentStream stream = [&](Device) { return options.stream; };
 
   if (!source.has_gpu_slots() && !destination.has_gpu_slots()) {
     const std::vector<int32_t> from = source.host_slots(tokens);
     std::vector<int32_t> to = destination.host_slots(tokens);
     if (in_place) require_disjoint(from, to);
-    if (crossing.device().is_cuda()) drop_overwritten(from, to);
-    crossing.run(stream, from, to, options.max_sms, source.slots_name);
+    if (listed.device().is_cuda()) drop_overwritten(from, to);
+    listed.run(stream, from, to, options.max_sms, source.slots_name);
     return;
   }
 
-  for (const End* end : {&source, &destination}) {
+  for (const Side* side : {&source, &destination}) {
     KVFERRY_REQUIRE(
-        !end->has_gpu_slots() || (crossing.is_direct() && end->slots.device == crossing.device()),
+        !side->has_gpu_slots() || (listed.is_direct() && side->slots.device == listed.device()),
         "{} is on {}, so one side must be there too, and the other there or pinned",
-        end->slots_name, to_string(end->slots.device));
+        side->slots_name, to_string(side->slots.device));
   }
-  Site site(stream, crossing.device());
-  site.limit_sms(options.max_sms);
-  crossing.run(site, {source.list_at(site), destination.list_at(site)},
-               static_cast<int64_t>(tokens));
+  CallContext call(stream, listed.device());
+  call.limit_sms(options.max_sms);
+  listed.run(call, {source.list_at(call), destination.list_at(call)}, static_cast<int64_t>(tokens));
 }
 
 const Part& matching_part(const Part& part, const CacheLayout& destination) {
@@ -238,8 +239,8 @@ void copy_staged(Direction direction, const KvCache& cache, const PlacedSlots& s
                     "this cache cannot be written from staging: some of its planes are one memory; "
                     "put None in the place of each repeat");
   }
-  const End paged{cache.layout().device, &cache, slots, "slots", !gathers};
-  const End flat{staging.device};
+  const Side paged{cache.layout().device, &cache, slots, "slots", !gathers};
+  const Side flat{staging.device};
   copy_planes(pairs, gathers ? paged : flat, gathers ? flat : paged, tokens, /*in_place=*/false,
               options);
 }

@@ -29,23 +29,24 @@ void append(const CurrentStream& current_stream, const Tensor& first, const Tens
                   second_cache.size(1), first_cache.name, first_cache.size(1));
 
   const Rows pages = Rows::by_page(first_cache, 0, 1);
-  Batch batch;
-  batch.add(Rows::by_slot(first), pages);
-  batch.add(Rows::by_slot(second), Rows::by_page(second_cache, 0, 1));
+  BufferPairs buffers;
+  buffers.add(Rows::by_slot(first), pages);
+  buffers.add(Rows::by_slot(second), Rows::by_page(second_cache, 0, 1));
   if (tokens == 0) return;
 
-  Site site(current_stream, {first, second, first_cache, second_cache},
-            {table.batch_indices, table.positions, table.kv_indices, table.kv_indptr});
+  CallContext call(current_stream, {first, second, first_cache, second_cache},
+                   {table.batch_indices, table.positions, table.kv_indices, table.kv_indptr});
   const kernels::PageTableRoutes routes{
-      .requests = site.indices(table.batch_indices),
-      .positions = site.indices(table.positions),
-      .page_starts = site.indices(table.kv_indptr),
-      .pages = site.indices(table.kv_indices),
+      .requests = call.indices(table.batch_indices),
+      .positions = call.indices(table.positions),
+      .page_starts = call.indices(table.kv_indptr),
+      .pages = call.indices(table.kv_indices),
       .num_requests = static_cast<int32_t>(table.kv_last_page_len.size(0)),
       .num_entries = static_cast<int32_t>(table.kv_indices.size(0)),
-      .num_pages = static_cast<int32_t>(batch.destination_capacity() / pages.page_size),
+      .num_pages = static_cast<int32_t>(buffers.destination_capacity() / pages.page_size),
       .page_size = kernels::Divisor(pages.page_size)};
-  batch.run(site, routes, tokens, first.name, "batch_indices, positions, kv_indptr or kv_indices");
+  buffers.run(call, routes, tokens, first.name,
+              "batch_indices, positions, kv_indptr or kv_indices");
 }
 
 /// The caches come as the caller has them, because torch 2.11's Inductor misplaces a written view
@@ -118,11 +119,11 @@ void block_sparse_indices_to_vector_sparse_offsets(
   KVFERRY_REQUIRE(output.stride == 1, "{} must be contiguous", offsets.name);
   if (batch_size == 0) return;
 
-  Site site(current_stream, {offsets}, {indices, indptr, offsets_indptr, lengths});
-  const kernels::Expansion expansion{.pages = site.indices(indices),
-                                     .page_starts = site.indices(indptr),
-                                     .output_starts = site.indices(offsets_indptr),
-                                     .lengths = site.indices(lengths),
+  CallContext call(current_stream, {offsets}, {indices, indptr, offsets_indptr, lengths});
+  const kernels::Expansion expansion{.pages = call.indices(indices),
+                                     .page_starts = call.indices(indptr),
+                                     .output_starts = call.indices(offsets_indptr),
+                                     .lengths = call.indices(lengths),
                                      .requests = batch_size,
                                      .num_entries = indices.numel(),
                                      .page_size = kernels::Divisor(block_size),
@@ -131,13 +132,13 @@ void block_sparse_indices_to_vector_sparse_offsets(
                                      .output = offsets.data,
                                      .output_size = offsets.numel(),
                                      .output_is_int64 = output.is_int64};
-  for (int64_t request = 0; !site.on_gpu() && request < batch_size; ++request) {
+  for (int64_t request = 0; !call.on_gpu() && request < batch_size; ++request) {
     if (!expansion.out_of_range(expansion[request])) continue;
     throw std::out_of_range(fmt::format("request {}, of length {}, does not fit in {} or in {}",
                                         request, expansion[request].length, indices.name,
                                         offsets.name));
   }
-  kernels::run(expansion, site.executor());
+  kernels::run(expansion, call.executor());
 }
 
 }  // namespace

@@ -13,103 +13,104 @@ namespace {
 /// The most that waits in a dense buffer between two memories, unless one token is more.
 constexpr int64_t kBounceBytes = int64_t{16} << 20;
 
-void run_stacks(std::span<const kernels::Stack> stacks, const kernels::Conversion& conversion,
-                const kernels::ListedRoutes& routes, int64_t tokens,
-                const gpu::Executor& executor) {
+void run_batches(std::span<const kernels::PlaneBatch> batches,
+                 const kernels::Conversion& conversion, const kernels::ListedRoutes& routes,
+                 int64_t tokens, const gpu::Executor& executor) {
   if (conversion.keeps_bits()) {
-    kernels::run(kernels::Copy{stacks, routes, tokens}, executor);
+    kernels::run(kernels::Copy{batches, routes, tokens}, executor);
     return;
   }
-  std::vector<kernels::ConvertedStack> converted;
-  for (const kernels::Stack& stack : stacks) converted.push_back({stack, conversion});
+  std::vector<kernels::ConvertedBatch> converted;
+  for (const kernels::PlaneBatch& batch : batches) converted.push_back({batch, conversion});
   kernels::run(kernels::Store{converted, routes, tokens, /*last_wins=*/false}, executor);
 }
 
-kernels::SlotList list_at(Site& site, std::span<const int32_t> slots, const char* name) {
-  if (!site.on_gpu()) return {{slots.data()}};
-  return {{site.upload(slots.data(), static_cast<int64_t>(slots.size_bytes()), name)}};
+kernels::SlotList list_at(CallContext& call, std::span<const int32_t> slots, const char* name) {
+  if (!call.on_gpu()) return {{slots.data()}};
+  return {{call.upload(slots.data(), static_cast<int64_t>(slots.size_bytes()), name)}};
 }
 
-/// The two halves of a crossing, which meet in a dense buffer of the destination's dtype.
-class Bounce {
+/// The two halves of a copy, which meet in a dense buffer of the destination's dtype.
+class BounceBuffer {
  public:
-  Bounce(const Crossing& crossing, const char* slots_name)
-      : crossing_(crossing), slots_name_(slots_name) {
-    for (const kernels::Stack& stack : crossing.stacks) {
-      token_bytes_ += stack.layers * stack.heads * converted(stack.head_bytes);
+  BounceBuffer(const ListedCopy& listed, const char* slots_name)
+      : listed_(listed), slots_name_(slots_name) {
+    for (const kernels::PlaneBatch& batch : listed.batches) {
+      token_bytes_ += batch.layers * batch.heads * converted(batch.head_bytes);
     }
   }
 
   int64_t token_bytes() const { return token_bytes_; }
 
-  void gather(Site site, std::span<const int32_t> slots, std::byte* on_host) const {
+  void gather(CallContext call, std::span<const int32_t> slots, std::byte* on_host) const {
     const int64_t bytes = token_bytes_ * std::ssize(slots);
-    const kernels::ListedRoutes routes{.source = list_at(site, slots, slots_name_)};
+    const kernels::ListedRoutes routes{.source = list_at(call, slots, slots_name_)};
     std::optional<gpu::Scratch> on_gpu;
-    if (site.on_gpu()) on_gpu.emplace(bytes, site.executor());
+    if (call.on_gpu()) on_gpu.emplace(bytes, call.executor());
 
-    std::vector<kernels::Stack> stacks = crossing_.stacks;
+    std::vector<kernels::PlaneBatch> batches = listed_.batches;
     std::byte* next = on_gpu ? on_gpu->data() : on_host;
-    for (kernels::Stack& stack : stacks) stack.destination = dense(stack, std::ssize(slots), next);
-    run_stacks(stacks, crossing_.conversion, routes, std::ssize(slots), site.executor());
+    for (kernels::PlaneBatch& batch : batches)
+      batch.destination = dense(batch, std::ssize(slots), next);
+    run_batches(batches, listed_.conversion, routes, std::ssize(slots), call.executor());
     if (!on_gpu) return;
-    gpu::memcpy_async(on_host, on_gpu->data(), bytes, site.executor().stream);
-    gpu::synchronize(site.executor().stream);
+    gpu::memcpy_async(on_host, on_gpu->data(), bytes, call.executor().stream);
+    gpu::synchronize(call.executor().stream);
   }
 
-  void scatter(Site site, std::span<const int32_t> slots, const std::byte* on_host) const {
-    const kernels::ListedRoutes routes{.destination = list_at(site, slots, slots_name_)};
+  void scatter(CallContext call, std::span<const int32_t> slots, const std::byte* on_host) const {
+    const kernels::ListedRoutes routes{.destination = list_at(call, slots, slots_name_)};
     const std::byte* next =
-        site.on_gpu() ? site.upload(on_host, token_bytes_ * std::ssize(slots), slots_name_)
+        call.on_gpu() ? call.upload(on_host, token_bytes_ * std::ssize(slots), slots_name_)
                       : on_host;
-    std::vector<kernels::Stack> stacks = crossing_.stacks;
-    for (kernels::Stack& stack : stacks) {
-      stack.source = dense(stack, std::ssize(slots), next);
-      stack.head_bytes = converted(stack.head_bytes);
+    std::vector<kernels::PlaneBatch> batches = listed_.batches;
+    for (kernels::PlaneBatch& batch : batches) {
+      batch.source = dense(batch, std::ssize(slots), next);
+      batch.head_bytes = converted(batch.head_bytes);
     }
-    run_stacks(stacks, {}, routes, std::ssize(slots), site.executor());
+    run_batches(batches, {}, routes, std::ssize(slots), call.executor());
   }
 
  private:
   int64_t converted(int64_t bytes) const {
-    return bytes / kernels::bytes_of(crossing_.conversion.from) *
-           kernels::bytes_of(crossing_.conversion.to);
+    return bytes / kernels::bytes_of(listed_.conversion.from) *
+           kernels::bytes_of(listed_.conversion.to);
   }
 
-  /// Gives a stack its share of the buffer, from `next` on.
+  /// Gives a batch its share of the buffer, from `next` on.
   template <class Byte>
-  kernels::Planes dense(const kernels::Stack& stack, int64_t tokens, Byte*& next) const {
-    const int64_t head_bytes = converted(stack.head_bytes);
-    const int64_t layer_bytes = tokens * stack.heads * head_bytes;
-    const Byte* start = std::exchange(next, next + stack.layers * layer_bytes);
+  kernels::Planes dense(const kernels::PlaneBatch& batch, int64_t tokens, Byte*& next) const {
+    const int64_t head_bytes = converted(batch.head_bytes);
+    const int64_t layer_bytes = tokens * batch.heads * head_bytes;
+    const Byte* start = std::exchange(next, next + batch.layers * layer_bytes);
     return {.origin = reinterpret_cast<uint64_t>(start),
             .layer_stride = layer_bytes,
-            .page_stride = stack.heads * head_bytes,
+            .page_stride = batch.heads * head_bytes,
             .head_stride = head_bytes};
   }
 
-  const Crossing& crossing_;
+  const ListedCopy& listed_;
   const char* slots_name_;
   int64_t token_bytes_ = 0;
 };
 
-/// Joins stacks that differ only in where they start, as those of a list of layers do.
-std::vector<kernels::Stack> restacked(std::span<const kernels::Stack> stacks) {
+/// Joins batches that differ only in where they start, as those of a list of layers do.
+std::vector<kernels::PlaneBatch> rebatched(std::span<const kernels::PlaneBatch> batches) {
   const auto plane = [](const kernels::Planes& planes, int64_t layer) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     return Plane{reinterpret_cast<void*>(planes.origin + layer * planes.layer_stride),
                  planes.page_stride, planes.token_stride, planes.head_stride};
   };
   std::vector<kernels::PlanePair> pairs;
-  for (const kernels::Stack& stack : stacks) {
-    KVFERRY_REQUIRE(stack.heads <= kernels::kMaxRowBytes, "a row is wider than the limit of 1 GiB");
-    for (int64_t layer = 0; layer < stack.layers; ++layer) {
-      pairs.push_back({plane(stack.source, layer), plane(stack.destination, layer),
-                       stack.source.page_size, stack.destination.page_size, stack.head_bytes,
-                       static_cast<int>(stack.heads)});
+  for (const kernels::PlaneBatch& batch : batches) {
+    KVFERRY_REQUIRE(batch.heads <= kernels::kMaxRowBytes, "a row is wider than the limit of 1 GiB");
+    for (int64_t layer = 0; layer < batch.layers; ++layer) {
+      pairs.push_back({plane(batch.source, layer), plane(batch.destination, layer),
+                       batch.source.page_size, batch.destination.page_size, batch.head_bytes,
+                       static_cast<int>(batch.heads)});
     }
   }
-  return kernels::stack_up(pairs);
+  return kernels::batch_planes(pairs);
 }
 
 Memory memory_of(const Tensor& tensor, const Tensor& other) {
@@ -148,26 +149,27 @@ class SlotSet {
 
 }  // namespace
 
-bool Crossing::is_direct() const {
+bool ListedCopy::is_direct() const {
   return source.device == destination.device || source.pinned || destination.pinned;
 }
 
-void Crossing::run(const Site& site, const kernels::ListedRoutes& routes, int64_t tokens) const {
-  gpu::Executor executor = site.executor();
+void ListedCopy::run(const CallContext& call, const kernels::ListedRoutes& routes,
+                     int64_t tokens) const {
+  gpu::Executor executor = call.executor();
   if (executor.max_sms == 0 && source.device != destination.device) executor.max_sms = kHostLinkSms;
-  run_stacks(stacks, conversion, routes, tokens, executor);
+  run_batches(batches, conversion, routes, tokens, executor);
 }
 
-void Crossing::run(const CurrentStream& current_stream, std::span<const int32_t> source_slots,
-                   std::span<const int32_t> destination_slots, int max_sms,
-                   const char* slots_name) const {
+void ListedCopy::run(const CurrentStream& current_stream, std::span<const int32_t> source_slots,
+                     std::span<const int32_t> destination_slots, int max_sms,
+                     const char* slots_name) const {
   const int64_t tokens = std::ssize(source_slots);
-  if (tokens == 0 || stacks.empty()) return;
+  if (tokens == 0 || batches.empty()) return;
   if (is_direct()) {
-    Site site(current_stream, device());
-    site.limit_sms(max_sms);
-    run(site,
-        {list_at(site, source_slots, slots_name), list_at(site, destination_slots, slots_name)},
+    CallContext call(current_stream, device());
+    call.limit_sms(max_sms);
+    run(call,
+        {list_at(call, source_slots, slots_name), list_at(call, destination_slots, slots_name)},
         tokens);
     return;
   }
@@ -183,7 +185,7 @@ void Crossing::run(const CurrentStream& current_stream, std::span<const int32_t>
   const int64_t moving = std::ssize(from);
   if (moving == 0) return;
 
-  const Bounce bounce(*this, slots_name);
+  const BounceBuffer bounce(*this, slots_name);
   const int64_t step = std::clamp<int64_t>(kBounceBytes / bounce.token_bytes(), 1, moving);
   const auto dense = std::make_unique_for_overwrite<std::byte[]>(step * bounce.token_bytes());
   for (int64_t first = 0; first < moving; first += step) {
@@ -199,8 +201,8 @@ std::vector<int64_t> read_indices(const CurrentStream& current_stream, const Ten
   kernels::Indices indices = tensor.as_indices();
   std::vector<int64_t> downloaded;
   if (tensor.device.is_cuda() && !tensor.empty()) {
-    const Site site(current_stream, tensor.device);
-    const Stream stream = site.executor().stream;
+    const CallContext call(current_stream, tensor.device);
+    const Stream stream = call.executor().stream;
     KVFERRY_REQUIRE(!gpu::is_capturing(stream),
                     "{} is read on the host during the call, so no CUDA graph can capture it",
                     tensor.name);
@@ -242,15 +244,14 @@ void OrderedCopy::add(const Rows& source, const Rows& destination) {
       static_cast<int32_t>(destination.capacity),
       overlap_of(source, destination)};
   const auto key = [](const Group& group) {
-    const Crossing& crossing = group.crossing;
-    return std::tie(crossing.source, crossing.destination, crossing.conversion.from,
-                    crossing.conversion.to, group.source_capacity, group.destination_capacity,
-                    group.overlap);
+    const ListedCopy& listed = group.listed;
+    return std::tie(listed.source, listed.destination, listed.conversion.from, listed.conversion.to,
+                    group.source_capacity, group.destination_capacity, group.overlap);
   };
   auto group = std::find_if(groups_.begin(), groups_.end(),
                             [&](const Group& candidate) { return key(candidate) == key(wanted); });
   if (group == groups_.end()) group = groups_.insert(group, wanted);
-  pair_rows(source, destination, group->crossing.stacks);
+  pair_rows(source, destination, group->listed.batches);
 }
 
 void OrderedCopy::run(const CurrentStream& current_stream, const SlotPairs& pairs) const {
@@ -260,21 +261,21 @@ void OrderedCopy::run(const CurrentStream& current_stream, const SlotPairs& pair
                       count, pairs.source_name, pairs.destination_name);
   }
   for (Group group : groups_) {
-    Crossing& crossing = group.crossing;
-    if (crossing.conversion.keeps_bits()) crossing.stacks = restacked(crossing.stacks);
-    run_in_waves(current_stream, group, pairs);
+    ListedCopy& listed = group.listed;
+    if (listed.conversion.keeps_bits()) listed.batches = rebatched(listed.batches);
+    run_in_rounds(current_stream, group, pairs);
   }
 }
 
-// A wave is a stretch of pairs that do not depend on each other. Usually all are one wave.
-void OrderedCopy::run_in_waves(const CurrentStream& current_stream, const Group& group,
-                               const SlotPairs& pairs) {
+// A round is a stretch of pairs that do not depend on each other. Usually all are one round.
+void OrderedCopy::run_in_rounds(const CurrentStream& current_stream, const Group& group,
+                                const SlotPairs& pairs) {
   const auto routes = checked_routes(pairs, group.source_capacity, group.destination_capacity);
   const int32_t capacity = std::max(group.source_capacity, group.destination_capacity);
   SlotSet read(capacity);
   SlotSet written(capacity);
-  const auto run_wave = [&] {
-    group.crossing.run(current_stream, read.in_order(), written.in_order(), 0, pairs.source_name);
+  const auto run_round = [&] {
+    group.listed.run(current_stream, read.in_order(), written.in_order(), 0, pairs.source_name);
     read.clear();
     written.clear();
   };
@@ -285,12 +286,12 @@ void OrderedCopy::run_in_waves(const CurrentStream& current_stream, const Group&
     if (in_place && source == destination) continue;
     if (written.contains(destination) || group.overlap == Overlap::kUnknown ||
         (in_place && (written.contains(source) || read.contains(destination)))) {
-      run_wave();
+      run_round();
     }
     read.add(source);
     written.add(destination);
   }
-  run_wave();
+  run_round();
 }
 
 }  // namespace kvferry::ops

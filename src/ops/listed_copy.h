@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "kernels/convert/numbers.h"
+#include "ops/call_context.h"
 #include "ops/rows.h"
-#include "ops/site.h"
 
 // Copies whose slots the host knows. It can check and order them, and the two sides may then be in
 // any memories at all.
@@ -21,21 +21,21 @@ struct Memory {
   friend bool operator==(Memory, Memory) = default;
 };
 
-/// Stacks that lead from one memory to one other.
-struct Crossing {
+/// Batches that lead from one memory to one other.
+struct ListedCopy {
   Memory source;
   Memory destination;
   kernels::Conversion conversion = {};
-  std::vector<kernels::Stack> stacks = {};
+  std::vector<kernels::PlaneBatch> batches = {};
 
   /// The GPU on either side, or else the host.
   Device device() const { return source.device.is_cuda() ? source.device : destination.device; }
   /// Whether that device reaches both sides.
   bool is_direct() const;
 
-  /// Runs a direct crossing at its site, with routes that can be read there.
-  void run(const Site& site, const kernels::ListedRoutes& routes, int64_t tokens) const;
-  /// Runs any crossing. The lists are pageable, checked and of one length. Rows that no one device
+  /// Runs a direct copy in its context, with routes that can be read there.
+  void run(const CallContext& call, const kernels::ListedRoutes& routes, int64_t tokens) const;
+  /// Runs any copy. The lists are pageable, checked and of one length. Rows that no one device
   /// reaches go through dense buffers, and then the call waits for the source's GPU.
   void run(const CurrentStream& current_stream, std::span<const int32_t> source_slots,
            std::span<const int32_t> destination_slots, int max_sms, const char* slots_name) const;
@@ -66,15 +66,15 @@ class OrderedCopy {
 
   /// Buffers for which the pairs mean the same.
   struct Group {
-    Crossing crossing;
+    ListedCopy listed;
     int32_t source_capacity;
     int32_t destination_capacity;
     Overlap overlap;
   };
 
   static Overlap overlap_of(const Rows& source, const Rows& destination);
-  static void run_in_waves(const CurrentStream& current_stream, const Group& group,
-                           const SlotPairs& pairs);
+  static void run_in_rounds(const CurrentStream& current_stream, const Group& group,
+                            const SlotPairs& pairs);
 
   std::vector<Group> groups_;
 };

@@ -40,22 +40,22 @@ class Exchange {
       : to_engine_(require_in_range("direction", direction, 0, 1) == 0) {}
 
   void add(const Rows& buffer, const Rows& engine) {
-    batch_.add(to_engine_ ? buffer : engine, to_engine_ ? engine : buffer);
+    buffers_.add(to_engine_ ? buffer : engine, to_engine_ ? engine : buffer);
   }
 
   /// Row `t` of the buffers pairs with slot `slot_mapping[t]`.
-  void run(Site& site, const Tensor& slot_mapping) const {
-    const kernels::SlotList slots{site.indices(slot_mapping), to_engine_
-                                                                  ? batch_.destination_capacity()
-                                                                  : batch_.source_capacity()};
+  void run(CallContext& call, const Tensor& slot_mapping) const {
+    const kernels::SlotList slots{call.indices(slot_mapping), to_engine_
+                                                                  ? buffers_.destination_capacity()
+                                                                  : buffers_.source_capacity()};
     const auto routes = to_engine_ ? kernels::ListedRoutes{.destination = slots}
                                    : kernels::ListedRoutes{.source = slots};
-    batch_.run(site, routes, slot_mapping.numel(), slot_mapping.name, slot_mapping.name);
+    buffers_.run(call, routes, slot_mapping.numel(), slot_mapping.name, slot_mapping.name);
   }
 
  private:
   bool to_engine_;
-  Batch batch_;
+  BufferPairs buffers_;
 };
 
 /// The arguments of a multi-layer transfer that place a row in an engine's layer.
@@ -121,11 +121,11 @@ class LayerExchange {
         table_(table),
         slot_mapping_(slot_mapping),
         exchange_(direction),
-        site_(current_stream, {key_value}, {slot_mapping}, {table}, gpu_or_host(cuda_index)) {
+        call_(current_stream, {key_value}, {slot_mapping}, {table}, gpu_or_host(cuda_index)) {
     const Device paged = gpu_or_host(cuda_index);
-    KVFERRY_REQUIRE(!paged.is_cuda() || paged == site_.executor().device,
+    KVFERRY_REQUIRE(!paged.is_cuda() || paged == call_.executor().device,
                     "paged_memory_device is {}, but the tensors are on {}", to_string(paged),
-                    to_string(site_.executor().device));
+                    to_string(call_.executor().device));
   }
 
   /// Checks the buffer, and leaves its first `skipped` tokens out.
@@ -141,7 +141,7 @@ class LayerExchange {
     skipped = std::min(require_in_range("skip_prefix_n_tokens", skipped, 0, INT64_MAX), tokens);
     key_value_ = key_value_.slice(2, skipped, tokens - skipped);
     slot_mapping_ = slot_mapping_.slice(0, skipped, tokens - skipped);
-    addresses_ = site_.addresses(table_, tables * key_value_.size(1));
+    addresses_ = call_.addresses(table_, tables * key_value_.size(1));
   }
 
   /// Pairs `bytes` of each row of a plane, from `column` on, with the layers of one table.
@@ -160,7 +160,7 @@ class LayerExchange {
   }
 
   int64_t row_bytes() const { return key_value_.size(3) * key_value_.dtype.bytes(); }
-  void run() { exchange_.run(site_, slot_mapping_); }
+  void run() { exchange_.run(call_, slot_mapping_); }
 
  private:
   static Device gpu_or_host(int64_t cuda_index) {
@@ -171,7 +171,7 @@ class LayerExchange {
   const Tensor& table_;
   Tensor slot_mapping_;
   Exchange exchange_;
-  Site site_;
+  CallContext call_;
   const uint64_t* addresses_ = nullptr;
 };
 
@@ -257,8 +257,8 @@ void exchange_layer(const CurrentStream& current_stream, const Tensor& buffer, c
   Exchange exchange(direction);
   add_plane(exchange, buffer.select(0, 0), keys, slot_mapping);
   add_plane(exchange, buffer.select(0, 1), values, slot_mapping);
-  Site site(current_stream, {buffer, keys, values}, {slot_mapping});
-  exchange.run(site, slot_mapping);
+  CallContext call(current_stream, {buffer, keys, values}, {slot_mapping});
+  exchange.run(call, slot_mapping);
 }
 
 Tensor planes_first(const Tensor& buffer, bool token_major) {
@@ -278,8 +278,8 @@ void single_layer_kv_transfer(const CurrentStream& current_stream, const Tensor&
     buffer.require_shape({kAny, kAny}, "tokens, head_size");
     Exchange exchange(direction);
     add_plane(exchange, buffer, engine.split(2, 1, engine.size(2)), slot_mapping);
-    Site site(current_stream, {buffer, engine}, {slot_mapping});
-    exchange.run(site, slot_mapping);
+    CallContext call(current_stream, {buffer, engine}, {slot_mapping});
+    exchange.run(call, slot_mapping);
     return;
   }
   KVFERRY_REQUIRE(is_one_of(format, {kKvFirstNhd, kBlockFirstNhd, kKvFirstHnd, kBlockFirstHnd}),
@@ -334,11 +334,11 @@ void lmcache_memcpy_async(const CurrentStream& current_stream, int64_t dest, int
     return;
   }
   // One CUDA copy cannot span two separately pinned chunks.
-  const Site site(current_stream, device);
+  const CallContext call(current_stream, device);
   for (int64_t done = 0; done < nbytes;) {
     const int64_t bytes =
         std::min(nbytes - done, chunk_bytes - (host_buffer_offset + done) % chunk_bytes);
-    gpu::memcpy_async(to + done, from + done, bytes, site.executor().stream);
+    gpu::memcpy_async(to + done, from + done, bytes, call.executor().stream);
     done += bytes;
   }
 }

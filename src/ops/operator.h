@@ -9,7 +9,7 @@
 #include <variant>
 #include <vector>
 
-#include "ops/site.h"
+#include "ops/call_context.h"
 #include "ops/tensor.h"
 
 // Every operator is one entry of a table. Both bindings call through it, and the schemas of

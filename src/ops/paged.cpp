@@ -28,25 +28,25 @@ void require_tokens(const Tensor& key, const Tensor& value, const Tensor& slot_m
                   slot_mapping.name, slot_mapping.numel(), key.size(0));
 }
 
-void store_parts(Site& site, const StoredPart& key, const StoredPart& value,
+void store_parts(CallContext& call, const StoredPart& key, const StoredPart& value,
                  const Tensor& slot_mapping, bool last_wins) {
   KVFERRY_REQUIRE(value.cache.page_size == key.cache.page_size,
                   "value_cache has blocks of {} tokens, but key_cache has blocks of {}",
                   value.cache.page_size, key.cache.page_size);
-  std::vector<kernels::Stack> stacks;
-  std::vector<kernels::ConvertedStack> converted;
+  std::vector<kernels::PlaneBatch> batches;
+  std::vector<kernels::ConvertedBatch> converted;
   for (const StoredPart* part : {&key, &value}) {
-    stacks.clear();
-    pair_rows(part->tokens, part->cache, stacks);
-    for (const kernels::Stack& stack : stacks) converted.push_back({stack, part->conversion});
+    batches.clear();
+    pair_rows(part->tokens, part->cache, batches);
+    for (const kernels::PlaneBatch& batch : batches) converted.push_back({batch, part->conversion});
   }
   const int64_t tokens = key.tokens.capacity;
   if (tokens == 0) return;
 
   const auto capacity = static_cast<int32_t>(std::min(key.cache.capacity, value.cache.capacity));
-  const kernels::ListedRoutes routes{.destination = {site.indices(slot_mapping), capacity}};
-  site.check_routes(routes, tokens, slot_mapping.name, slot_mapping.name);
-  kernels::run(kernels::Store{converted, routes, tokens, last_wins}, site.executor());
+  const kernels::ListedRoutes routes{.destination = {call.indices(slot_mapping), capacity}};
+  call.check_routes(routes, tokens, slot_mapping.name, slot_mapping.name);
+  kernels::run(kernels::Store{converted, routes, tokens, last_wins}, call.executor());
 }
 
 void reshape_and_cache(const CurrentStream& current_stream, const Tensor& key, const Tensor& value,
@@ -60,8 +60,8 @@ void reshape_and_cache(const CurrentStream& current_stream, const Tensor& key, c
     part.conversion.scale = scale;
     return part;
   };
-  Site site(current_stream, {key, value, key_cache, value_cache}, {slot_mapping});
-  store_parts(site, multiplied(key, key_cache, k_scale), multiplied(value, value_cache, v_scale),
+  CallContext call(current_stream, {key, value, key_cache, value_cache}, {slot_mapping});
+  store_parts(call, multiplied(key, key_cache, k_scale), multiplied(value, value_cache, v_scale),
               slot_mapping, /*last_wins=*/true);
 }
 
@@ -82,14 +82,14 @@ Tensor as_fp8(Tensor cache, std::string_view kv_cache_dtype) {
   return cache;
 }
 
-void divide_by(Site& site, const Tensor& scale, StoredPart& part) {
+void divide_by(CallContext& call, const Tensor& scale, StoredPart& part) {
   KVFERRY_REQUIRE(scale.dtype == kFloat32 && scale.numel() == 1,
                   "{} must be one float32, not {} {}", scale.name, scale.dtype.name(),
                   scale.shape());
   part.conversion =
       conversion_between(part.tokens.row, part.cache.row, Scaling::kDivideAndSaturate);
   if (scale.device.is_cuda()) {
-    part.conversion.stored_scale = reinterpret_cast<const float*>(site.reachable(scale));
+    part.conversion.stored_scale = reinterpret_cast<const float*>(call.reachable(scale));
   } else {
     part.conversion.scale = *reinterpret_cast<const float*>(scale.data);
   }
@@ -120,15 +120,15 @@ void reshape_and_cache_fp8(const CurrentStream& current_stream, const Tensor& ke
                     ? tiled_parts(key, value, keys, values)
                     : std::pair{head_major_part(key, keys), head_major_part(value, values)};
 
-  Site site(current_stream, {key, value, keys, values}, {slot_mapping, k_scale, v_scale});
+  CallContext call(current_stream, {key, value, keys, values}, {slot_mapping, k_scale, v_scale});
   if (scaled) {
-    divide_by(site, k_scale, k);
-    divide_by(site, v_scale, v);
+    divide_by(call, k_scale, k);
+    divide_by(call, v_scale, v);
   } else {
     keys.require_dtype_of(key);
     values.require_dtype_of(value);
   }
-  store_parts(site, k, v, slot_mapping, /*last_wins=*/false);
+  store_parts(call, k, v, slot_mapping, /*last_wins=*/false);
 }
 
 SlotPairs read_mapping(const CurrentStream& current_stream, const Tensor& block_mapping) {
@@ -162,8 +162,8 @@ void swap_blocks(const CurrentStream& current_stream, const Tensor& src, const T
 
   // As with torch's own copies, the host's side may be used as soon as this returns.
   if (src.device.is_cuda() == dst.device.is_cuda() || block_mapping.empty()) return;
-  const Site site(current_stream, src.device.is_cuda() ? src.device : dst.device);
-  gpu::synchronize(site.executor().stream);
+  const CallContext call(current_stream, src.device.is_cuda() ? src.device : dst.device);
+  gpu::synchronize(call.executor().stream);
 }
 
 }  // namespace

@@ -63,17 +63,17 @@ kernels::Planes planes_of(const Rows& rows, int64_t layer_stride, int64_t head_s
           .head_stride = head_stride};
 }
 
-/// A stack has two strided axes. Any more take a stack for each position.
-void repeat_along(std::span<const SharedAxis> axes, kernels::Stack stack,
-                  std::vector<kernels::Stack>& stacks) {
+/// A batch has two strided axes. Any more take a batch for each position.
+void repeat_along(std::span<const SharedAxis> axes, kernels::PlaneBatch batch,
+                  std::vector<kernels::PlaneBatch>& batches) {
   if (axes.empty()) {
-    stacks.push_back(std::move(stack));
+    batches.push_back(std::move(batch));
     return;
   }
   for (int64_t position = 0; position < axes[0].size; ++position) {
-    repeat_along(axes.subspan(1), stack, stacks);
-    stack.source.origin += axes[0].source_stride;
-    stack.destination.origin += axes[0].destination_stride;
+    repeat_along(axes.subspan(1), batch, batches);
+    batch.source.origin += axes[0].source_stride;
+    batch.destination.origin += axes[0].destination_stride;
   }
 }
 
@@ -129,7 +129,8 @@ Rows Rows::behind(const Tensor& tensor, const uint64_t* addresses, const Spacing
   return rows;
 }
 
-void pair_rows(const Rows& source, const Rows& destination, std::vector<kernels::Stack>& stacks) {
+void pair_rows(const Rows& source, const Rows& destination,
+               std::vector<kernels::PlaneBatch>& batches) {
   require_matching(source, destination);
   const Tensor& from = source.row;
   const Tensor& to = destination.row;
@@ -159,7 +160,7 @@ void pair_rows(const Rows& source, const Rows& destination, std::vector<kernels:
        .layers = layers.size,
        .heads = heads.size,
        .head_bytes = elements * from.dtype.bytes()},
-      stacks);
+      batches);
 }
 
 kernels::Conversion conversion_between(const Tensor& source, const Tensor& destination,

@@ -4,7 +4,7 @@
 #include <initializer_list>
 #include <vector>
 
-#include "kernels/copy/stack.h"
+#include "kernels/copy/planes.h"
 #include "ops/tensor.h"
 
 namespace kvferry::ops {
@@ -42,9 +42,10 @@ struct Rows {
                      std::initializer_list<Axis> row);
 };
 
-/// Appends the stacks that copy one row to the other, with every axis merged that can be. Throws if
-/// the rows' shapes differ, or if the destination repeats its memory along an axis.
-void pair_rows(const Rows& source, const Rows& destination, std::vector<kernels::Stack>& stacks);
+/// Appends the batches that copy one row to the other, with every axis merged that can be. Throws
+/// if the rows' shapes differ, or if the destination repeats its memory along an axis.
+void pair_rows(const Rows& source, const Rows& destination,
+               std::vector<kernels::PlaneBatch>& batches);
 
 /// What turns one tensor's elements into the other's. Throws if there is no such conversion.
 kernels::Conversion conversion_between(const Tensor& source, const Tensor& destination,

@@ -25,7 +25,8 @@ struct FlatLayers {
   int64_t dst_layer_offset = 0;
 };
 
-void add_flat(Batch& batch, const Tensor& src, const Tensor& dst, const FlatLayers& layers) {
+void add_flat(BufferPairs& buffers, const Tensor& src, const Tensor& dst,
+              const FlatLayers& layers) {
   dst.require_dtype_of(src);
   const int64_t element_bytes = src.dtype.bytes();
   const int64_t item_bytes = require_in_range("item_size", layers.item_size, 0) * element_bytes;
@@ -34,8 +35,8 @@ void add_flat(Batch& batch, const Tensor& src, const Tensor& dst, const FlatLaye
     const int64_t stride = require_in_range(name, offset, 0, kMaxBytes) * element_bytes;
     return Rows::within(tensor, {.page_stride = item_bytes}, {{count, stride}, {item_bytes, 1}});
   };
-  batch.add(rows(src, "src_layer_offset", layers.src_layer_offset),
-            rows(dst, "dst_layer_offset", layers.dst_layer_offset));
+  buffers.add(rows(src, "src_layer_offset", layers.src_layer_offset),
+              rows(dst, "dst_layer_offset", layers.dst_layer_offset));
 }
 
 void transfer_kv_all_layer(const CurrentStream& current_stream, const Tensor& src_k,
@@ -47,11 +48,11 @@ void transfer_kv_all_layer(const CurrentStream& current_stream, const Tensor& sr
                   "item_size serves both, but src_k is {} and src_v is {}", src_k.dtype.name(),
                   src_v.dtype.name());
   const FlatLayers layers{item_size, num_layers, src_layer_offset, dst_layer_offset};
-  Site site(current_stream, {src_k, dst_k, src_v, dst_v}, {src_indices, dst_indices});
-  Batch batch;
-  add_flat(batch, src_k, dst_k, layers);
-  add_flat(batch, src_v, dst_v, layers);
-  transfer_by_kernel(site, batch, src_indices, dst_indices, block_quota);
+  CallContext call(current_stream, {src_k, dst_k, src_v, dst_v}, {src_indices, dst_indices});
+  BufferPairs buffers;
+  add_flat(buffers, src_k, dst_k, layers);
+  add_flat(buffers, src_v, dst_v, layers);
+  transfer_by_kernel(call, buffers, src_indices, dst_indices, block_quota);
 }
 
 void transfer_kv_all_layer_mla(const CurrentStream& current_stream, const Tensor& src,
@@ -59,10 +60,10 @@ void transfer_kv_all_layer_mla(const CurrentStream& current_stream, const Tensor
                                const Tensor& dst_indices, int64_t item_size, int64_t num_layers,
                                int64_t src_layer_offset, int64_t dst_layer_offset,
                                int64_t block_quota, int64_t /*num_warps_per_block*/) {
-  Site site(current_stream, {src, dst}, {src_indices, dst_indices});
-  Batch batch;
-  add_flat(batch, src, dst, {item_size, num_layers, src_layer_offset, dst_layer_offset});
-  transfer_by_kernel(site, batch, src_indices, dst_indices, block_quota);
+  CallContext call(current_stream, {src, dst}, {src_indices, dst_indices});
+  BufferPairs buffers;
+  add_flat(buffers, src, dst, {item_size, num_layers, src_layer_offset, dst_layer_offset});
+  transfer_by_kernel(call, buffers, src_indices, dst_indices, block_quota);
 }
 
 void transfer_kv_per_layer(const CurrentStream& current_stream, const Tensor& src_k,
@@ -82,7 +83,7 @@ void transfer_kv_per_layer_mla(const CurrentStream& current_stream, const Tensor
 }
 
 /// `buffers` alternate between source and destination. With `num_layers`, they have a layer axis.
-void transfer_pages(const CurrentStream& current_stream, Site::Tensors buffers,
+void transfer_pages(const CurrentStream& current_stream, CallContext::Tensors buffers,
                     const Tensor& src_indices, const Tensor& dst_indices, int64_t page_size,
                     std::optional<int64_t> num_layers = std::nullopt) {
   const auto rows = [&](const Tensor& tensor) {
@@ -154,18 +155,18 @@ void set_kv_buffer_prefix_valid_tiled(const CurrentStream& current_stream, const
                     found.capacity, loc_2d.name, tokens);
     return found;
   };
-  Batch batch;
-  batch.add(source(src_k, "src_k_row_stride", src_k_row_stride),
-            rows(dst_k, "dst_k_row_stride", dst_k_row_stride, row_bytes));
-  batch.add(source(src_v, "src_v_row_stride", src_v_row_stride),
-            rows(dst_v, "dst_v_row_stride", dst_v_row_stride, row_bytes));
+  BufferPairs buffers;
+  buffers.add(source(src_k, "src_k_row_stride", src_k_row_stride),
+              rows(dst_k, "dst_k_row_stride", dst_k_row_stride, row_bytes));
+  buffers.add(source(src_v, "src_v_row_stride", src_v_row_stride),
+              rows(dst_v, "dst_v_row_stride", dst_v_row_stride, row_bytes));
 
-  Site site(current_stream, {src_k, src_v, dst_k, dst_v}, {loc_2d, commit_len});
+  CallContext call(current_stream, {src_k, src_v, dst_k, dst_v}, {loc_2d, commit_len});
   const kernels::ValidPrefixRoutes routes{
-      {site.indices(loc_2d), batch.destination_capacity(), Negative::kIsOutOfRange},
-      site.indices(commit_len),
+      {call.indices(loc_2d), buffers.destination_capacity(), Negative::kIsOutOfRange},
+      call.indices(commit_len),
       kernels::Divisor(block_size)};
-  batch.run(site, routes, tokens, src_k.name, loc_2d.name);
+  buffers.run(call, routes, tokens, src_k.name, loc_2d.name);
 }
 
 void copy_all_layer_kv_cache(const CurrentStream& current_stream, const Tensor& data_ptrs,
@@ -179,37 +180,37 @@ void copy_all_layer_kv_cache(const CurrentStream& current_stream, const Tensor& 
   }
   if (num_locs == 0 || data_ptrs.empty()) return;
 
-  Site site(current_stream, {}, {strides, tgt_loc, src_loc}, {data_ptrs});
+  CallContext call(current_stream, {}, {strides, tgt_loc, src_loc}, {data_ptrs});
   const kernels::Move move{
-      .buffers = site.addresses(data_ptrs, data_ptrs.numel()),
-      .row_bytes = site.indices(strides),
+      .buffers = call.addresses(data_ptrs, data_ptrs.numel()),
+      .row_bytes = call.indices(strides),
       .num_buffers = data_ptrs.numel(),
-      .routes = {{site.indices(src_loc), kernels::kMaxSlots, Negative::kIsOutOfRange},
-                 {site.indices(tgt_loc), kernels::kMaxSlots, Negative::kIsOutOfRange}},
+      .routes = {{call.indices(src_loc), kernels::kMaxSlots, Negative::kIsOutOfRange},
+                 {call.indices(tgt_loc), kernels::kMaxSlots, Negative::kIsOutOfRange}},
       .tokens = num_locs,
       .expected_row_bytes = std::clamp<int64_t>(expected_row_bytes, 0, kernels::kMaxRowBytes)};
-  site.check_routes(move.routes, num_locs, src_loc.name, tgt_loc.name);
-  for (int64_t buffer = 0; !site.on_gpu() && buffer < move.num_buffers; ++buffer) {
+  call.check_routes(move.routes, num_locs, src_loc.name, tgt_loc.name);
+  for (int64_t buffer = 0; !call.on_gpu() && buffer < move.num_buffers; ++buffer) {
     require_in_range(strides.name, move.row_bytes[buffer], 0, kMaxBytes);
   }
-  kernels::run(move, site.executor());
+  kernels::run(move, call.executor());
 }
 
 }  // namespace
 
-void transfer_by_kernel(Site& site, const Batch& batch, const Tensor& src_indices,
+void transfer_by_kernel(CallContext& call, const BufferPairs& buffers, const Tensor& src_indices,
                         const Tensor& dst_indices, int64_t block_quota) {
   require_equal_lengths(src_indices, dst_indices);
   require_in_range("block_quota", block_quota, 1, INT64_MAX);
   // A quota that covers the GPU is no budget, and the launch without one is faster.
   const bool covers =
-      site.on_gpu() && block_quota >= gpu::multiprocessor_count(site.executor().device);
-  site.limit_sms(covers ? 0 : static_cast<int>(std::min<int64_t>(block_quota, INT32_MAX)));
+      call.on_gpu() && block_quota >= gpu::multiprocessor_count(call.executor().device);
+  call.limit_sms(covers ? 0 : static_cast<int>(std::min<int64_t>(block_quota, INT32_MAX)));
 
   const kernels::ListedRoutes routes{
-      {site.indices(src_indices), batch.source_capacity(), Negative::kIsOutOfRange},
-      {site.indices(dst_indices), batch.destination_capacity(), Negative::kIsOutOfRange}};
-  batch.run(site, routes, src_indices.numel(), src_indices.name, dst_indices.name);
+      {call.indices(src_indices), buffers.source_capacity(), Negative::kIsOutOfRange},
+      {call.indices(dst_indices), buffers.destination_capacity(), Negative::kIsOutOfRange}};
+  buffers.run(call, routes, src_indices.numel(), src_indices.name, dst_indices.name);
 }
 
 SlotPairs read_pairs(const CurrentStream& current_stream, const Tensor& src_indices,

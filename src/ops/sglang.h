@@ -2,16 +2,16 @@
 
 #include <cstdint>
 
+#include "ops/call_context.h"
 #include "ops/listed_copy.h"
-#include "ops/site.h"
 
 // What the two generations of SGLang's transfers share.
 
 namespace kvferry::ops {
 
-/// Runs a batch with one slot of each list for each token, on at most `block_quota`
+/// Copies the buffers with one slot of each list for each token, on at most `block_quota`
 /// multiprocessors.
-void transfer_by_kernel(Site& site, const Batch& batch, const Tensor& src_indices,
+void transfer_by_kernel(CallContext& call, const BufferPairs& buffers, const Tensor& src_indices,
                         const Tensor& dst_indices, int64_t block_quota);
 
 /// Reads the two lists of a direct transfer, which hold whole pages.

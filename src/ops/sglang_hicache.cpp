@@ -26,10 +26,10 @@ class Layouts {
                         {{1, 0}, {heads_, head_bytes_}, {head_bytes_, 1}});
   }
 
-  Rows tabled(Site& site, const Tensor& table) const {
+  Rows tabled(CallContext& call, const Tensor& table) const {
     KVFERRY_REQUIRE(table.numel() == layers_, "num_layers is {}, but {} has {} addresses", layers_,
                     table.name, table.numel());
-    return Rows::behind(table, site.addresses(table, layers_), {.page_stride = item_bytes_},
+    return Rows::behind(table, call.addresses(table, layers_), {.page_stride = item_bytes_},
                         {{layers_, 0}, {heads_, head_bytes_}, {head_bytes_, 1}});
   }
 
@@ -65,11 +65,11 @@ void per_layer(const CurrentStream& current_stream, const Tensor& src_k, const T
                const Tensor& dst_indices, int64_t item_size, int64_t block_quota,
                int64_t /*num_warps_per_block*/) {
   const Layouts layouts(item_size, 1);
-  Site site(current_stream, {src_k, dst_k, src_v, dst_v}, {src_indices, dst_indices});
-  Batch batch;
-  batch.add(layouts.one_layer(src_k), layouts.one_layer(dst_k));
-  batch.add(layouts.one_layer(src_v), layouts.one_layer(dst_v));
-  transfer_by_kernel(site, batch, src_indices, dst_indices, block_quota);
+  CallContext call(current_stream, {src_k, dst_k, src_v, dst_v}, {src_indices, dst_indices});
+  BufferPairs buffers;
+  buffers.add(layouts.one_layer(src_k), layouts.one_layer(dst_k));
+  buffers.add(layouts.one_layer(src_v), layouts.one_layer(dst_v));
+  transfer_by_kernel(call, buffers, src_indices, dst_indices, block_quota);
 }
 
 void per_layer_ph_lf(const CurrentStream& current_stream, const Tensor& src_k, const Tensor& dst_k,
@@ -78,13 +78,13 @@ void per_layer_ph_lf(const CurrentStream& current_stream, const Tensor& src_k, c
                      int64_t src_layout_dim, int64_t page_size, int64_t head_num,
                      int64_t block_quota, int64_t /*num_warps_per_block*/) {
   const Layouts layouts(item_size, 1, head_num);
-  Site site(current_stream, {src_k, dst_k, src_v, dst_v}, {src_indices, dst_indices});
-  Batch batch;
-  batch.add(layouts.page_head(src_k, "src_layout_dim", src_layout_dim, page_size, layer_id),
-            layouts.one_layer(dst_k));
-  batch.add(layouts.page_head(src_v, "src_layout_dim", src_layout_dim, page_size, layer_id),
-            layouts.one_layer(dst_v));
-  transfer_by_kernel(site, batch, src_indices, dst_indices, block_quota);
+  CallContext call(current_stream, {src_k, dst_k, src_v, dst_v}, {src_indices, dst_indices});
+  BufferPairs buffers;
+  buffers.add(layouts.page_head(src_k, "src_layout_dim", src_layout_dim, page_size, layer_id),
+              layouts.one_layer(dst_k));
+  buffers.add(layouts.page_head(src_v, "src_layout_dim", src_layout_dim, page_size, layer_id),
+              layouts.one_layer(dst_v));
+  transfer_by_kernel(call, buffers, src_indices, dst_indices, block_quota);
 }
 
 void per_layer_pf_lf(const CurrentStream& current_stream, const Tensor& src_k, const Tensor& dst_k,
@@ -100,12 +100,12 @@ void all_layer(const CurrentStream& current_stream, const Tensor& src_k_layers,
                const Tensor& src_indices, const Tensor& dst_indices, int64_t item_size,
                int64_t num_layers, int64_t block_quota, int64_t /*num_warps_per_block*/) {
   const Layouts layouts(item_size, num_layers);
-  Site site(current_stream, {}, {src_indices, dst_indices},
-            {src_k_layers, dst_k_layers, src_v_layers, dst_v_layers});
-  Batch batch;
-  batch.add(layouts.tabled(site, src_k_layers), layouts.tabled(site, dst_k_layers));
-  batch.add(layouts.tabled(site, src_v_layers), layouts.tabled(site, dst_v_layers));
-  transfer_by_kernel(site, batch, src_indices, dst_indices, block_quota);
+  CallContext call(current_stream, {}, {src_indices, dst_indices},
+                   {src_k_layers, dst_k_layers, src_v_layers, dst_v_layers});
+  BufferPairs buffers;
+  buffers.add(layouts.tabled(call, src_k_layers), layouts.tabled(call, dst_k_layers));
+  buffers.add(layouts.tabled(call, src_v_layers), layouts.tabled(call, dst_v_layers));
+  transfer_by_kernel(call, buffers, src_indices, dst_indices, block_quota);
 }
 
 void all_layer_lf_ph(const CurrentStream& current_stream, const Tensor& src_k_layers,
@@ -114,14 +114,14 @@ void all_layer_lf_ph(const CurrentStream& current_stream, const Tensor& src_k_la
                      int64_t dst_layout_dim, int64_t num_layers, int64_t page_size,
                      int64_t head_num, int64_t block_quota, int64_t /*num_warps_per_block*/) {
   const Layouts layouts(item_size, num_layers, head_num);
-  Site site(current_stream, {dst_k, dst_v}, {src_indices, dst_indices},
-            {src_k_layers, src_v_layers});
-  Batch batch;
-  batch.add(layouts.tabled(site, src_k_layers),
-            layouts.page_head(dst_k, "dst_layout_dim", dst_layout_dim, page_size));
-  batch.add(layouts.tabled(site, src_v_layers),
-            layouts.page_head(dst_v, "dst_layout_dim", dst_layout_dim, page_size));
-  transfer_by_kernel(site, batch, src_indices, dst_indices, block_quota);
+  CallContext call(current_stream, {dst_k, dst_v}, {src_indices, dst_indices},
+                   {src_k_layers, src_v_layers});
+  BufferPairs buffers;
+  buffers.add(layouts.tabled(call, src_k_layers),
+              layouts.page_head(dst_k, "dst_layout_dim", dst_layout_dim, page_size));
+  buffers.add(layouts.tabled(call, src_v_layers),
+              layouts.page_head(dst_v, "dst_layout_dim", dst_layout_dim, page_size));
+  transfer_by_kernel(call, buffers, src_indices, dst_indices, block_quota);
 }
 
 void all_layer_lf_pf(const CurrentStream& current_stream, const Tensor& src_k_layers,
@@ -139,11 +139,11 @@ void per_layer_mla_pf_lf(const CurrentStream& current_stream, const Tensor& src,
                          int64_t item_size, int64_t src_layout_dim, int64_t block_quota,
                          int64_t /*num_warps_per_block*/) {
   const Layouts layouts(item_size, 1);
-  Site site(current_stream, {src, dst}, {src_indices, dst_indices});
-  Batch batch;
-  batch.add(layouts.page_head(src, "src_layout_dim", src_layout_dim, 1, layer_id),
-            layouts.one_layer(dst));
-  transfer_by_kernel(site, batch, src_indices, dst_indices, block_quota);
+  CallContext call(current_stream, {src, dst}, {src_indices, dst_indices});
+  BufferPairs buffers;
+  buffers.add(layouts.page_head(src, "src_layout_dim", src_layout_dim, 1, layer_id),
+              layouts.one_layer(dst));
+  transfer_by_kernel(call, buffers, src_indices, dst_indices, block_quota);
 }
 
 void per_layer_mla(const CurrentStream& current_stream, const Tensor& src, const Tensor& dst,
@@ -158,10 +158,10 @@ void all_layer_mla(const CurrentStream& current_stream, const Tensor& src_layers
                    int64_t item_size, int64_t num_layers, int64_t block_quota,
                    int64_t /*num_warps_per_block*/) {
   const Layouts layouts(item_size, num_layers);
-  Site site(current_stream, {}, {src_indices, dst_indices}, {src_layers, dst_layers});
-  Batch batch;
-  batch.add(layouts.tabled(site, src_layers), layouts.tabled(site, dst_layers));
-  transfer_by_kernel(site, batch, src_indices, dst_indices, block_quota);
+  CallContext call(current_stream, {}, {src_indices, dst_indices}, {src_layers, dst_layers});
+  BufferPairs buffers;
+  buffers.add(layouts.tabled(call, src_layers), layouts.tabled(call, dst_layers));
+  transfer_by_kernel(call, buffers, src_indices, dst_indices, block_quota);
 }
 
 void all_layer_mla_lf_pf(const CurrentStream& current_stream, const Tensor& src_layers,
@@ -169,11 +169,11 @@ void all_layer_mla_lf_pf(const CurrentStream& current_stream, const Tensor& src_
                          int64_t item_size, int64_t dst_layout_dim, int64_t num_layers,
                          int64_t block_quota, int64_t /*num_warps_per_block*/) {
   const Layouts layouts(item_size, num_layers);
-  Site site(current_stream, {dst}, {src_indices, dst_indices}, {src_layers});
-  Batch batch;
-  batch.add(layouts.tabled(site, src_layers),
-            layouts.page_head(dst, "dst_layout_dim", dst_layout_dim, 1));
-  transfer_by_kernel(site, batch, src_indices, dst_indices, block_quota);
+  CallContext call(current_stream, {dst}, {src_indices, dst_indices}, {src_layers});
+  BufferPairs buffers;
+  buffers.add(layouts.tabled(call, src_layers),
+              layouts.page_head(dst, "dst_layout_dim", dst_layout_dim, 1));
+  transfer_by_kernel(call, buffers, src_indices, dst_indices, block_quota);
 }
 
 void direct(const CurrentStream& current_stream, const TensorList& src_layers,

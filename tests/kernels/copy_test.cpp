@@ -118,9 +118,9 @@ class CopyTest : public testing::TestWithParam<Backend> {
     } else if (backend.through_copy_on_host) {
       copy_on_host(copy);
     } else {
-      const std::vector<Stack> stacks = stack_up(copy.pairs);
+      const std::vector<PlaneBatch> batches = batch_planes(copy.pairs);
       const ListedRoutes routes{{{copy.source_slots}}, {{copy.destination_slots}}};
-      cpu::run({stacks, routes, copy.tokens}, backend.stores, backend.instructions);
+      cpu::run({batches, routes, copy.tokens}, backend.stores, backend.instructions);
     }
   }
 

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "kernels/codec/format.h"
-#include "kernels/copy/stack.h"
+#include "kernels/copy/planes.h"
 
 // A chunk as both back ends walk it.
 

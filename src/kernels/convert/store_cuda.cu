@@ -17,7 +17,7 @@ namespace kvferry::kernels::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kStacksPerLaunch = 2;
+constexpr int kBatchesPerLaunch = 2;
 constexpr int64_t kSearchedTokens = 4096;
 constexpr int kVectorBytes = sizeof(uint4);
 
@@ -37,7 +37,7 @@ struct StorePlanes {
   }
 };
 
-struct StoreStack {
+struct StoreBatch {
   StorePlanes source;
   StorePlanes destination;
   Conversion conversion;
@@ -52,24 +52,24 @@ struct StoreLaunch {
   uint32_t* out_of_range;
   int32_t first_token = 0;
   bool last_wins;
-  StoreStack stacks[kStacksPerLaunch] = {};
+  StoreBatch batches[kBatchesPerLaunch] = {};
 };
 
 /// Eight float16 or bfloat16, with the GPU's own conversions.
 template <class Half>
-__device__ __forceinline__ void convert_vector(const StoreStack& stack, uint4 word, float scale,
+__device__ __forceinline__ void convert_vector(const StoreBatch& batch, uint4 word, float scale,
                                                std::byte* destination) {
   struct Vector {
     Half halves[8];
   };
   auto vector = bits_as<Vector>(word);
-  if (stack.unit == Unit::kVectorScaled) {
+  if (batch.unit == Unit::kVectorScaled) {
 #pragma unroll
     for (Half& half : vector.halves) half = Half(static_cast<float>(half) * scale);
     *reinterpret_cast<uint4*>(destination) = bits_as<uint4>(vector);
     return;
   }
-  const auto format = stack.conversion.to == NumberType::kFloat8E4m3 ? __NV_E4M3 : __NV_E5M2;
+  const auto format = batch.conversion.to == NumberType::kFloat8E4m3 ? __NV_E4M3 : __NV_E5M2;
   uint64_t packed = 0;
 #pragma unroll
   for (int pair = 0; pair < 4; ++pair) {
@@ -80,19 +80,19 @@ __device__ __forceinline__ void convert_vector(const StoreStack& stack, uint4 wo
   *reinterpret_cast<uint64_t*>(destination) = packed;
 }
 
-__device__ __forceinline__ void store_unit(const StoreStack& stack, const std::byte* source,
+__device__ __forceinline__ void store_unit(const StoreBatch& batch, const std::byte* source,
                                            std::byte* destination, double scale) {
-  if (stack.unit == Unit::kElement) {
-    stack.conversion.apply<1>(source, destination, scale);
+  if (batch.unit == Unit::kElement) {
+    batch.conversion.apply<1>(source, destination, scale);
     return;
   }
   const uint4 word = *reinterpret_cast<const uint4*>(source);
-  if (stack.unit == Unit::kVectorAsItIs) {
+  if (batch.unit == Unit::kVectorAsItIs) {
     *reinterpret_cast<uint4*>(destination) = word;
-  } else if (stack.conversion.from == NumberType::kFloat16) {
-    convert_vector<__half>(stack, word, static_cast<float>(scale), destination);
+  } else if (batch.conversion.from == NumberType::kFloat16) {
+    convert_vector<__half>(batch, word, static_cast<float>(scale), destination);
   } else {
-    convert_vector<__nv_bfloat16>(stack, word, static_cast<float>(scale), destination);
+    convert_vector<__nv_bfloat16>(batch, word, static_cast<float>(scale), destination);
   }
 }
 
@@ -117,15 +117,15 @@ __global__ void __launch_bounds__(kThreads)
   if (launch.last_wins && is_overwritten(launch, token, route.destination)) return;
 
 #pragma unroll 1
-  for (const StoreStack& stack : launch.stacks) {
-    const double scale = stack.conversion.current_scale();
-    for (uint32_t number = threadIdx.x; number < stack.units_per_token; number += kThreads) {
-      const uint32_t piece = number / stack.units_per_head;
-      const uint32_t unit = number % stack.units_per_head;
-      const uint32_t layer = piece / stack.heads;
-      const uint32_t head = piece % stack.heads;
-      store_unit(stack, stack.source.at(route.source, layer, head, unit),
-                 stack.destination.at(route.destination, layer, head, unit), scale);
+  for (const StoreBatch& batch : launch.batches) {
+    const double scale = batch.conversion.current_scale();
+    for (uint32_t number = threadIdx.x; number < batch.units_per_token; number += kThreads) {
+      const uint32_t piece = number / batch.units_per_head;
+      const uint32_t unit = number % batch.units_per_head;
+      const uint32_t layer = piece / batch.heads;
+      const uint32_t head = piece % batch.heads;
+      store_unit(batch, batch.source.at(route.source, layer, head, unit),
+                 batch.destination.at(route.destination, layer, head, unit), scale);
     }
   }
 }
@@ -137,10 +137,10 @@ bool is_aligned(const Planes& planes, int64_t bytes) {
          0;
 }
 
-Unit unit_for(const Stack& stack, const Conversion& conversion) {
+Unit unit_for(const PlaneBatch& batch, const Conversion& conversion) {
   const auto fits = [&](int64_t destination_bytes) {
-    return stack.head_bytes % kVectorBytes == 0 && is_aligned(stack.source, kVectorBytes) &&
-           is_aligned(stack.destination, destination_bytes);
+    return batch.head_bytes % kVectorBytes == 0 && is_aligned(batch.source, kVectorBytes) &&
+           is_aligned(batch.destination, destination_bytes);
   };
   if (conversion.keeps_bits()) return fits(kVectorBytes) ? Unit::kVectorAsItIs : Unit::kElement;
   if (conversion.from != NumberType::kFloat16 && conversion.from != NumberType::kBfloat16) {
@@ -157,27 +157,27 @@ Unit unit_for(const Stack& stack, const Conversion& conversion) {
              : Unit::kElement;
 }
 
-StoreStack prepare(const Stack& stack, Conversion conversion) {
-  if (stack.layers * stack.row_bytes() == 0) return {};
+StoreBatch prepare(const PlaneBatch& batch, Conversion conversion) {
+  if (batch.layers * batch.row_bytes() == 0) return {};
   // As bytes, so that NaNs keep their payloads.
   if (conversion.keeps_bits()) conversion = {};
-  const Unit unit = unit_for(stack, conversion);
+  const Unit unit = unit_for(batch, conversion);
   const int elements = unit == Unit::kElement ? 1 : kVectorBytes / bytes_of(conversion.from);
   const auto side = [elements](const Planes& planes, NumberType element) {
     return StorePlanes{planes.origin, planes.layer_stride, planes.head_stride, RowOffsets(planes),
                        static_cast<uint32_t>(elements * bytes_of(element))};
   };
-  const int64_t units_per_head = stack.head_bytes / (elements * bytes_of(conversion.from));
-  const int64_t units_per_token = stack.layers * stack.heads * units_per_head;
+  const int64_t units_per_head = batch.head_bytes / (elements * bytes_of(conversion.from));
+  const int64_t units_per_token = batch.layers * batch.heads * units_per_head;
   if (units_per_token > kMaxSlots) {
     throw std::invalid_argument("one token of the store is more than a launch can hold");
   }
-  return {.source = side(stack.source, conversion.from),
-          .destination = side(stack.destination, conversion.to),
+  return {.source = side(batch.source, conversion.from),
+          .destination = side(batch.destination, conversion.to),
           .conversion = conversion,
           .unit = unit,
           .units_per_head = Divisor(units_per_head),
-          .heads = Divisor(stack.heads),
+          .heads = Divisor(batch.heads),
           .units_per_token = static_cast<uint32_t>(units_per_token)};
 }
 
@@ -185,12 +185,12 @@ StoreStack prepare(const Stack& stack, Conversion conversion) {
 
 void run(const Store& store, const gpu::Executor& executor) {
   const int64_t tokens_per_launch = store.last_wins ? kSearchedTokens : store.tokens;
-  for (size_t first = 0; first < store.stacks.size(); first += kStacksPerLaunch) {
+  for (size_t first = 0; first < store.batches.size(); first += kBatchesPerLaunch) {
     StoreLaunch launch{.routes = store.routes,
                        .out_of_range = out_of_range_flag(executor.device),
                        .last_wins = store.last_wins};
-    for (size_t i = first; i < std::min(first + kStacksPerLaunch, store.stacks.size()); ++i) {
-      launch.stacks[i - first] = prepare(store.stacks[i].stack, store.stacks[i].conversion);
+    for (size_t i = first; i < std::min(first + kBatchesPerLaunch, store.batches.size()); ++i) {
+      launch.batches[i - first] = prepare(store.batches[i].batch, store.batches[i].conversion);
     }
     for (int64_t token = 0; token < store.tokens; token += tokens_per_launch) {
       launch.first_token = static_cast<int32_t>(token);

@@ -17,7 +17,7 @@ constexpr int64_t kStreamingBytes = int64_t{4} << 20;
 
 cpu::Stores stores_for(const Copy& copy) {
   int64_t token_bytes = 0;
-  for (const Stack& stack : copy.stacks) token_bytes += stack.layers * stack.row_bytes();
+  for (const PlaneBatch& batch : copy.batches) token_bytes += batch.layers * batch.row_bytes();
   return token_bytes >= kStreamingBytes / copy.tokens ? cpu::Stores::kStreaming
                                                       : cpu::Stores::kCached;
 }
@@ -47,8 +47,8 @@ void run(const Copy& copy, const gpu::Executor& executor) {
 void copy_on_host(const RowCopy& copy) {
   if (copy.tokens <= 0) return;
   require_at_most(copy.tokens, kMaxSlots, "tokens");
-  const std::vector<Stack> stacks = stack_up(copy.pairs);
-  const Copy whole{stacks, routes_of(copy.source_slots, copy.destination_slots), copy.tokens};
+  const std::vector<PlaneBatch> batches = batch_planes(copy.pairs);
+  const Copy whole{batches, routes_of(copy.source_slots, copy.destination_slots), copy.tokens};
   // However small the chunk, the pages that it is scattered to are cold.
   const bool streaming = copy.bypass_cache || copy.destination_slots != nullptr;
   cpu::run(whole, streaming ? cpu::Stores::kStreaming : stores_for(whole));
@@ -93,8 +93,8 @@ void CopyLauncher::launch(const RowCopy& copy, int max_sms, Stream stream) {
   cuda::upload(tables_->pinned_slots.data(), tables_->device_slots.data(), staged * sizeof(int32_t),
                executor);
 
-  const std::vector<Stack> stacks = stack_up(copy.pairs);
-  run({stacks, routes, copy.tokens}, executor);
+  const std::vector<PlaneBatch> batches = batch_planes(copy.pairs);
+  run({batches, routes, copy.tokens}, executor);
 }
 
 }  // namespace kvferry::kernels

@@ -5,22 +5,22 @@
 #include <span>
 
 #include "gpu/device.h"
-#include "kernels/copy/stack.h"
+#include "kernels/copy/planes.h"
 #include "kernels/index/routes.h"
 #include "kvferry/device.h"
 
 namespace kvferry::kernels {
 
-/// The one copy: for each stack, each of its layers and each `i < tokens`, the row at
+/// The one copy: for each batch, each of its layers and each `i < tokens`, the row at
 /// `routes(i).source` goes to `routes(i).destination`. No row is both read and written.
 struct Copy {
-  std::span<const Stack> stacks;
+  std::span<const PlaneBatch> batches;
   Routes routes = {};
   int64_t tokens = 0;
 };
 
 /// Runs the copy on the calling thread, or queues it on the executor's GPU, which must be current.
-/// There it neither allocates nor synchronises, and is one launch for up to 6 stacks with 336
+/// There it neither allocates nor synchronises, and is one launch for up to 6 batches with 336
 /// listed addresses. Tokens that are out of range are left out, and a GPU notes them (see
 /// flag.h).
 void run(const Copy& copy, const gpu::Executor& executor);

@@ -11,7 +11,7 @@
 #include "kernels/backends.h"
 
 // The routes are resolved once, into runs of bytes that are contiguous on both sides. Every layer
-// of a stack then replays the same runs.
+// of a batch then replays the same runs.
 
 namespace kvferry::kernels::cpu {
 namespace {
@@ -20,9 +20,9 @@ constexpr int64_t kLineBytes = 64;
 constexpr int64_t kPageBytes = 4096;
 /// How far the prefetches lead the loads within a run.
 constexpr int64_t kLeadBytes = 512;
-/// Runs are scouted this many at a time, and this many ahead.
-constexpr size_t kScoutedRuns = 8;
-constexpr int64_t kScoutedBytes = 8 * kPageBytes;
+/// Runs are prefetched this many at a time, and this many ahead.
+constexpr size_t kPrefetchedRuns = 8;
+constexpr int64_t kPrefetchedBytes = 8 * kPageBytes;
 
 /// Offsets from the starts of two planes.
 struct Run {
@@ -48,14 +48,14 @@ void touch(const std::byte* address) {
 
 /// Starts the misses of runs that are yet to come, which the processor cannot guess. Those in the
 /// TLB cost the most, and they overlap only if they are issued together.
-void scout(const Pass& pass, size_t first) {
+void prefetch_runs(const Pass& pass, size_t first) {
   const size_t count = pass.runs.size();
-  for (size_t number = first; number < std::min(first + kScoutedRuns, 2 * count); ++number) {
+  for (size_t number = first; number < std::min(first + kPrefetchedRuns, 2 * count); ++number) {
     const bool is_next = number >= count;
     if (is_next && pass.next_source == nullptr) return;
     const Run& run = pass.runs[is_next ? number - count : number];
     const std::byte* const source = (is_next ? pass.next_source : pass.source) + run.source;
-    for (int64_t at = 0; at < std::min(run.bytes, kScoutedBytes); at += kPageBytes) {
+    for (int64_t at = 0; at < std::min(run.bytes, kPrefetchedBytes); at += kPageBytes) {
       touch(source + at);
     }
     for (int64_t at = kLineBytes; at < run.bytes && run.bytes <= 2 * kLeadBytes; at += kLineBytes) {
@@ -64,7 +64,7 @@ void scout(const Pass& pass, size_t first) {
     if (is_next || number == 0) continue;
     const Run& previous = pass.runs[number - 1];
     if (previous.destination + previous.bytes == run.destination) continue;
-    for (int64_t at = 0; at < std::min(run.bytes, kScoutedBytes); at += kPageBytes) {
+    for (int64_t at = 0; at < std::min(run.bytes, kPrefetchedBytes); at += kPageBytes) {
       touch(pass.destination + run.destination + at);
     }
   }
@@ -89,8 +89,8 @@ void copy_halves(std::byte* to, const std::byte* from, int64_t half_bytes, const
 template <class Line>
 void copy_lines(const Pass& pass) {
   for (size_t number = 0; number < pass.runs.size(); ++number) {
-    if (number % kScoutedRuns == 0) {
-      scout(pass, std::min(number + kScoutedRuns, pass.runs.size()));
+    if (number % kPrefetchedRuns == 0) {
+      prefetch_runs(pass, std::min(number + kPrefetchedRuns, pass.runs.size()));
     }
     const Run& run = pass.runs[number];
     const std::byte* from = pass.source + run.source;
@@ -173,10 +173,10 @@ std::byte* start_of(const Planes& planes, int64_t layer) {
   return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
-/// Collects a stack's runs, and copies them in every layer whenever it is full.
-class RunBatch {
+/// Collects a batch's runs, and copies them in every layer whenever it is full.
+class RunList {
  public:
-  RunBatch(const Stack& stack, CopyPass copy_pass) : stack_(stack), copy_pass_(copy_pass) {}
+  RunList(const PlaneBatch& batch, CopyPass copy_pass) : batch_(batch), copy_pass_(copy_pass) {}
 
   void add(const Run& run) {
     if (size_ > 0) {
@@ -192,41 +192,42 @@ class RunBatch {
   }
 
   void flush() {
-    for (int64_t layer = 0; layer < stack_.layers && size_ > 0; ++layer) {
-      copy_pass_({start_of(stack_.source, layer),
-                  start_of(stack_.destination, layer),
+    for (int64_t layer = 0; layer < batch_.layers && size_ > 0; ++layer) {
+      copy_pass_({start_of(batch_.source, layer),
+                  start_of(batch_.destination, layer),
                   {runs_.data(), size_},
-                  layer + 1 < stack_.layers ? start_of(stack_.source, layer + 1) : nullptr});
+                  layer + 1 < batch_.layers ? start_of(batch_.source, layer + 1) : nullptr});
     }
     size_ = 0;
   }
 
  private:
-  const Stack& stack_;
+  const PlaneBatch& batch_;
   CopyPass copy_pass_;
   std::array<Run, 1024> runs_;
   size_t size_ = 0;
 };
 
 template <class RouteSource>
-void copy_stack(const Stack& stack, const RouteSource& routes, int64_t tokens, CopyPass copy_pass) {
-  const RowShape row(stack);
+void copy_batch(const PlaneBatch& batch, const RouteSource& routes, int64_t tokens,
+                CopyPass copy_pass) {
+  const RowShape row(batch);
   if (row.piece_bytes == 0) return;
-  const RowOffsets source_rows(stack.source);
-  const RowOffsets destination_rows(stack.destination);
+  const RowOffsets source_rows(batch.source);
+  const RowOffsets destination_rows(batch.destination);
 
-  RunBatch batch(stack, copy_pass);
+  RunList runs(batch, copy_pass);
   for (int32_t token = 0; token < tokens; ++token) {
     const Route route = routes(token);
     if (!route.moves()) continue;
     Run run{source_rows[route.source], destination_rows[route.destination], row.piece_bytes};
     for (uint32_t piece = 0; piece < row.pieces; ++piece) {
-      batch.add(run);
-      run.source += stack.source.head_stride;
-      run.destination += stack.destination.head_stride;
+      runs.add(run);
+      run.source += batch.source.head_stride;
+      run.destination += batch.destination.head_stride;
     }
   }
-  batch.flush();
+  runs.flush();
 }
 
 }  // namespace
@@ -246,8 +247,8 @@ const std::vector<InstructionSet>& instruction_sets() {
 void run(const Copy& copy, Stores stores, InstructionSet instructions) {
   const CopyPass copy_pass = stores == Stores::kStreaming ? choose<Stores::kStreaming>(instructions)
                                                           : choose<Stores::kCached>(instructions);
-  for (const Stack& stack : copy.stacks) {
-    std::visit([&](const auto& routes) { copy_stack(stack, routes, copy.tokens, copy_pass); },
+  for (const PlaneBatch& batch : copy.batches) {
+    std::visit([&](const auto& routes) { copy_batch(batch, routes, copy.tokens, copy_pass); },
                copy.routes);
   }
 #if defined(__x86_64__)

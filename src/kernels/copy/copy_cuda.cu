@@ -9,7 +9,7 @@
 namespace kvferry::kernels::cuda {
 namespace {
 
-// A launch costs more the larger its parameter, so the operators' one or two stacks get a small
+// A launch costs more the larger its parameter, so the operators' one or two batches get a small
 // one.
 template <class RouteSource>
 using SmallLaunch = Launch<RouteSource, 2, 1>;
@@ -21,7 +21,7 @@ constexpr int kBlockThreads = 128;
 constexpr uint32_t kFewTiles = 1024;
 constexpr int64_t kMaxTiles = kMaxSlots;
 
-/// Fills launches with stacks, and sends each off when it is full.
+/// Fills launches with batches, and sends each off when it is full.
 template <class Launch>
 class LaunchBuilder {
  public:
@@ -33,36 +33,36 @@ class LaunchBuilder {
     launch_.tokens = static_cast<uint32_t>(tokens);
   }
 
-  void add(const Stack& stack) {
-    const RowShape row(stack);
+  void add(const PlaneBatch& batch) {
+    const RowShape row(batch);
     const int64_t segments_per_piece = divide_up(row.piece_bytes, kSegmentBytes);
     const int64_t segments_per_row = row.pieces * segments_per_piece;
     if (segments_per_row == 0) return;
     const int64_t tiles_per_layer = divide_up(launch_.tokens * segments_per_row, kTileSegments);
-    const int lists = !stack.source.list.empty() + !stack.destination.list.empty();
+    const int lists = !batch.source.list.empty() + !batch.destination.list.empty();
     if (tiles_per_layer > kMaxTiles / kTileSegments || lists > Launch::kMaxAddresses) {
       throw std::invalid_argument("one layer of the copy is more than a launch can hold");
     }
 
-    for (int64_t layer = 0; layer < stack.layers;) {
+    for (int64_t layer = 0; layer < batch.layers;) {
       int64_t layers =
-          std::min(stack.layers - layer, (kMaxTiles - launch_.tiles) / tiles_per_layer);
+          std::min(batch.layers - layer, (kMaxTiles - launch_.tiles) / tiles_per_layer);
       if (lists > 0)
         layers = std::min<int64_t>(layers, (Launch::kMaxAddresses - addresses_) / lists);
-      if (layers == 0 || stacks_ == Launch::kMaxStacks) {
+      if (layers == 0 || batches_ == Launch::kMaxBatches) {
         send();
         continue;
       }
       const uint32_t first_tile = launch_.tiles;
       launch_.tiles += static_cast<uint32_t>(layers * tiles_per_layer);
-      launch_.stacks[stacks_++] = {.source = add_planes(stack.source, layer, layers),
-                                   .destination = add_planes(stack.destination, layer, layers),
-                                   .tiles_per_layer = Divisor(tiles_per_layer),
-                                   .segments_per_row = Divisor(segments_per_row),
-                                   .segments_per_piece = Divisor(segments_per_piece),
-                                   .piece_bytes = row.piece_bytes,
-                                   .first_tile = first_tile,
-                                   .end_tile = launch_.tiles};
+      launch_.batches[batches_++] = {.source = add_planes(batch.source, layer, layers),
+                                     .destination = add_planes(batch.destination, layer, layers),
+                                     .tiles_per_layer = Divisor(tiles_per_layer),
+                                     .segments_per_row = Divisor(segments_per_row),
+                                     .segments_per_piece = Divisor(segments_per_piece),
+                                     .piece_bytes = row.piece_bytes,
+                                     .first_tile = first_tile,
+                                     .end_tile = launch_.tiles};
       layer += layers;
     }
   }
@@ -79,7 +79,7 @@ class LaunchBuilder {
     if (budgeted) blocks = std::min<int64_t>(blocks, executor_.max_sms);
 
     launch_kernel(copy_tiles<Launch>, dim3(blocks), threads, launch_, executor_);
-    launch_.tiles = stacks_ = addresses_ = 0;
+    launch_.tiles = batches_ = addresses_ = 0;
   }
 
  private:
@@ -99,21 +99,21 @@ class LaunchBuilder {
 
   const gpu::Executor& executor_;
   Launch launch_{};
-  int stacks_ = 0;
+  int batches_ = 0;
   int addresses_ = 0;
 };
 
 template <class Launch, class RouteSource>
 void launch(const Copy& copy, const RouteSource& routes, const gpu::Executor& executor) {
   LaunchBuilder<Launch> builder(routes, copy.tokens, executor);
-  for (const Stack& stack : copy.stacks) builder.add(stack);
+  for (const PlaneBatch& batch : copy.batches) builder.add(batch);
   builder.send();
 }
 
-bool is_small(std::span<const Stack> stacks) {
-  return stacks.size() <= SmallLaunch<ListedRoutes>::kMaxStacks &&
-         std::all_of(stacks.begin(), stacks.end(), [](const Stack& stack) {
-           return stack.source.list.empty() && stack.destination.list.empty();
+bool is_small(std::span<const PlaneBatch> batches) {
+  return batches.size() <= SmallLaunch<ListedRoutes>::kMaxBatches &&
+         std::all_of(batches.begin(), batches.end(), [](const PlaneBatch& batch) {
+           return batch.source.list.empty() && batch.destination.list.empty();
          });
 }
 
@@ -133,7 +133,7 @@ void load_copy() {
 
 void run(const Copy& copy, const gpu::Executor& executor) {
   if (const auto* listed = std::get_if<ListedRoutes>(&copy.routes);
-      listed && !is_small(copy.stacks)) {
+      listed && !is_small(copy.batches)) {
     launch<LargeLaunch>(copy, *listed, executor);
     return;
   }

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "kernels/copy/stack.h"
+#include "kernels/copy/planes.h"
 #include "kernels/index/routes.h"
 #include "kernels/launch.cuh"
 
@@ -19,7 +19,7 @@ inline constexpr int kMaxBlockThreads = 1024;
 inline constexpr uint32_t kSegmentBytes = 128;
 inline constexpr uint32_t kTileSegments = kWarpSize;
 
-/// One side of a TiledStack.
+/// One side of a TiledBatch.
 struct TiledPlanes {
   uint64_t origin;
   int64_t layer_stride;
@@ -30,7 +30,7 @@ struct TiledPlanes {
   int32_t first_address;
 };
 
-struct TiledStack {
+struct TiledBatch {
   TiledPlanes source;
   TiledPlanes destination;
   Divisor tiles_per_layer;
@@ -42,16 +42,16 @@ struct TiledStack {
 };
 
 /// A kernel's whole input. It travels as the launch's parameter, so a graph keeps its own copy.
-template <class RouteSource, int kStacks, int kAddresses>
+template <class RouteSource, int kBatches, int kAddresses>
 struct Launch {
-  static constexpr int kMaxStacks = kStacks;
+  static constexpr int kMaxBatches = kBatches;
   static constexpr int kMaxAddresses = kAddresses;
 
   RouteSource routes;
   uint32_t* out_of_range;
   uint32_t tokens;
   uint32_t tiles;
-  TiledStack stacks[kStacks];
+  TiledBatch batches[kBatches];
   uint64_t addresses[kAddresses];
 
   __device__ uint64_t start_of(const TiledPlanes& planes, uint32_t layer) const {
@@ -70,23 +70,23 @@ struct Segment {
 };
 
 template <class Launch>
-__device__ __forceinline__ Segment find_segment(const Launch& launch, const TiledStack& stack,
+__device__ __forceinline__ Segment find_segment(const Launch& launch, const TiledBatch& batch,
                                                 uint32_t tile, uint32_t lane) {
-  const uint32_t layer = tile / stack.tiles_per_layer;
-  const uint32_t in_layer = tile % stack.tiles_per_layer * kTileSegments + lane;
-  const uint32_t token = in_layer / stack.segments_per_row;
+  const uint32_t layer = tile / batch.tiles_per_layer;
+  const uint32_t in_layer = tile % batch.tiles_per_layer * kTileSegments + lane;
+  const uint32_t token = in_layer / batch.segments_per_row;
   if (token >= launch.tokens) return {};
 
-  const uint32_t in_row = in_layer % stack.segments_per_row;
-  const uint32_t piece = in_row / stack.segments_per_piece;
-  const uint32_t column = in_row % stack.segments_per_piece * kSegmentBytes;
+  const uint32_t in_row = in_layer % batch.segments_per_row;
+  const uint32_t piece = in_row / batch.segments_per_piece;
+  const uint32_t column = in_row % batch.segments_per_piece * kSegmentBytes;
   const uint64_t source =
-      launch.start_of(stack.source, layer) + piece * stack.source.piece_stride + column;
+      launch.start_of(batch.source, layer) + piece * batch.source.piece_stride + column;
   const uint64_t destination =
-      launch.start_of(stack.destination, layer) + piece * stack.destination.piece_stride + column;
+      launch.start_of(batch.destination, layer) + piece * batch.destination.piece_stride + column;
   if constexpr (std::is_same_v<decltype(launch.routes), PageTableRoutes>) {
     // The destination is three dependent loads away. The source is the token's own row.
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(source + stack.source.rows[token]));
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(source + batch.source.rows[token]));
   }
 
   const Route route = launch.routes(static_cast<int32_t>(token));
@@ -94,9 +94,9 @@ __device__ __forceinline__ Segment find_segment(const Launch& launch, const Tile
     if (route.out_of_range()) *launch.out_of_range = 1;
     return {};
   }
-  return {source + stack.source.rows[route.source],
-          destination + stack.destination.rows[route.destination],
-          min(stack.piece_bytes - column, kSegmentBytes)};
+  return {source + batch.source.rows[route.source],
+          destination + batch.destination.rows[route.destination],
+          min(batch.piece_bytes - column, kSegmentBytes)};
 }
 
 template <class Word>
@@ -198,9 +198,9 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   int current = 0;
   for (uint32_t tile = blockIdx.x * block_warps + warp; tile < launch.tiles;
        tile += gridDim.x * block_warps) {
-    while (tile >= launch.stacks[current].end_tile) ++current;
-    const TiledStack& stack = launch.stacks[current];
-    move_tile(find_segment(launch, stack, tile - stack.first_tile, lane), lane);
+    while (tile >= launch.batches[current].end_tile) ++current;
+    const TiledBatch& batch = launch.batches[current];
+    move_tile(find_segment(launch, batch, tile - batch.first_tile, lane), lane);
   }
 }
 

@@ -38,8 +38,8 @@ void move_on_host(const Move& move) {
       const int64_t bytes = std::min(strip_bytes, row_bytes - column);
       const Planes rows{.origin = move.buffers[buffer] + column, .page_stride = row_bytes};
       const Planes held{.origin = reinterpret_cast<uint64_t>(memory.get()), .page_stride = bytes};
-      const Stack out{.source = rows, .destination = held, .head_bytes = bytes};
-      const Stack back{.source = held, .destination = rows, .head_bytes = bytes};
+      const PlaneBatch out{.source = rows, .destination = held, .head_bytes = bytes};
+      const PlaneBatch back{.source = held, .destination = rows, .head_bytes = bytes};
       cpu::run({{&out, 1}, ListedRoutes{.source = {{sources.data()}}}, tokens},
                cpu::Stores::kCached);
       cpu::run({{&back, 1}, ListedRoutes{.destination = {{destinations.data()}}}, tokens},

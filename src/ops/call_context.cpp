@@ -1,4 +1,4 @@
-#include "ops/site.h"
+#include "ops/call_context.h"
 
 #include <algorithm>
 
@@ -8,10 +8,10 @@
 namespace kvferry::ops {
 namespace {
 
-Device choose_device(Site::Tensors buffers, Site::Tensors indices, Site::Tensors tables,
-                     Device fallback) {
+Device choose_device(CallContext::Tensors buffers, CallContext::Tensors indices,
+                     CallContext::Tensors tables, Device fallback) {
   const Tensor* first = nullptr;
-  for (const Site::Tensors tensors : {buffers, indices, tables}) {
+  for (const CallContext::Tensors tensors : {buffers, indices, tables}) {
     for (const Tensor& tensor : tensors) {
       if (!tensor.device.is_cuda()) continue;
       if (first == nullptr) first = &tensor;
@@ -32,12 +32,12 @@ Device choose_device(Site::Tensors buffers, Site::Tensors indices, Site::Tensors
 
 }  // namespace
 
-Site::Site(const CurrentStream& current_stream, Device device)
+CallContext::CallContext(const CurrentStream& current_stream, Device device)
     : executor_{device, device.is_cuda() ? current_stream(device) : nullptr}, scope_(device) {}
 
-Site::Site(const CurrentStream& current_stream, Tensors buffers, Tensors indices, Tensors tables,
-           Device fallback)
-    : Site(current_stream, choose_device(buffers, indices, tables, fallback)) {
+CallContext::CallContext(const CurrentStream& current_stream, Tensors buffers, Tensors indices,
+                         Tensors tables, Device fallback)
+    : CallContext(current_stream, choose_device(buffers, indices, tables, fallback)) {
   if (!on_gpu()) return;
   for (const Tensor& buffer : buffers) {
     if (buffer.device.is_cuda() || buffer.empty()) continue;
@@ -48,20 +48,20 @@ Site::Site(const CurrentStream& current_stream, Tensors buffers, Tensors indices
   }
 }
 
-const std::byte* Site::reachable(const Tensor& tensor) {
+const std::byte* CallContext::reachable(const Tensor& tensor) {
   if (tensor.device == executor_.device || tensor.empty() || gpu::is_gpu_addressable(tensor.data)) {
     return tensor.data;
   }
   return upload(tensor.data, tensor.span_bytes(), tensor.name);
 }
 
-kernels::Indices Site::indices(const Tensor& tensor) {
+kernels::Indices CallContext::indices(const Tensor& tensor) {
   kernels::Indices indices = tensor.as_indices();
   indices.data = reachable(tensor);
   return indices;
 }
 
-const uint64_t* Site::addresses(const Tensor& table, int64_t count) {
+const uint64_t* CallContext::addresses(const Tensor& table, int64_t count) {
   require_table(table, count);
   // A kernel that met pageable memory would lose the whole context.
   for (int64_t entry = 0; on_gpu() && !table.device.is_cuda() && entry < count; ++entry) {
@@ -72,7 +72,7 @@ const uint64_t* Site::addresses(const Tensor& table, int64_t count) {
   return reinterpret_cast<const uint64_t*>(reachable(table));
 }
 
-const std::byte* Site::upload(const void* data, int64_t bytes, const char* name) {
+const std::byte* CallContext::upload(const void* data, int64_t bytes, const char* name) {
   // A replay would read the host memory long after it has gone.
   KVFERRY_REQUIRE(!gpu::is_capturing(executor_.stream),
                   "{} is read on the host during the call, so no CUDA graph can capture it", name);
@@ -81,8 +81,8 @@ const std::byte* Site::upload(const void* data, int64_t bytes, const char* name)
   return copy;
 }
 
-void Site::check_routes(const kernels::Routes& routes, int64_t tokens, const char* source_name,
-                        const char* destination_name) const {
+void CallContext::check_routes(const kernels::Routes& routes, int64_t tokens,
+                               const char* source_name, const char* destination_name) const {
   if (!on_gpu()) require_in_bounds(routes, tokens, source_name, destination_name);
 }
 
@@ -116,18 +116,18 @@ void require_in_bounds(const kernels::Routes& routes, int64_t tokens, const char
                                       list.indices[*token], limit));
 }
 
-void Batch::add(const Rows& source, const Rows& destination) {
-  stacks_.reserve(2);
-  pair_rows(source, destination, stacks_);
+void BufferPairs::add(const Rows& source, const Rows& destination) {
+  batches_.reserve(2);
+  pair_rows(source, destination, batches_);
   source_capacity_ = static_cast<int32_t>(std::min<int64_t>(source_capacity_, source.capacity));
   destination_capacity_ =
       static_cast<int32_t>(std::min<int64_t>(destination_capacity_, destination.capacity));
 }
 
-void Batch::run(const Site& site, const kernels::Routes& routes, int64_t tokens,
-                const char* source_name, const char* destination_name) const {
-  site.check_routes(routes, tokens, source_name, destination_name);
-  kernels::run(kernels::Copy{stacks_, routes, tokens}, site.executor());
+void BufferPairs::run(const CallContext& call, const kernels::Routes& routes, int64_t tokens,
+                      const char* source_name, const char* destination_name) const {
+  call.check_routes(routes, tokens, source_name, destination_name);
+  kernels::run(kernels::Copy{batches_, routes, tokens}, call.executor());
 }
 
 }  // namespace kvferry::ops

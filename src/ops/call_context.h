@@ -22,15 +22,15 @@ inline constexpr int kHostLinkSms = 16;
 
 /// Where one call runs: on the GPU that any of its tensors is on, or else on the calling thread.
 /// That GPU is current while this lives.
-class Site {
+class CallContext {
  public:
   using Tensors = std::initializer_list<std::reference_wrapper<const Tensor>>;
 
   /// Throws unless the GPU can reach all `buffers`. `indices` and `tables` may be anywhere. If
   /// nothing else names a GPU, the first address in a table does, and then `fallback`.
-  Site(const CurrentStream& current_stream, Tensors buffers, Tensors indices, Tensors tables = {},
-       Device fallback = Device::host());
-  Site(const CurrentStream& current_stream, Device device);
+  CallContext(const CurrentStream& current_stream, Tensors buffers, Tensors indices,
+              Tensors tables = {}, Device fallback = Device::host());
+  CallContext(const CurrentStream& current_stream, Device device);
 
   const gpu::Executor& executor() const { return executor_; }
   bool on_gpu() const { return executor_.device.is_cuda(); }
@@ -63,7 +63,7 @@ void require_in_bounds(const kernels::Routes& routes, int64_t tokens, const char
                        const char* destination_name);
 
 /// Pairs of buffers that go through one launch, with the same slots.
-class Batch {
+class BufferPairs {
  public:
   void add(const Rows& source, const Rows& destination);
 
@@ -71,12 +71,12 @@ class Batch {
   int32_t source_capacity() const { return source_capacity_; }
   int32_t destination_capacity() const { return destination_capacity_; }
 
-  /// The names are those of Site::check_routes.
-  void run(const Site& site, const kernels::Routes& routes, int64_t tokens, const char* source_name,
-           const char* destination_name) const;
+  /// The names are those of CallContext::check_routes.
+  void run(const CallContext& call, const kernels::Routes& routes, int64_t tokens,
+           const char* source_name, const char* destination_name) const;
 
  private:
-  std::vector<kernels::Stack> stacks_;
+  std::vector<kernels::PlaneBatch> batches_;
   int32_t source_capacity_ = kernels::kMaxSlots;
   int32_t destination_capacity_ = kernels::kMaxSlots;
 };

@@ -38,7 +38,7 @@ struct Planes {
 };
 
 /// What a copy moves for each token: in each of `layers` planes, a row of `heads` pieces.
-struct Stack {
+struct PlaneBatch {
   Planes source;
   Planes destination;
   int64_t layers = 1;
@@ -51,14 +51,14 @@ struct Stack {
 /// The widest row, which keeps positions within a row to 32 bits.
 inline constexpr int64_t kMaxRowBytes = int64_t{1} << 30;
 
-/// Gathers pairs of one shape into a stack each.
-std::vector<Stack> stack_up(std::span<const PlanePair> pairs);
+/// Gathers pairs of one shape into a batch each.
+std::vector<PlaneBatch> batch_planes(std::span<const PlanePair> pairs);
 
 /// A row as both back ends walk it: heads that are adjacent on both sides are one piece.
 /// Several pieces lie a head's stride apart.
 struct RowShape {
   RowShape() = default;
-  explicit RowShape(const Stack& stack);
+  explicit RowShape(const PlaneBatch& batch);
 
   uint32_t pieces = 0;
   uint32_t piece_bytes = 0;
