@@ -36,7 +36,7 @@ target_link_libraries(third_party::torch INTERFACE ${libtorch})
 # It may need a newer libstdc++ than the compiler's, and then finds its own at run time.
 target_link_options(third_party::torch INTERFACE LINKER:--allow-shlib-undefined)
 
-add_library(kvferry_torch SHARED call.cpp operators.cpp)
+add_library(kvferry_torch SHARED call.cpp)
 add_library(kvferry::torch ALIAS kvferry_torch)
 target_include_directories(kvferry_torch PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                                 $<INSTALL_INTERFACE:include>)
@@ -44,7 +44,7 @@ target_link_libraries(kvferry_torch PUBLIC $<BUILD_INTERFACE:third_party::torch>
                                     PRIVATE kvferry_core kvferry_ops ${CMAKE_DL_LIBS})
 target_link_options(kvferry_torch PRIVATE LINKER:--exclude-libs,ALL)
 target_compile_options(kvferry_torch PRIVATE -O1)
-set_target_properties(kvferry_torch PROPERTIES EXPORT_NAME torch UNITY_BUILD ON)
-set_target_properties(kvferry_torch PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set_target_properties(kvferry_torch PROPERTIES EXPORT_NAME torch
+                                               LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 # Installed, it leaves libtorch to its user, who has at::Tensor from there anyway.
 install(TARGETS kvferry_torch EXPORT kvferry)
