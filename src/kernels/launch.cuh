@@ -14,6 +14,14 @@ __device__ __forceinline__ void await_earlier_kernels() {
 #endif
 }
 
+/// Loads a kernel onto the current GPU. Left to its first launch, that can wait for the whole GPU.
+template <class Kernel>
+cudaFuncAttributes load_kernel(Kernel kernel) {
+  cudaFuncAttributes attributes{};
+  gpu::check(cudaFuncGetAttributes(&attributes, kernel), "loading the kernels");
+  return attributes;
+}
+
 /// Whether the code that the current GPU runs for a kernel has that wait in it.
 template <class Parameter>
 bool may_start_early(void (*kernel)(Parameter), Device device) {
@@ -22,9 +30,7 @@ bool may_start_early(void (*kernel)(Parameter), Device device) {
   thread_local Device known = Device::host();
   thread_local bool waits = false;
   if (device != known) {
-    cudaFuncAttributes attributes{};
-    gpu::check(cudaFuncGetAttributes(&attributes, kernel), "loading the kernels");
-    waits = attributes.ptxVersion >= 90;
+    waits = load_kernel(kernel).ptxVersion >= 90;
     known = device;
   }
   return waits;

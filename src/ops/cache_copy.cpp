@@ -46,8 +46,7 @@ struct Side {
     if (cache == nullptr) return {};
     const auto capacity = static_cast<int32_t>(cache->num_slots());
     if (has_gpu_slots()) return {{slots.slots.data(), 1, slots.slots.is_int64()}, capacity};
-    const std::vector<int32_t> checked = host_slots(slots.slots.size());
-    return {{call.upload(checked.data(), std::ssize(checked) * sizeof(int32_t), slots_name)}};
+    return call.slots(host_slots(slots.slots.size()), slots_name);
   }
 };
 

@@ -61,6 +61,11 @@ kernels::Indices CallContext::indices(const Tensor& tensor) {
   return indices;
 }
 
+kernels::SlotList CallContext::slots(std::span<const int32_t> slots, const char* name) {
+  if (!on_gpu()) return {{slots.data()}};
+  return {{upload(slots.data(), static_cast<int64_t>(slots.size_bytes()), name)}};
+}
+
 const uint64_t* CallContext::addresses(const Tensor& table, int64_t count) {
   require_table(table, count);
   // A kernel that met pageable memory would lose the whole context.
@@ -73,12 +78,15 @@ const uint64_t* CallContext::addresses(const Tensor& table, int64_t count) {
 }
 
 const std::byte* CallContext::upload(const void* data, int64_t bytes, const char* name) {
-  // A replay would read the host memory long after it has gone.
-  KVFERRY_REQUIRE(!gpu::is_capturing(executor_.stream),
-                  "{} is read on the host during the call, so no CUDA graph can capture it", name);
+  refuse_capture(name);
   std::byte* const copy = uploads_.emplace_back(bytes, executor_).data();
   gpu::memcpy_async(copy, data, static_cast<size_t>(bytes), executor_.stream);
   return copy;
+}
+
+void CallContext::refuse_capture(const char* name) const {
+  KVFERRY_REQUIRE(!gpu::is_capturing(executor_.stream),
+                  "{} is read on the host during the call, so no CUDA graph can capture it", name);
 }
 
 void CallContext::check_routes(const kernels::Routes& routes, int64_t tokens,

@@ -39,10 +39,14 @@ class CallContext {
   /// The tensor, or a copy of it where the GPU cannot reach it. The copy lives as long as this.
   const std::byte* reachable(const Tensor& tensor);
   kernels::Indices indices(const Tensor& tensor);
+  /// Slots in pageable memory that have been checked.
+  kernels::SlotList slots(std::span<const int32_t> slots, const char* name);
   /// The first `count` entries of a pointer table.
   const uint64_t* addresses(const Tensor& table, int64_t count);
   /// Copies host memory to the GPU, for as long as this lives. Throws during a graph capture.
   const std::byte* upload(const void* data, int64_t bytes, const char* name);
+  /// Throws if the stream is being captured: a replay would not read `name` on the host again.
+  void refuse_capture(const char* name) const;
 
   /// On the CPU, throws std::out_of_range for the first token that a kernel would leave out and
   /// flag. The names are those of the arguments that the slots come from.

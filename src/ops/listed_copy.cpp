@@ -25,11 +25,6 @@ void run_batches(std::span<const kernels::PlaneBatch> batches,
   kernels::run(kernels::Store{converted, routes, tokens, /*last_wins=*/false}, executor);
 }
 
-kernels::SlotList list_at(CallContext& call, std::span<const int32_t> slots, const char* name) {
-  if (!call.on_gpu()) return {{slots.data()}};
-  return {{call.upload(slots.data(), static_cast<int64_t>(slots.size_bytes()), name)}};
-}
-
 /// The two halves of a copy, which meet in a dense buffer of the destination's dtype.
 class BounceBuffer {
  public:
@@ -44,7 +39,7 @@ class BounceBuffer {
 
   void gather(CallContext call, std::span<const int32_t> slots, std::byte* on_host) const {
     const int64_t bytes = token_bytes_ * std::ssize(slots);
-    const kernels::ListedRoutes routes{.source = list_at(call, slots, slots_name_)};
+    const kernels::ListedRoutes routes{.source = call.slots(slots, slots_name_)};
     std::optional<gpu::Scratch> on_gpu;
     if (call.on_gpu()) on_gpu.emplace(bytes, call.executor());
 
@@ -59,7 +54,7 @@ class BounceBuffer {
   }
 
   void scatter(CallContext call, std::span<const int32_t> slots, const std::byte* on_host) const {
-    const kernels::ListedRoutes routes{.destination = list_at(call, slots, slots_name_)};
+    const kernels::ListedRoutes routes{.destination = call.slots(slots, slots_name_)};
     const std::byte* next =
         call.on_gpu() ? call.upload(on_host, token_bytes_ * std::ssize(slots), slots_name_)
                       : on_host;
@@ -168,8 +163,7 @@ void ListedCopy::run(const CurrentStream& current_stream, std::span<const int32_
   if (is_direct()) {
     CallContext call(current_stream, device());
     call.limit_sms(max_sms);
-    run(call,
-        {list_at(call, source_slots, slots_name), list_at(call, destination_slots, slots_name)},
+    run(call, {call.slots(source_slots, slots_name), call.slots(destination_slots, slots_name)},
         tokens);
     return;
   }
@@ -203,9 +197,7 @@ std::vector<int64_t> read_indices(const CurrentStream& current_stream, const Ten
   if (tensor.device.is_cuda() && !tensor.empty()) {
     const CallContext call(current_stream, tensor.device);
     const Stream stream = call.executor().stream;
-    KVFERRY_REQUIRE(!gpu::is_capturing(stream),
-                    "{} is read on the host during the call, so no CUDA graph can capture it",
-                    tensor.name);
+    call.refuse_capture(tensor.name);
     downloaded.resize(kernels::divide_up(tensor.span_bytes(), sizeof(int64_t)));
     gpu::memcpy_async(downloaded.data(), tensor.data, tensor.span_bytes(), stream);
     gpu::synchronize(stream);

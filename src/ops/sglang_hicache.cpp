@@ -60,18 +60,6 @@ class Layouts {
   int64_t head_bytes_;
 };
 
-void per_layer(const CurrentStream& current_stream, const Tensor& src_k, const Tensor& dst_k,
-               const Tensor& src_v, const Tensor& dst_v, const Tensor& src_indices,
-               const Tensor& dst_indices, int64_t item_size, int64_t block_quota,
-               int64_t /*num_warps_per_block*/) {
-  const Layouts layouts(item_size, 1);
-  CallContext call(current_stream, {src_k, dst_k, src_v, dst_v}, {src_indices, dst_indices});
-  BufferPairs buffers;
-  buffers.add(layouts.one_layer(src_k), layouts.one_layer(dst_k));
-  buffers.add(layouts.one_layer(src_v), layouts.one_layer(dst_v));
-  transfer_by_kernel(call, buffers, src_indices, dst_indices, block_quota);
-}
-
 void per_layer_ph_lf(const CurrentStream& current_stream, const Tensor& src_k, const Tensor& dst_k,
                      const Tensor& src_v, const Tensor& dst_v, const Tensor& src_indices,
                      const Tensor& dst_indices, int64_t layer_id, int64_t item_size,
@@ -93,6 +81,14 @@ void per_layer_pf_lf(const CurrentStream& current_stream, const Tensor& src_k, c
                      int64_t src_layout_dim, int64_t block_quota, int64_t num_warps_per_block) {
   per_layer_ph_lf(current_stream, src_k, dst_k, src_v, dst_v, src_indices, dst_indices, layer_id,
                   item_size, src_layout_dim, 1, 1, block_quota, num_warps_per_block);
+}
+
+void per_layer(const CurrentStream& current_stream, const Tensor& src_k, const Tensor& dst_k,
+               const Tensor& src_v, const Tensor& dst_v, const Tensor& src_indices,
+               const Tensor& dst_indices, int64_t item_size, int64_t block_quota,
+               int64_t num_warps_per_block) {
+  per_layer_pf_lf(current_stream, src_k, dst_k, src_v, dst_v, src_indices, dst_indices, 0,
+                  item_size, item_size, block_quota, num_warps_per_block);
 }
 
 void all_layer(const CurrentStream& current_stream, const Tensor& src_k_layers,

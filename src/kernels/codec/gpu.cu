@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "gpu/cuda_check.h"
 #include "kernels/codec/gpu_kernels.cuh"
+#include "kernels/launch.cuh"
 
 namespace kvferry::kernels::codec::on_gpu {
 namespace {
@@ -55,8 +55,7 @@ void load(Kernel kernel, uint32_t workspace_bytes) {
   gpu::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                   workspace_bytes * kWarpsPerSm),
              "loading the kernels");
-  cudaFuncAttributes attributes{};
-  gpu::check(cudaFuncGetAttributes(&attributes, kernel), "loading the kernels");
+  cuda::load_kernel(kernel);
 }
 
 }  // namespace

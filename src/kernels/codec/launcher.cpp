@@ -1,8 +1,7 @@
 #include <algorithm>
 #include <new>
-#include <stdexcept>
-#include <string>
 
+#include "base/require.h"
 #include "gpu/device.h"
 #include "kernels/codec/checksum.h"
 #include "kernels/codec/gpu.h"
@@ -14,17 +13,14 @@ namespace {
 namespace on_gpu = codec::on_gpu;
 
 void require_room(int64_t count, int64_t room, const char* what) {
-  if (count > room) {
-    throw std::invalid_argument("a chunk of " + std::to_string(count) + " " + what +
-                                " is more than the " + std::to_string(room) +
-                                " that its launcher was made for");
-  }
+  KVFERRY_REQUIRE(count <= room,
+                  "a chunk of {} {} is more than the {} that its launcher was made for", count,
+                  what, room);
 }
 
 void require_aligned(const std::byte* packed) {
-  if (reinterpret_cast<uintptr_t>(packed) % codec::kUnitBytes != 0) {
-    throw std::invalid_argument("a packed chunk must start at a multiple of 16 bytes");
-  }
+  KVFERRY_REQUIRE(reinterpret_cast<uintptr_t>(packed) % codec::kUnitBytes == 0,
+                  "a packed chunk must start at a multiple of 16 bytes");
 }
 
 /// One upload carries the totals, the pieces and the slots, in that order.

@@ -1,11 +1,10 @@
 #include "kernels/copy/copy.h"
 
 #include <algorithm>
-#include <stdexcept>
-#include <string>
 #include <utility>
 #include <vector>
 
+#include "base/require.h"
 #include "kernels/backends.h"
 #include "kernels/copy/upload.h"
 
@@ -23,9 +22,7 @@ cpu::Stores stores_for(const Copy& copy) {
 }
 
 void require_at_most(int64_t count, int64_t limit, const char* what) {
-  if (count <= limit) return;
-  throw std::invalid_argument("a copy of " + std::to_string(count) + " " + what +
-                              " is past the limit of " + std::to_string(limit));
+  KVFERRY_REQUIRE(count <= limit, "a copy of {} {} is past the limit of {}", count, what, limit);
 }
 
 ListedRoutes routes_of(const int32_t* source_slots, const int32_t* destination_slots) {

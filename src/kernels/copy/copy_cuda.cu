@@ -117,17 +117,11 @@ bool is_small(std::span<const PlaneBatch> batches) {
          });
 }
 
-template <class Launch>
-void load_kernel() {
-  cudaFuncAttributes attributes{};
-  gpu::check(cudaFuncGetAttributes(&attributes, copy_tiles<Launch>), "loading the kernels");
-}
-
 }  // namespace
 
 void load_copy() {
-  load_kernel<SmallLaunch<ListedRoutes>>();
-  load_kernel<LargeLaunch>();
+  load_kernel(copy_tiles<SmallLaunch<ListedRoutes>>);
+  load_kernel(copy_tiles<LargeLaunch>);
   out_of_range_flag(gpu::current());
 }
 

@@ -1,8 +1,8 @@
 #include "kernels/copy/planes.h"
 
 #include <algorithm>
-#include <stdexcept>
-#include <string>
+
+#include "base/require.h"
 
 namespace kvferry::kernels {
 namespace {
@@ -64,11 +64,9 @@ std::vector<PlaneBatch> batch_planes(std::span<const PlanePair> pairs) {
 }
 
 RowShape::RowShape(const PlaneBatch& batch) {
-  if (batch.head_bytes > 0 && batch.heads > kMaxRowBytes / batch.head_bytes) {
-    throw std::invalid_argument("a row of " + std::to_string(batch.heads) + " x " +
-                                std::to_string(batch.head_bytes) +
-                                " bytes is wider than the limit of 1 GiB");
-  }
+  KVFERRY_REQUIRE(batch.head_bytes <= 0 || batch.heads <= kMaxRowBytes / batch.head_bytes,
+                  "a row of {} x {} bytes is wider than the limit of 1 GiB", batch.heads,
+                  batch.head_bytes);
   const bool adjacent = batch.source.head_stride == batch.head_bytes &&
                         batch.destination.head_stride == batch.head_bytes;
   if (adjacent || batch.heads == 1) {

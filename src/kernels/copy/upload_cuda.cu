@@ -29,10 +29,7 @@ __global__ void __launch_bounds__(kBudgetedThreads)
 
 }  // namespace
 
-void load_upload() {
-  cudaFuncAttributes attributes{};
-  gpu::check(cudaFuncGetAttributes(&attributes, upload_units), "loading the kernels");
-}
+void load_upload() { load_kernel(upload_units); }
 
 void upload(const std::byte* pinned, std::byte* on_gpu, size_t bytes,
             const gpu::Executor& executor) {
