@@ -12,7 +12,7 @@ from kvferry import _native
 _NATIVE = {native.name: native for native in _native.operators(torch.Tensor)}
 _LIBRARY = torch.library.Library("kvferry", "DEF")  # type: ignore[no-untyped-call]
 # It counts the storage offset twice, of a written view that is made in the graph.
-_INDUCTOR_MISPLACES_VIEWS = torch.__version__ < (2, 13)
+_INDUCTOR_MISPLACES_VIEWS = torch.__version__ < "2.13"  # compared as versions
 
 
 def _graph_may_end() -> bool:
@@ -55,7 +55,7 @@ def operator(name: str, *, follows_addresses: bool = False) -> Callable[..., Non
     torch.fx.node.has_side_effect(traced)
     written = [i for i, parameter in enumerate(traced._schema.arguments) if parameter.is_write]
 
-    @torch._disable_dynamo
+    @torch._disable_dynamo  # type: ignore[attr-defined]
     def between_graphs(*arguments: Any) -> None:
         traced(*arguments)
 
