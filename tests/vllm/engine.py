@@ -16,7 +16,7 @@ from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.kv_cache_layout import KVCacheLayout
-from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.worker.utils import allocate_kv_cache
 
@@ -107,14 +107,13 @@ class Engine:
             for tp_rank in range(shape.tp)
         ]
         for layer in layers:
-            backend = release.Backend(shape.backend)
+            backend = toy_model.Module(shape.backend)
             config.compilation_config.static_forward_context[layer.name] = backend
-        cache_configs = release.plan_caches(
+        self.scheduler, cache_configs = release.plan_caches(
             config, [{layer.name: layer.describe(config) for layer in own} for own, _ in ranks]
         )
         hybrid = shape.model.endswith(("window", "mamba"))
         assert len(cache_configs[0].kv_cache_groups) == 1 + hybrid
-        self.scheduler = release.new_scheduler(config, cache_configs)
         self.workers = [
             _new_worker(config, cache_config, shape, *rank)
             for cache_config, rank in zip(cache_configs, ranks, strict=True)
@@ -195,7 +194,7 @@ class Engine:
             kv_connector_stats=connector.get_kv_connector_stats(),
         )
         connector.clear_connector_metadata()
-        return release.runner_output(
+        return ModelRunnerOutput(
             ids, sampled_token_ids=sampled, kv_connector_output=connector_output
         )
 

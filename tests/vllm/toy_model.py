@@ -9,6 +9,7 @@ import itertools
 
 import torch
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.v1.kv_cache_interface import MambaSpec
 
 import release
 
@@ -27,6 +28,20 @@ def _prefix_hashes(tokens):
 def _mine(total, tp_rank, tp_size):
     first = tp_rank * total // tp_size
     return torch.arange(first, first + max(1, total // tp_size))
+
+
+class Module(torch.nn.Module):
+    """Stands where the model's attention module would, which needs the back end's kernels."""
+
+    def __init__(self, backend):
+        super().__init__()
+        self._backend = backend
+
+    def get_attn_backend(self):
+        return self
+
+    def get_name(self):
+        return self._backend
 
 
 @dataclasses.dataclass
@@ -79,13 +94,13 @@ class MambaLayer:
     def describe(self, config):
         tp_size = config.parallel_config.tensor_parallel_size
         cache = config.cache_config
-        return release.mamba_layer(
-            cache.enable_prefix_caching,
+        spec = MambaSpec(
             block_size=cache.mamba_block_size,
             shapes=tuple(tuple(state.shape) for state in self._states([0], (0, tp_size))),
             dtypes=(torch.float16, torch.float32),
             page_size_padded=cache.block_size * HEADS // tp_size * HEAD_SIZE * 4,
         )
+        return release.mamba_layer(cache.enable_prefix_caching, spec)
 
     def forward(self, cache, blocks, block_size, tokens, first, place):
         def as_bytes(count):

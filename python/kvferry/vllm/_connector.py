@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
@@ -57,8 +58,6 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        from vllm.config.kv_transfer import KVCacheAccess  # not in releases that never ask
-
         staged = kv_transfer_config.get_from_extra_config("transport", "auto") in ("ucx", "nccl")
         return KVCacheAccess.IN_PROCESS if staged else KVCacheAccess.LEGACY_IPC
 

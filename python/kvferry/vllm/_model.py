@@ -1,4 +1,4 @@
-"""Reads vLLM's configuration of the model and its cache. All that differs by release is here."""
+"""Reads vLLM's configuration of the model and its cache."""
 
 import hashlib
 import json
@@ -21,18 +21,12 @@ from kvferry.vllm._layout import (
     split_layer_name,
 )
 
-# By the exact class of a group's manager or, in releases whose groups have none, of its spec.
-# Subclasses allocate by other rules.
+# By the exact class of a group's manager. Subclasses allocate by other rules.
 _KINDS = {
     "FullAttentionManager": Kind.FULL,
-    "FullAttentionSpec": Kind.FULL,
-    "MLAAttentionSpec": Kind.FULL,
     "SlidingWindowManager": Kind.WINDOW,
-    "SlidingWindowSpec": Kind.WINDOW,
     "ChunkedLocalAttentionManager": Kind.WINDOW,
-    "ChunkedLocalAttentionSpec": Kind.WINDOW,
     "MambaManager": Kind.STATE,
-    "MambaSpec": Kind.STATE,
 }
 
 # A tensor's shape does not show whether its back end uses it as that shape says. These do.
@@ -77,7 +71,7 @@ def group_kinds(cache_config: Any) -> dict[int, Kind]:
     """Of the groups that travel, by their place in a block table."""
     kinds = {}
     for index in cache_config.transfer_group_ids:
-        rule = _rule_of(cache_config.kv_cache_groups[index])
+        rule = cache_config.kv_cache_groups[index].manager_cls.__name__
         if rule not in _KINDS:
             raise ValueError(f"kvferry does not support cache groups of the kind {rule}")
         kinds[index] = _KINDS[rule]
@@ -93,26 +87,10 @@ def read_groups(
     )
     groups = {}
     for index, kind in group_kinds(cache_config).items():
-        specs = _specs(cache_config.kv_cache_groups[index])
+        specs = cache_config.kv_cache_groups[index].kv_cache_specs
         if layers := [_layer(config, name, spec, tensors[name]) for name, spec in specs.items()]:
             groups[index] = Group(kind, next(iter(specs.values())).block_size, layers, rank)
     return groups
-
-
-def _rule_of(group: Any) -> str:
-    """Also of a group that has no layer on this stage of a pipeline."""
-    if hasattr(group, "manager_cls"):
-        return str(group.manager_cls.__name__)
-    shared = group.kv_cache_spec
-    return type(next(iter(getattr(shared, "kv_cache_specs", {}).values()), shared)).__name__
-
-
-def _specs(group: Any) -> Mapping[str, Any]:
-    if hasattr(group, "kv_cache_specs"):
-        return dict(group.kv_cache_specs)
-    shared = group.kv_cache_spec
-    own = getattr(shared, "kv_cache_specs", {})
-    return {name: own.get(name, shared) for name in group.layer_names}
 
 
 def _total_layers(config: Any, tensors: Mapping[str, Tensor]) -> int:

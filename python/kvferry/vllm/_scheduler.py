@@ -174,10 +174,7 @@ def _cut_prompt(request: Any, num_tokens: int) -> bool:
         feature.mm_position.offset + feature.mm_position.length > num_tokens
         for feature in request.mm_features
     )
-    scores_prompt = getattr(request, "skip_reading_prefix_cache", False) or getattr(
-        request, "skip_reading_external_kv", False
-    )
-    if cuts_media or scores_prompt or request.prompt_embeds is not None:
+    if cuts_media or request.skip_reading_external_kv or request.prompt_embeds is not None:
         return False
     request.prompt_token_ids = request.prompt_token_ids[:num_tokens]
     del request._all_token_ids[num_tokens:]
