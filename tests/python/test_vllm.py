@@ -1,16 +1,27 @@
 """The parts of the vLLM connector that need no vLLM. tests/vllm has the rest."""
 
+import json
+import os
 import subprocess
 import sys
 import time
 import types
 
 import pytest
+import safetensors.torch
 import torch
 
 import kvferry as kf
-from kvferry.vllm import _ticket
-from kvferry.vllm._layout import Attention, Group, Kind, Rank, Recurrent, split_layer_name
+from kvferry.vllm import _fingerprint, _ticket
+from kvferry.vllm._layout import (
+    Attention,
+    Component,
+    Group,
+    Kind,
+    Rank,
+    Recurrent,
+    split_layer_name,
+)
 from kvferry.vllm._orders import HandOver, Orders
 from kvferry.vllm._settings import Settings
 from kvferry.vllm._worker import WorkerSide
@@ -32,7 +43,7 @@ def attention(tensors, block_size=4, total_heads=2, **form):
 
 def move(sources, source_blocks, targets, target_blocks, num_tokens, tokens):
     with kf.Coordinator() as coordinator:
-        where = {"coordinator": coordinator.address, "instance": "server"}
+        where = {"coordinator": coordinator.address, "model": "weights", "instance": "server"}
         outgoing = [
             kf.Sender(g.cache, **where).send(
                 "r", g.slots(source_blocks, num_tokens, range(num_tokens))
@@ -51,7 +62,7 @@ def settings(role="kv_producer", **extra):
     config = types.SimpleNamespace(
         kv_role=role, kv_port=14579, engine_id=role, kv_connector_extra_config=extra
     )
-    return Settings.read(config, "weights")
+    return Settings.read(config)
 
 
 def test_importing_the_package_does_not_import_vllm():
@@ -96,29 +107,29 @@ def test_tiles_that_are_in_pieces_are_refused():
         attention(pool()[..., :4], tiling="tiles")
 
 
-@pytest.mark.parametrize("projections", ["xbc", "qkx"])
-@pytest.mark.parametrize("first", [False, True])
-def test_a_recurrent_state_is_divided_by_head_and_projection(projections, first):
-    conv = {name: torch.randn(3, 8 if name == "x" else 6).half() for name in projections}
-    state = torch.randn(4, 2, 3)
+@pytest.mark.parametrize(("sending", "receiving"), [(2, 1), (1, 3), (6, 2), (3, 3)])
+@pytest.mark.parametrize("channels_first", [False, True])
+def test_a_state_is_divided_by_channel_whatever_their_number(sending, receiving, channels_first):
+    # More channels than a cache may have heads, and a component that every rank holds whole.
+    whole = {"divided": torch.randn(4, 6144, 3, 1), "copied": torch.randn(4, 5, 3, 1)}
 
-    def rank(tp_rank, tp_size, filled):
-        own = torch.cat([channels.chunk(tp_size, 1)[tp_rank] for channels in conv.values()], 1)
-        states = [own.T if first else own, state.chunk(tp_size)[tp_rank]]
-        padded = [torch.zeros(128, dtype=torch.int8) for _ in states]
-        for raw, own_state in zip(padded, states, strict=True):
-            raw[: own_state.nbytes] = own_state.flatten().view(torch.int8)
-        page = torch.cat(padded)
-        tensor = torch.zeros(4, 1, 1, 256, dtype=torch.int8)
-        tensor[3] = page if filled else 0
-        shapes, dtypes = [s.shape for s in states], [s.dtype for s in states]
-        layer = Recurrent("layers.0", tensor, shapes, dtypes, 128, False, projections, first)
-        return Group(Kind.STATE, 4, [layer], Rank(tp_rank, tp_size, 1)), tensor, page
+    def ranks(tp_size, scale):
+        for tp_rank in range(tp_size):
+            components = []
+            for name, shards in (("divided", tp_size), ("copied", 1)):
+                own = scale * whole[name].chunk(shards, 1)[tp_rank % shards].contiguous()
+                if not channels_first:
+                    own = own.transpose(1, 2).contiguous().transpose(1, 2)
+                components.append(Component(name, own, 1 if name == "copied" else None))
+            layers = [Recurrent("layers.0", components)]
+            yield Group(Kind.STATE, 4, layers, Rank(tp_rank, tp_size, 1)), components
 
-    target, tensor, page = rank(0, 1, filled=False)
-    move([rank(r, 2, filled=True)[0] for r in range(2)], [0, 3, 1], [target], [0, 2], 8, range(8))
-    assert torch.equal(tensor[2, 0, 0], page)
-    assert not tensor[[0, 1, 3]].any()
+    targets = dict(ranks(receiving, 0))
+    move(dict(ranks(sending, 1)), [0, 3, 1], targets, [0, 2], 8, range(8))
+    for got, (_, wanted) in zip(targets.values(), ranks(receiving, 1), strict=True):
+        for component, source in zip(got, wanted, strict=True):
+            assert torch.equal(component.tensor[2], source.tensor[3])
+            assert not component.tensor[[0, 1, 3]].any()
 
 
 def test_blocks_that_have_left_the_window_have_no_slots():
@@ -139,7 +150,11 @@ def test_a_worker_reports_each_end_once_and_a_foreign_digest_as_a_failure():
     with kf.Coordinator() as coordinator:
         prefill, decode = (
             WorkerSide(
-                {0: attention(pool())}, settings(role, coordinator=coordinator.address), 0, False
+                {0: attention(pool())},
+                settings(role, coordinator=coordinator.address),
+                "m",
+                0,
+                False,
             )
             for role in ("kv_producer", "kv_consumer")
         )
@@ -186,6 +201,8 @@ def test_fixed_ports_count_up_by_node():
         ({"timeout": 0}, "timeout must be"),
         ({"host_coordinator": "false"}, "true or false"),
         ({"host_coordinator": True, "coordinator": ["a:1", "b:1"]}, "one address"),
+        ({"model": ""}, "a name for the weights"),
+        ({"transport": "nccl"}, "deadlock"),
         ({"role": "kv_both"}, "which server hosts"),
     ],
 )
@@ -204,10 +221,10 @@ def test_only_an_id_of_the_connector_is_taken_from_the_parameters():
 
 
 def test_the_digest_covers_all_that_decides_the_kv_and_no_more():
-    def digest(**changes):
-        fields = dict.fromkeys(["lora_request", "prompt_embeds", "prompt_is_token_ids"])
+    def digest(adapter="", **changes):
+        fields = dict.fromkeys(["prompt_embeds", "prompt_is_token_ids"])
         fields |= {"all_token_ids": [1, 2, 3], "mm_features": [], **changes}
-        return _ticket.prompt_digest(types.SimpleNamespace(**fields), 2)
+        return _ticket.prompt_digest(types.SimpleNamespace(**fields), 2, adapter)
 
     def image(identifier):
         position = types.SimpleNamespace(offset=0, length=1)
@@ -217,10 +234,65 @@ def test_the_digest_covers_all_that_decides_the_kv_and_no_more():
     unlike = [
         digest(),
         digest(all_token_ids=[1, 9, 3]),
-        digest(lora_request=types.SimpleNamespace(lora_name="adapter")),
+        digest(adapter="1a2b"),
         digest(mm_features=image("cat")),
         digest(mm_features=image("dog")),
         digest(prompt_embeds=torch.zeros(3, 4, dtype=torch.bfloat16)),
         digest(prompt_embeds=torch.ones(3, 4, dtype=torch.bfloat16)),
     ]
     assert len(set(unlike)) == len(unlike)
+
+
+@pytest.fixture
+def fingerprint(tmp_path):
+    """Of tensors that are saved in several files, with fewer windows than there are tensors."""
+
+    def fingerprint(tensors, files=1, suffix="safetensors", windows=4):
+        save = safetensors.torch.save_file if suffix == "safetensors" else torch.save
+        paths = [str(tmp_path / f"{number}.{suffix}") for number in range(files)]
+        for number, path in enumerate(paths):
+            save(dict(list(tensors.items())[number::files]), path)
+        return _fingerprint.of_weights(paths, windows)
+
+    return fingerprint
+
+
+def weights():
+    return {f"layer.{n}": torch.full((64, 256), float(n)) for n in range(10)}
+
+
+def test_a_fingerprint_does_not_depend_on_the_division_into_files(fingerprint):
+    assert fingerprint(weights()) == fingerprint(weights(), files=3)
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "bin"])
+def test_a_fingerprint_shows_any_one_tensor_that_was_tuned(fingerprint, suffix):
+    tuned = [weights() | {name: tensor + 0.001} for name, tensor in weights().items()]
+    assert len({fingerprint(tensors, suffix=suffix) for tensors in (weights(), *tuned)}) == 11
+
+
+def test_a_fingerprint_shows_names_shapes_and_the_last_row(fingerprint):
+    swapped, reshaped, last_row = weights(), weights(), weights()
+    swapped["layer.1"], swapped["layer.2"] = swapped["layer.2"], swapped["layer.1"]
+    reshaped["layer.1"] = reshaped["layer.1"].view(256, 64)
+    last_row["layer.1"][-1] = 0
+    unlike = (weights(), swapped, reshaped, last_row)
+    assert len({fingerprint(tensors, windows=20) for tensors in unlike}) == len(unlike)
+
+
+def test_a_fingerprint_reads_little_of_a_large_checkpoint(tmp_path, monkeypatch):
+    path, size = tmp_path / "sparse.safetensors", 1 << 38
+    header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header)
+    os.truncate(path, 8 + len(header) + size)
+    sizes = []
+    monkeypatch.setattr(os, "pread", lambda _file, count, _offset: sizes.append(count) or b"")
+    _fingerprint.of_weights([str(path)])
+    assert sum(sizes) == 32 << 20
+
+
+@pytest.mark.parametrize("contents", [b"", b"\xff" * 20, b"\x02\0\0\0\0\0\0\0[]"])
+def test_a_file_that_is_no_checkpoint_is_named(tmp_path, contents):
+    (tmp_path / "bad.safetensors").write_bytes(contents)
+    with pytest.raises(ValueError, match=r"bad\.safetensors has no safetensors header"):
+        _fingerprint.of_weights([str(tmp_path / "bad.safetensors")])

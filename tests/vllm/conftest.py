@@ -1,4 +1,3 @@
-import json
 import logging
 import os
 
@@ -11,20 +10,10 @@ os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", OMP_NUM_THR
 
 @pytest.fixture(scope="session")
 def model_config(tmp_path_factory):
-    from vllm.config import ModelConfig
+    from engine import new_model_config
+    from toy_model import write_checkpoint
 
-    import engine
-    import toy_model
-
-    folder = tmp_path_factory.mktemp("model")
-    (folder / "config.json").write_text(json.dumps(toy_model.HUGGING_FACE_CONFIG))
-    return ModelConfig(
-        str(folder),
-        dtype="float16",
-        max_model_len=engine.MAX_TOKENS,
-        skip_tokenizer_init=True,
-        enforce_eager=True,
-    )
+    return new_model_config(write_checkpoint(tmp_path_factory.mktemp("model")))
 
 
 @pytest.fixture
@@ -34,7 +23,7 @@ def start(model_config):
 
     port, engines = free_port(), []
 
-    def start(role, extra=None, **shape):
+    def start(role, extra=None, model_config=model_config, **shape):
         config = new_config(model_config, Shape(**shape), role, port, extra or {})
         engines.append(Engine(config, Shape(**shape)))
         return engines[-1]

@@ -1,10 +1,15 @@
 """One vLLM server's scheduler, block manager and connectors, around the toy model."""
 
 import collections
+import concurrent.futures
+import contextlib
 import copy
 import dataclasses
+import json
 import pickle
+import threading
 import time
+import types
 from unittest import mock
 
 import torch
@@ -15,10 +20,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.engine import FinishReason
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
-from vllm.v1.worker.utils import allocate_kv_cache
+from vllm.v1.worker.utils import add_kv_sharing_layers_to_kv_cache_groups, allocate_kv_cache
 
 import release
 import toy_model
@@ -26,6 +32,7 @@ import toy_model
 init_none_hash(sha256)
 
 MAX_TOKENS = 256
+PROMPT = list(range(100, 200))
 # What the proxies of vLLM's NIXL connector send to the prefill server.
 FOR_PREFILL = {
     "do_remote_decode": True,
@@ -46,10 +53,16 @@ class Shape:
     kernel_block_size: int | None = None
     layout: str = "LBNHC"
     backend: str = "FLASH_ATTN"
+    backend_module: str = "vllm.v1.attention.backends.toy"
+    cache_dtype: str = "auto"
+    scales: dict = dataclasses.field(default_factory=dict)
+    """Of the keys, by layer: one figure, or one for each head of the model."""
     prefix_caching: bool = True
     blocks: int = 128
     max_requests: int = 8
     policy: str = "fail"
+    in_workers: dict = dataclasses.field(default_factory=dict)
+    """Parts of vLLM's configuration that the scheduler is spared."""
 
 
 @dataclasses.dataclass
@@ -57,7 +70,15 @@ class Worker:
     layers: list
     place: tuple[int, int]
     tensors: dict
+    modules: torch.nn.Module
     connector: object
+
+
+def new_model_config(folder, **options):
+    defaults = {"dtype": "float16", "max_model_len": MAX_TOKENS}
+    return configs.ModelConfig(
+        str(folder), skip_tokenizer_init=True, enforce_eager=True, **defaults | options
+    )
 
 
 def new_config(model_config, shape, role, port, extra):
@@ -90,7 +111,8 @@ def new_config(model_config, shape, role, port, extra):
     config.parallel_config.tensor_parallel_size = shape.tp
     config.parallel_config.pipeline_parallel_size = shape.pp
     config.cache_config.kv_cache_layout = shape.layout
-    if shape.model == "mamba":
+    config.cache_config.cache_dtype = shape.cache_dtype
+    if shape.model.endswith("mamba"):
         cache = config.cache_config
         cache.mamba_block_size = shape.block_size if shape.prefix_caching else MAX_TOKENS
         cache.mamba_cache_mode = "align" if shape.prefix_caching else "none"
@@ -106,18 +128,22 @@ class Engine:
             for stage in range(shape.pp)
             for tp_rank in range(shape.tp)
         ]
-        for layer in layers:
-            backend = toy_model.Module(shape.backend)
-            config.compilation_config.static_forward_context[layer.name] = backend
         self.scheduler, cache_configs = release.plan_caches(
-            config, [{layer.name: layer.describe(config) for layer in own} for own, _ in ranks]
+            config,
+            [{layer.name: layer.describe(config) for layer in _cached(own)} for own, _ in ranks],
         )
         hybrid = shape.model.endswith(("window", "mamba"))
         assert len(cache_configs[0].kv_cache_groups) == 1 + hybrid
-        self.workers = [
-            _new_worker(config, cache_config, shape, *rank)
-            for cache_config, rank in zip(cache_configs, ranks, strict=True)
-        ]
+        try:
+            with _collectives(shape) as as_rank, concurrent.futures.ThreadPoolExecutor(64) as pool:
+                starts = [
+                    pool.submit(as_rank, n, _new_worker, config, cache_configs[n], shape, *rank)
+                    for n, rank in enumerate(ranks)
+                ]
+            self.workers = [start.result() for start in starts]
+        except BaseException:
+            self.scheduler.shutdown()
+            raise
         self._group_of = {
             name: index
             for cache_config in cache_configs
@@ -217,7 +243,53 @@ class Engine:
         return [7] if end == request.num_tokens else []
 
 
+def _cached(layers):
+    return [layer for layer in layers if not isinstance(layer, toy_model.SharingLayer)]
+
+
+@contextlib.contextmanager
+def _collectives(shape):
+    """Has threads stand for the ranks' processes. Gives a function that runs a call as one rank."""
+    here = threading.local()
+
+    def new_group(size):
+        group = types.SimpleNamespace(world_size=size, values=[None] * size)
+        group.cpu_group, group.barrier = group, threading.Barrier(size, timeout=20)
+        return group
+
+    stages = [new_group(shape.tp) for _ in range(shape.pp)]
+    pipelines = [new_group(shape.pp) for _ in range(shape.tp)]
+
+    def all_gather_object(into, value, group):
+        group.values[here.tp_rank if group is stages[here.stage] else here.stage] = value
+        group.barrier.wait()
+        into[:] = group.values
+        group.barrier.wait()
+
+    def as_rank(rank, function, *arguments):
+        here.stage, here.tp_rank = divmod(rank, shape.tp)
+        return function(*arguments)
+
+    with (
+        mock.patch("torch.distributed.all_gather_object", all_gather_object),
+        mock.patch.multiple(
+            "vllm.distributed",
+            get_tp_group=lambda: stages[here.stage],
+            get_pp_group=lambda: pipelines[here.tp_rank],
+        ),
+        mock.patch.multiple(
+            "kvferry.vllm._connector", get_tensor_model_parallel_rank=lambda: here.tp_rank
+        ),
+    ):
+        yield as_rank
+
+
 def _new_worker(config, cache_config, shape, layers, tp_rank):
+    modules = {layer.name: toy_model.Module(layer, shape, tp_rank) for layer in layers}
+    config = copy.copy(config)
+    config.compilation_config = copy.copy(config.compilation_config)
+    config.compilation_config.static_forward_context = modules
+    vars(config).update(shape.in_workers)
     kernel_sizes = shape.kernel_block_size and [shape.kernel_block_size] * len(
         cache_config.kv_cache_groups
     )
@@ -226,9 +298,31 @@ def _new_worker(config, cache_config, shape, layers, tp_rank):
     for tensor in tensors.values():
         tensor.view(torch.int8).fill_(-1)  # NaN
     connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache_config)
-    with mock.patch("kvferry.vllm._connector.get_tensor_model_parallel_rank", return_value=tp_rank):
-        connector.register_kv_caches(tensors)
-    return Worker(layers, (tp_rank, shape.tp), tensors, connector)
+    targets = {layer.name: layer.shares for layer in layers if layer not in _cached(layers)}
+    add_kv_sharing_layers_to_kv_cache_groups(targets, cache_config.kv_cache_groups)
+    connector.register_kv_caches(tensors | {name: tensors[of] for name, of in targets.items()})
+    model = torch.nn.ModuleList(modules.values())
+    return Worker(_cached(layers), (tp_rank, shape.tp), tensors, model, connector)
+
+
+def prefill(engine, prompt=PROMPT, request_id="p", **options):
+    """Returns the reply's `kv_transfer_params`, as a proxy would see them."""
+    engine.add(request_id, prompt, dict(FOR_PREFILL), **options)
+    run(engine, until=lambda: request_id in engine.replies)
+    return json.loads(json.dumps(engine.replies[request_id].kv_transfer_params))
+
+
+def decode(p, d, params, prompt=PROMPT, request_id="d", **options):
+    """Returns how many of the prompt's tokens `d` computed, or None if the request failed."""
+    d.add(request_id, prompt, params, max_tokens=3, **options)
+    run(p, d, until=lambda: request_id in d.replies)
+    if d.replies[request_id].finish_reason is FinishReason.ERROR:
+        return None
+    return d.computed_tokens[request_id] - 2
+
+
+def hand_over(p, d, prompt=PROMPT, name=""):
+    return decode(p, d, prefill(p, prompt, f"p{name}"), prompt, f"d{name}")
 
 
 def run(*engines, until, seconds=20):

@@ -8,23 +8,20 @@ import json
 import random
 import socket
 import time
-import types
 
 import prometheus_client
 import pytest
 import torch
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
-from vllm.lora.request import LoRARequest
+from vllm.model_executor.layers.mamba import mamba_utils
 from vllm.v1.engine import FinishReason
 from vllm.v1.request import RequestStatus
 
 import kvferry as kf
 import toy_model
-from engine import FOR_PREFILL, Shape, new_config, run
-from kvferry.vllm._model import model_tag
+from engine import FOR_PREFILL, PROMPT, Shape, decode, hand_over, new_config, prefill, run
 
-PROMPT = list(range(100, 200))
 EVERY_MODEL = pytest.mark.parametrize(
     "model",
     [
@@ -38,26 +35,9 @@ EVERY_MODEL = pytest.mark.parametrize(
 )
 TILED = {"model": "tiled", "backend": "CPU_ATTN", "layout": "LBHNC"}
 UNKNOWN = {"backend": "SOME_NEW_BACKEND"}
-
-
-def prefill(engine, prompt=PROMPT, request_id="p", **options):
-    """Returns the reply's `kv_transfer_params`, as a proxy would see them."""
-    engine.add(request_id, prompt, dict(FOR_PREFILL), **options)
-    run(engine, until=lambda: request_id in engine.replies)
-    return json.loads(json.dumps(engine.replies[request_id].kv_transfer_params))
-
-
-def decode(p, d, params, prompt=PROMPT, request_id="d", **options):
-    """Returns how many of the prompt's tokens `d` computed, or None if the request failed."""
-    d.add(request_id, prompt, params, max_tokens=3, **options)
-    run(p, d, until=lambda: request_id in d.replies)
-    if d.replies[request_id].finish_reason is FinishReason.ERROR:
-        return None
-    return d.computed_tokens[request_id] - 2
-
-
-def hand_over(p, d, prompt=PROMPT, name=""):
-    return decode(p, d, prefill(p, prompt, f"p{name}"), prompt, f"d{name}")
+# As DASHAttentionBackend, which keeps summaries of a block in it under the name TRITON_ATTN.
+A_MODELS_OWN = {"backend_module": "vllm.model_executor.layers.toy"}
+FP8 = {"cache_dtype": "fp8", "scales": {0: 0.5, 3: [1, 2, 3, 4]}}
 
 
 def outcomes(engine):
@@ -97,6 +77,14 @@ def test_decode_computes_only_the_last_token_whatever_the_length(start, model):
         ({"model": "window"}, {"pp": 4}, {}),
         ({"model": "mamba"}, {"tp": 2}, {"tp": 4}),
         ({"model": "mamba"}, {"tp": 4, "prefix_caching": False}, {}),
+        ({"model": "one-group mamba"}, {"tp": 2}, {}),
+        ({"model": "one-group mamba"}, {}, {"tp": 2}),
+        ({"model": "qkv mamba"}, {"tp": 2}, {"tp": 4}),
+        ({"model": "vkq mamba"}, {"tp": 2}, {}),
+        ({"model": "undeclared vkq mamba", "tp": 2}, {"pp": 2}, {}),
+        ({"model": "int8 mamba"}, {}, {}),
+        ({}, {**FP8, "tp": 2, "pp": 2}, {**FP8, "cache_dtype": "fp8_e4m3", "block_size": 32}),
+        (FP8, {"tp": 8}, {"pp": 4}),
         (TILED, {"tp": 4}, {"tp": 2}),
         ({**UNKNOWN, "tp": 2}, {}, {}),
         ({**UNKNOWN, "block_size": 64, "kernel_block_size": 16}, {}, {}),
@@ -115,7 +103,13 @@ def test_unlike_servers_agree(start, both, prefill_side, decode_side):
         (TILED, {}, "CPU_ATTN/vec16"),
         ({**UNKNOWN, "layout": "LBHNC"}, {**UNKNOWN, "layout": "LBHNC", "tp": 2}, "in 2 shards"),
         (UNKNOWN, {**UNKNOWN, "layout": "LBHNC"}, "N16H4C16"),
+        (A_MODELS_OWN, {**A_MODELS_OWN, "block_size": 32}, "blocks of 32 tokens"),
         ({"model": "window"}, {}, "groups differs"),
+        ({"model": "window"}, {"model": "window", "block_size": 128}, "gave no slot"),
+        ({"model": "undeclared vkq mamba", "tp": 2}, {"model": "undeclared vkq mamba"}, "whole"),
+        (FP8, {**FP8, "cache_dtype": "fp8_e5m2"}, "fp8_e5m2"),
+        (FP8, {**FP8, "scales": {**FP8["scales"], 0: 0.25}}, "scales"),
+        ({**FP8, "tp": 2}, {**FP8, "pp": 2, "scales": {0: 0.5, 3: [1, 2, 4, 3]}}, "scales"),
         ({"extra": {"model": "other weights"}}, {}, "model differs"),
     ],
     ids=str,
@@ -124,6 +118,35 @@ def test_what_cannot_be_matched_fails_with_its_cause(start, log, prefill_side, d
     p, d = start("kv_producer", **prefill_side), start("kv_consumer", **decode_side)
     assert hand_over(p, d) is None
     assert cause in log.text
+
+
+@pytest.fixture
+def channels_first(monkeypatch):
+    """Call it to have convolution states transposed from then on."""
+    return lambda: monkeypatch.setattr(mamba_utils, "get_conv_state_layout", lambda: "DS")
+
+
+@pytest.mark.parametrize("model", ["mamba", "one-group mamba", "vkq mamba"])
+def test_a_convolution_state_may_have_its_channels_first(start, channels_first, model):
+    channels_first()
+    assert (
+        hand_over(start("kv_producer", model=model, tp=2), start("kv_consumer", model=model)) == 1
+    )
+
+
+@pytest.mark.parametrize("model", ["mamba", "undeclared vkq mamba"])
+def test_a_convolution_state_is_not_taken_for_its_transpose(start, log, channels_first, model):
+    p = start("kv_producer", model=model)
+    params = prefill(p)
+    channels_first()
+    assert decode(p, start("kv_consumer", model=model), params) is None
+    assert "parts differs" in log.text
+
+
+def test_a_cache_that_layers_share_travels_once(start):
+    p, d = start("kv_producer", model="shared", tp=2), start("kv_consumer", model="shared")
+    assert hand_over(p, d) == 1
+    assert received_bytes(d) == 99 * 2 * toy_model.HEADS * toy_model.HEAD_SIZE * 2 * 2
 
 
 def test_a_block_that_is_loaded_in_part_holds_no_nan_beside_a_state(start):
@@ -276,14 +299,9 @@ def test_the_loss_of_one_prefill_rank_fails_the_load_on_all(start):
 # What clients may send
 
 
-@pytest.mark.parametrize(
-    "other",
-    [{"prompt": [1, *PROMPT[1:]]}, {"lora": LoRARequest("adapter", 1, "/nowhere")}],
-    ids=str,
-)
-def test_the_kv_of_another_request_is_neither_used_nor_cached(start, log, other):
+def test_the_kv_of_another_prompt_is_neither_used_nor_cached(start, log):
     p, d = start("kv_producer"), start("kv_consumer")
-    assert decode(p, d, prefill(p, **other)) is None
+    assert decode(p, d, prefill(p, [1, *PROMPT[1:]])) is None
     assert "another prompt" in log.text
     assert decode(p, d, None, request_id="again") == len(PROMPT)
 
@@ -343,13 +361,9 @@ def test_options_reach_the_engine(start):
     assert decode(p, d, params, request_id="second") is not None
 
 
-def test_the_model_tag_names_the_weights_online_and_offline():
-    def tag(model="org/name", revision="1a2b", quantization=None, hf_overrides=None):
-        return model_tag(types.SimpleNamespace(model_config=types.SimpleNamespace(**locals())))
-
-    assert tag() == tag("/cache/models--org--name/snapshots/1a2b", None) == "org/name@1a2b"
-    others = [{"revision": "3c"}, {"quantization": "fp8"}, {"hf_overrides": {"rope_theta": 1}}]
-    assert tag() not in [tag(**other) for other in others]
+def test_nccl_is_refused(start):
+    with pytest.raises(ValueError, match="deadlock"):
+        start("kv_producer", {"transport": "nccl"})
 
 
 @pytest.mark.parametrize("kind", ["decode", "prefill"])

@@ -1,6 +1,7 @@
 """vLLM's connector interface, passed on to the scheduler's side or a worker's."""
 
 import dataclasses
+import logging
 from typing import Any
 
 from vllm.config.kv_transfer import KVCacheAccess
@@ -14,12 +15,14 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from kvferry.vllm import _model
+from kvferry.vllm import _identity, _model
 from kvferry.vllm._orders import Orders
 from kvferry.vllm._scheduler import SchedulerSide
 from kvferry.vllm._settings import Settings
 from kvferry.vllm._stats import Metrics, Stats
 from kvferry.vllm._worker import WorkerSide
+
+_log = logging.getLogger("vllm.kvferry")
 
 
 @dataclasses.dataclass
@@ -35,12 +38,15 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         _model.check_supported(vllm_config)
-        self._settings = Settings.read(
-            vllm_config.kv_transfer_config, _model.model_tag(vllm_config)
-        )
+        self._settings = Settings.read(vllm_config.kv_transfer_config)
         self._side: SchedulerSide | WorkerSide | None = None
         if role is KVConnectorRole.SCHEDULER:
             self._side = SchedulerSide(vllm_config, kv_cache_config, self._settings)
+        else:
+            if self._settings.model_name is None:
+                _identity.forbid_weight_updates(vllm_config)
+            self._model_tag = _identity.model_tag(vllm_config, self._settings.model_name)
+            _log.info("kvferry knows this model as %r", self._model_tag)
 
     def shutdown(self) -> None:
         if self._side is not None:
@@ -58,7 +64,7 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        staged = kv_transfer_config.get_from_extra_config("transport", "auto") in ("ucx", "nccl")
+        staged = kv_transfer_config.get_from_extra_config("transport", "auto") == "ucx"
         return KVCacheAccess.IN_PROCESS if staged else KVCacheAccess.LEGACY_IPC
 
     @classmethod
@@ -126,6 +132,7 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
         self._side = WorkerSide(
             _model.read_groups(config, cache_config, kv_caches, get_tensor_model_parallel_rank()),
             self._settings,
+            self._model_tag,
             rank=parallel.data_parallel_index * parallel.world_size + parallel.rank,
             clears_blocks=cache_config.needs_kv_cache_zeroing,
         )

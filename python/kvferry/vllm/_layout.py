@@ -18,6 +18,9 @@ import kvferry as kf
 
 # Stands in a block table for a block that a request does not hold.
 _NULL_BLOCK = 0
+# A convolution has thousands of channels of a few bytes each, so several travel as one head. The
+# number of heads must not depend on the TP size, and every usual TP size must divide it.
+_USUAL_TP_SIZES = 32 * 3 * 5 * 7
 
 Tensor = Any
 
@@ -50,18 +53,20 @@ class Attention:
 
 
 @dataclasses.dataclass(frozen=True)
-class Recurrent:
+class Component:
+    """A part of a recurrent state, of which each rank holds a run of the channels."""
+
     name: str
     tensor: Tensor
-    """Bytes, as [blocks, 1, 1, content]. The content is the states, one after another."""
-    shapes: Sequence[Sequence[int]]
-    dtypes: Sequence[Any]
-    alignment_bytes: int = 1
-    replicated: bool = False
-    projections: str | None = None
-    """For a convolution and a state of [heads, width, depth], the order of the convolution's
-    channels: `x` has `width` for each head, and the others `depth` for each group of heads."""
-    channels_first: bool = False
+    """As [blocks, channels, taps, content]."""
+    max_shards: int | None = None
+    """With more ranks than this, neighbours hold copies of one run."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrent:
+    name: str
+    components: Sequence[Component]
 
 
 Layer = Attention | Recurrent
@@ -77,7 +82,10 @@ class _Piece:
 class Group:
     """The layers on this rank that share a block table."""
 
-    def __init__(self, kind: Kind, block_size: int, layers: Sequence[Layer], rank: Rank) -> None:
+    def __init__(
+        self, kind: Kind, block_size: int, layers: Sequence[Layer], rank: Rank, encoding: str = ""
+    ) -> None:
+        """`encoding` says what quantized values mean. It is the same on every rank."""
         self._kind = kind
         self._block_size = block_size
         self._attention = [layer for layer in layers if isinstance(layer, Attention)]
@@ -103,7 +111,7 @@ class Group:
             total_heads=total_heads,
             layer_ids=numbers,
             total_layers=rank.total_layers,
-            format=self._format(),
+            format=self._format(encoding),
         )
 
     def slots(self, blocks: Sequence[int], num_tokens: int, tokens: range) -> NDArray[np.int64]:
@@ -133,18 +141,22 @@ class Group:
 
     def _pieces_of(self, layer: Layer, tp_size: int) -> Iterator[_Piece]:
         if isinstance(layer, Recurrent):
-            yield from _states(layer, tp_size)
+            for component in layer.components:
+                yield from _runs_of_channels(component, tp_size)
         elif self._by_token:
             assert layer.total_heads is not None
             yield _Piece(layer.encoding, layer.tensor, layer.total_heads)
         else:
             yield _whole_blocks(layer, tp_size)
 
-    def _format(self) -> str:
-        if self._by_token or self._kind is Kind.STATE:
-            return ""
+    def _format(self, encoding: str) -> str:
+        if self._kind is Kind.STATE:
+            return "recurrent states"
+        if self._by_token:
+            return encoding
         tilings = sorted({layer.tiling or "rows" for layer in self._attention})
-        return f"blocks of {self._block_size} tokens, as {' and '.join(tilings)}"
+        blocks = f"blocks of {self._block_size} tokens, as {' and '.join(tilings)}"
+        return f"{encoding} in {blocks}" if encoding else blocks
 
 
 def split_layer_name(name: str) -> tuple[int, str]:
@@ -185,32 +197,14 @@ def _whole_blocks(layer: Attention, tp_size: int) -> _Piece:
     )
 
 
-def _states(layer: Recurrent, tp_size: int) -> Iterator[_Piece]:
-    states, offset = [], 0
-    for shape, dtype in zip(layer.shapes, layer.dtypes, strict=True):
-        size = math.prod(shape) * dtype.itemsize
-        states.append(layer.tensor[:, 0, 0, offset : offset + size].view(dtype).unflatten(1, shape))
-        offset += size + -size % layer.alignment_bytes
-
-    def piece(label: str, tensor: Tensor, heads: int) -> _Piece:
-        by_head = tensor.view(len(tensor), heads, -1)
-        return _Piece(label, by_head, heads if layer.replicated else heads * tp_size)
-
-    if layer.projections is None or layer.replicated:
-        for index, state in enumerate(states):
-            yield piece(f"state {index}", state, 1)
-        return
-
-    conv, state = states
-    heads, width, depth = state.shape[1:]
-    yield piece("state", state, heads)
-    channel_axis = 1 if layer.channels_first else 2
-    groups = (conv.shape[channel_axis] - heads * width) // (2 * depth)
-    sizes = [heads * width if name == "x" else groups * depth for name in layer.projections]
-    for name, channels in zip(layer.projections, conv.split(sizes, channel_axis), strict=True):
-        count = heads if name == "x" else groups
-        if layer.channels_first:
-            yield piece(f"conv {name}", channels, count)
-        else:
-            for tap, row in enumerate(channels.unbind(1)):
-                yield piece(f"conv {name}{tap}", row, count)
+def _runs_of_channels(component: Component, tp_size: int) -> Iterator[_Piece]:
+    name, tensor = component.name, component.tensor
+    total_heads = component.max_shards or math.lcm(
+        math.gcd(tensor.shape[1] * tp_size, _USUAL_TP_SIZES), tp_size
+    )
+    if tensor[0].is_contiguous():
+        runs = {name: tensor}
+    else:
+        runs = {f"{name} tap {tap}": row for tap, row in enumerate(tensor.unbind(2))}
+    for label, run in runs.items():
+        yield _Piece(label, run.view(len(run), max(1, total_heads // tp_size), -1), total_heads)

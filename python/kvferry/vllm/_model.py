@@ -1,17 +1,16 @@
 """Reads vLLM's configuration of the model and its cache."""
 
-import hashlib
-import json
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import vllm
-from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
-from vllm.v1.kv_cache_interface import MambaSpec, MLAAttentionSpec
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.v1.kv_cache_interface import MambaSpec, MLAAttentionSpec, MultiComponentSpec
 
+from kvferry.vllm import _encoding
 from kvferry.vllm._layout import (
     Attention,
+    Component,
     Group,
     Kind,
     Layer,
@@ -35,8 +34,8 @@ _ROW_BACKENDS = {
     *("CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TRITON_MLA"),
 }
 _ROW_QUANT_MODES = {"NONE", "FP8_PER_TENSOR"}
-
-_CONV_PROJECTIONS = {"MAMBA2": "xbc", "GDN_ATTN": "qkx"}
+# A model's own back end inherits one of those names, and may keep more than rows in a block.
+_COMMON_BACKENDS = "vllm.v1.attention.backends."
 
 
 def check_supported(config: Any) -> None:
@@ -45,21 +44,14 @@ def check_supported(config: Any) -> None:
             raise ValueError(f"kvferry does not support context parallelism, but {name} is {size}")
 
 
-def model_tag(config: Any) -> str:
-    """Names the weights, and the options that change what they compute."""
-    model = config.model_config
-    tag = str(model.model)
-    # Offline, vLLM replaces the name with a path in Hugging Face's cache.
-    if cached := re.search(r"/models--([^/]+)/snapshots/([0-9a-f]+)/?$", tag):
-        tag = f"{cached[1].replace('--', '/')}@{cached[2]}"
-    elif revision := getattr(model.revision, "resolved", model.revision):
-        tag += f"@{revision}"
-    if model.quantization:
-        tag += f" {model.quantization}"
-    if model.hf_overrides and isinstance(model.hf_overrides, dict):
-        overrides = json.dumps(model.hf_overrides, sort_keys=True, default=str)
-        tag += f" overrides:{hashlib.sha256(overrides.encode()).hexdigest()[:12]}"
-    return tag
+def cached_modules(config: Any) -> list[Any]:
+    """This rank's attention and recurrent modules, less those that use another's cache."""
+    modules = config.compilation_config.static_forward_context.values()
+    return [m for m in modules if isinstance(m, AttentionLayerBase) and not _shares_a_cache(m)]
+
+
+def has_draft_cache(config: Any) -> bool:
+    return any(module.is_draft_layer for module in cached_modules(config))
 
 
 def tokens_left_to_decode(config: Any) -> int:
@@ -85,42 +77,76 @@ def read_groups(
     rank = Rank(
         tp_rank, config.parallel_config.tensor_parallel_size, _total_layers(config, tensors)
     )
-    groups = {}
-    for index, kind in group_kinds(cache_config).items():
-        specs = cache_config.kv_cache_groups[index].kv_cache_specs
-        if layers := [_layer(config, name, spec, tensors[name]) for name, spec in specs.items()]:
-            groups[index] = Group(kind, next(iter(specs.values())).block_size, layers, rank)
-    return groups
+    specs = {index: _own_specs(config, cache_config, index) for index in group_kinds(cache_config)}
+    layers = {
+        name: _layer(config, name, spec, tensors[name])
+        for own in specs.values()
+        for name, spec in own.items()
+    }
+    encoding = _encoding_of(config, cache_config, layers, rank)
+    return {
+        index: Group(
+            kind,
+            cache_config.kv_cache_groups[index].block_size,
+            [layers[name] for name in specs[index]],
+            rank,
+            encoding,
+        )
+        for index, kind in group_kinds(cache_config).items()
+        if specs[index]
+    }
+
+
+def _module(config: Any, name: str) -> Any:
+    return config.compilation_config.static_forward_context[name]
+
+
+def _shares_a_cache(module: Any) -> bool:
+    return bool(module.kv_sharing_target_layer_name)
+
+
+def _own_specs(config: Any, cache_config: Any, index: int) -> dict[str, Any]:
+    specs = cache_config.kv_cache_groups[index].kv_cache_specs
+    return {name: s for name, s in specs.items() if not _shares_a_cache(_module(config, name))}
+
+
+def _encoding_of(config: Any, cache_config: Any, layers: Mapping[str, Layer], rank: Rank) -> str:
+    groups = cache_config.global_kv_cache_groups
+    # Of the whole model, so that every stage of a pipeline takes the same branch.
+    if not any(_encoding.is_quantized(s) for g in groups for s in g.kv_cache_specs.values()):
+        return ""
+    quantized = {}
+    for name, layer in layers.items():
+        if isinstance(layer, Attention) and layer.encoding:
+            here = layer.tensor.shape[1]
+            first = rank.tp_rank * (layer.total_heads or here * rank.tp_size) // rank.tp_size
+            scales = _encoding.scales_of(_module(config, name), range(first, first + here))
+            quantized[name] = layer.encoding, scales
+    return _encoding.of_whole_model(quantized)
 
 
 def _total_layers(config: Any, tensors: Mapping[str, Tensor]) -> int:
     in_model = int(config.model_config.get_total_num_hidden_layers())
     with_draft = 1 + max(split_layer_name(name)[0] for name in tensors)
-    if with_draft > in_model and config.parallel_config.pipeline_parallel_size > 1:
+    drafts = with_draft > in_model or has_draft_cache(config)
+    if drafts and config.parallel_config.pipeline_parallel_size > 1:
         raise ValueError("kvferry does not support a draft model's layers in a pipeline")
     return max(in_model, with_draft)
 
 
 def _layer(config: Any, name: str, spec: Any, tensor: Tensor) -> Layer:
     if isinstance(spec, MambaSpec):
-        usual = [len(shape) for shape in spec.shapes] == [2, 3]
-        return Recurrent(
-            name,
-            tensor,
-            spec.shapes,
-            spec.dtypes,
-            alignment_bytes=getattr(spec, "state_alignment", 1),
-            replicated=spec.tp_replicated,
-            projections=_CONV_PROJECTIONS.get(spec.mamba_type.name) if usual else None,
-            channels_first=is_conv_state_dim_first(),
-        )
+        return Recurrent(name, list(_components(spec, tensor)))
 
-    backend = config.compilation_config.static_forward_context[name].get_attn_backend().get_name()
+    module = _module(config, name)
+    backend_class = module.get_attn_backend()
+    backend = backend_class.get_name()
     plain = (
         spec.kv_quant_mode.name in _ROW_QUANT_MODES
         and spec.tokens_per_state == 1
         and spec.num_head_slots is None
         and spec.state_content_bytes is None
+        and backend_class.__module__.startswith(_COMMON_BACKENDS)
     )
     rows = plain and backend in _ROW_BACKENDS
     if isinstance(spec, MLAAttentionSpec) and tensor.shape[1] == 1:
@@ -129,16 +155,36 @@ def _layer(config: Any, name: str, spec: Any, tensor: Tensor) -> Layer:
         total_heads = _total_heads(config, spec.num_kv_heads)
     else:
         total_heads = None
-    cache_dtype = config.cache_config.cache_dtype
-    encoding = {"fp8": "fp8_e4m3"}.get(cache_dtype, cache_dtype)
     return Attention(
         name,
         tensor,
         total_heads,
         tiling=None if rows else _tiling(config, backend, spec),
-        encoding="" if plain and tensor.element_size() > 1 else encoding,
+        encoding=_encoding.name_of(config, module) if _encoding.is_quantized(spec) else "",
         pages_per_block=spec.num_states // tensor.shape[2],
     )
+
+
+def _components(spec: Any, page: Tensor) -> Iterator[Component]:
+    """Only the layer knows how its states are divided among the ranks. Unless it says, none is."""
+    states = zip(
+        spec.components.items(), spec.split(page).values(), spec.shapes, spec.dtypes, strict=True
+    )
+    for (name, state), view, shape, dtype in states:
+        if not spec.component_specs:
+            # States of one size may differ in their shapes.
+            name = f"whole state {name} of {tuple(shape)}"
+        for label, leaf, tensor in _leaves(name, state, view):
+            max_shards = 1 if spec.tp_replicated else leaf.max_tp_shards
+            yield Component(label, tensor.view(dtype), max_shards)
+
+
+def _leaves(name: str, spec: Any, view: Tensor) -> Iterator[tuple[str, Any, Tensor]]:
+    if isinstance(spec, MultiComponentSpec):
+        for part, part_view in spec.split(view).items():
+            yield from _leaves(f"{name}/{part}", spec.components[part], part_view)
+    else:
+        yield name, spec, view
 
 
 def _total_heads(config: Any, heads_here: int) -> int:

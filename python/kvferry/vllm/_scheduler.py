@@ -9,6 +9,7 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 from kvferry.vllm import _model, _ticket
+from kvferry.vllm._adapters import Adapters
 from kvferry.vllm._layout import Kind
 from kvferry.vllm._orders import HandOver, Orders
 from kvferry.vllm._settings import Settings
@@ -25,6 +26,7 @@ class _Arrival:
 
     transfer_id: str
     num_tokens: int
+    adapter: str
     local_tokens: int = 0
     loading: bool = False
     next_extension: float = 0.0
@@ -44,6 +46,7 @@ class SchedulerSide:
         # model would store its guesses.
         self._stops_early = kinds != {Kind.FULL} or config.num_prefill_lookahead_tokens > 1
 
+        self._adapters = Adapters()
         self._orders = Orders()
         # By request id.
         self._tokens_to_offer: dict[str, int] = {}
@@ -62,8 +65,10 @@ class SchedulerSide:
     def admit(self, request: Any) -> None:
         params = request.kv_transfer_params
         num_tokens = max(0, request.num_prompt_tokens - self._left_to_decode)
+        # Also for a local request, which leaves the adapter's work in the prefix cache.
+        adapter = self._adapter_of(request)
         if _ticket.asks(params, "do_remote_prefill"):
-            self._admit_decode(request, num_tokens)
+            self._admit_decode(request, num_tokens, adapter)
             if request.request_id not in self._arrivals:
                 _expect_no_load(request)
         elif _ticket.asks(params, "do_remote_decode") and self._settings.sends:
@@ -103,7 +108,7 @@ class SchedulerSide:
                 arrival.num_tokens,
                 tokens,
                 blocks.get_block_ids(),
-                _ticket.prompt_digest(request, described) if tokens else b"",
+                _ticket.prompt_digest(request, described, arrival.adapter) if tokens else b"",
             )
         )
 
@@ -120,9 +125,9 @@ class SchedulerSide:
         if num_tokens is None or request.status not in prefilled:
             return False, None
         transfer_id = None
-        if num_tokens:
+        if num_tokens and (adapter := self._adapter_of(request)) is not None:
             transfer_id = _ticket.new_transfer_id(request.request_id)
-            digest = _ticket.prompt_digest(request, num_tokens)
+            digest = _ticket.prompt_digest(request, num_tokens, adapter)
             self._orders.offers.append(
                 HandOver(
                     request.request_id, transfer_id, num_tokens, range(num_tokens), blocks, digest
@@ -143,7 +148,12 @@ class SchedulerSide:
         orders, self._orders = self._orders, Orders()
         return orders
 
-    def _admit_decode(self, request: Any, num_tokens: int) -> None:
+    def _adapter_of(self, request: Any) -> str | None:
+        """Empty without an adapter, and None if there is no telling which it is."""
+        lora = request.lora_request
+        return "" if lora is None else self._adapters.fingerprint(lora.lora_path)
+
+    def _admit_decode(self, request: Any, num_tokens: int, adapter: str | None) -> None:
         transfer_id = _ticket.transfer_id_in(request.kv_transfer_params)
         if transfer_id is None or not self._settings.receives:
             cause = "this server is a kv_producer" if transfer_id else "kvferry did not write them"
@@ -156,11 +166,13 @@ class SchedulerSide:
             # The choices of `n` > 1 all carry one id. The first loads, and the others then find
             # the prompt in the prefix cache.
             self._leaders[request.request_id] = self._claimants[transfer_id]
+        elif adapter is None:
+            self._orders.cancels.append(transfer_id)
         else:
             self._claimants[transfer_id] = request.request_id
             if len(self._claimants) > _REMEMBERED_TRANSFERS:
                 self._claimants.popitem(last=False)
-            self._arrivals[request.request_id] = _Arrival(transfer_id, num_tokens)
+            self._arrivals[request.request_id] = _Arrival(transfer_id, num_tokens, adapter)
 
 
 def _expect_no_load(request: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import kvferry as kf
 
 _NODE_OPTIONS = frozenset(inspect.signature(kf.Sender).parameters) - {"cache"}
-_OWN_OPTIONS = frozenset({"host_coordinator", "timeout"})
+_OWN_OPTIONS = frozenset({"host_coordinator", "model", "timeout"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,12 +18,13 @@ class Settings:
     receives: bool
     hosts_coordinator: bool
     timeout_s: float
+    model_name: str | None
+    """The operator's name for the weights."""
     options: Mapping[str, Any] = dataclasses.field(repr=False)
-    """Keyword arguments of `Sender` and `Receiver`."""
+    """Keyword arguments of `Sender` and `Receiver`, all but `model`."""
 
     @classmethod
-    def read(cls, transfer_config: Any, model: str) -> "Settings":
-        """`model` is the tag to use unless the configuration has one."""
+    def read(cls, transfer_config: Any) -> "Settings":
         extra = dict(transfer_config.kv_connector_extra_config)
         known = _NODE_OPTIONS | _OWN_OPTIONS
         if unknown := sorted(extra.keys() - known):
@@ -45,16 +46,24 @@ class Settings:
         timeout = extra.pop("timeout", 30)
         if type(timeout) not in (int, float) or not 0 < timeout < math.inf:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+        model_name = extra.pop("model", None)
+        if model_name is not None and not (isinstance(model_name, str) and model_name):
+            raise ValueError(f"model must be a name for the weights, not {model_name!r}")
+        if extra.get("transport") == "nccl":
+            raise ValueError(
+                'transport "nccl" can deadlock with the NCCL that vLLM uses in the same process; '
+                'use "auto" or "ucx"'
+            )
 
         options = {
             "coordinator": f"127.0.0.1:{transfer_config.kv_port}",
-            "model": model,
             "instance": transfer_config.engine_id,
             **extra,
         }
         if hosts and not isinstance(options["coordinator"], str):
             raise ValueError("with host_coordinator, coordinator must be one address")
-        return cls(role != "kv_consumer", role != "kv_producer", hosts, timeout, options)
+        sends, receives = role != "kv_consumer", role != "kv_producer"
+        return cls(sends, receives, hosts, timeout, model_name, options)
 
     def start_coordinator(self) -> kf.Coordinator:
         security = {key: self.options[key] for key in ("token", "insecure") if key in self.options}

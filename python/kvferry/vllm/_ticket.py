@@ -46,8 +46,8 @@ def params_for_decode(
     }
 
 
-def prompt_digest(request: Any, num_tokens: int) -> bytes:
-    """Covers all in a request that decides the KV of its first tokens.
+def prompt_digest(request: Any, num_tokens: int, adapter: str) -> bytes:
+    """Covers all that decides the KV of a request's first tokens. `adapter` is a fingerprint.
 
     Without it, a client could have one prompt's KV put in the prefix cache under another's name.
     """
@@ -55,7 +55,6 @@ def prompt_digest(request: Any, num_tokens: int) -> bytes:
         (feature.identifier, feature.mm_position.offset, feature.mm_position.length)
         for feature in request.mm_features
     ]
-    adapter = request.lora_request.lora_name if request.lora_request else None
     is_token = request.prompt_is_token_ids and request.prompt_is_token_ids[:num_tokens]
     digest = hashlib.sha256(json.dumps([num_tokens, adapter, media, is_token]).encode())
     digest.update(array.array("q", request.all_token_ids[:num_tokens]))

@@ -39,10 +39,16 @@ class WorkerSide:
     """
 
     def __init__(
-        self, groups: Mapping[int, Group], settings: Settings, rank: int, clears_blocks: bool
+        self,
+        groups: Mapping[int, Group],
+        settings: Settings,
+        model: str,
+        rank: int,
+        clears_blocks: bool,
     ) -> None:
         """
         Args:
+            model: The tag that a peer must have too.
             rank: Among all the workers of the server.
             clears_blocks: Blocks change hands between groups of different dtypes, so what a load
                 leaves of one could read as NaN. vLLM does not zero the blocks that are loaded.
@@ -60,10 +66,10 @@ class WorkerSide:
         number = rank * (settings.sends + settings.receives)
         self._sender = self._receiver = None
         if settings.sends:
-            self._sender = kf.Sender(caches, **settings.options_of_node(number))
+            self._sender = kf.Sender(caches, model=model, **settings.options_of_node(number))
         if settings.receives:
             options = settings.options_of_node(number + settings.sends)
-            self._receiver = kf.Receiver(caches, **options)
+            self._receiver = kf.Receiver(caches, model=model, **options)
 
     def close(self) -> None:
         for node in (self._sender, self._receiver):
