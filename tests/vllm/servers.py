@@ -1,9 +1,11 @@
-"""Real vLLM servers on the CPU, and proxies, as child processes on loopback."""
+"""Real vLLM servers and proxies, as child processes on loopback."""
 
 import contextlib
+import http.client
 import json
 import os
 import pathlib
+import select
 import signal
 import socket
 import subprocess
@@ -14,19 +16,23 @@ import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
-PROXY = pathlib.Path(__file__).parents[2] / "examples" / "vllm_proxy.py"
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# In float32, how a prompt is cut into steps is too slight a difference to change a greedy choice.
-VLLM = [
-    *("-m", "vllm.entrypoints.openai.api_server", "--model", MODEL, "--dtype", "float32"),
-    *("--enforce-eager", "--max-model-len", "512", "--max-num-seqs", "4", "--block-size", "32"),
-    *("--kv-cache-memory-bytes", "200M", "--gpu-memory-utilization", "0.1"),
-]
-_ENVIRONMENT = {
+_HERE = pathlib.Path(__file__).parent
+PROXY = _HERE.parents[1] / "examples" / "vllm_proxy.py"
+# Taken before any test has run, since vLLM's configuration writes to the environment.
+_ENVIRONMENT = os.environ | {
     "GLOO_SOCKET_IFNAME": "lo",
-    "TORCHDYNAMO_DISABLE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_HERE)])),
+    "PYTHONUNBUFFERED": "1",
+    "VLLM_BATCH_INVARIANT": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    # For /reset_prefix_cache and /collective_rpc.
+    "VLLM_SERVER_DEV_MODE": "1",
 }
+_JSON = {"Content-Type": "application/json"}
+_GREEDY = {"model": "seeded", "temperature": 0, "max_tokens": 16, "ignore_eos": True}
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -36,50 +42,65 @@ def free_port():
 
 
 class Server(contextlib.AbstractContextManager):
-    def __init__(self, log_path, arguments):
+    def __init__(self, log_path, arguments, environment=None):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._log_path = log_path
         with log_path.open("w") as log:
             self._process = subprocess.Popen(
                 [sys.executable, *arguments, "--host", "127.0.0.1", "--port", str(self.port)],
-                env=os.environ | _ENVIRONMENT,
+                env=_ENVIRONMENT | (environment or {}),
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
 
-    def __exit__(self, *exception):
+    def stop(self):
         self._process.terminate()
+
+    def __exit__(self, *exception):
+        self.stop()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(20)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
 
-    def wait_until_up(self, seconds=900):
+    def log(self):
+        return self._log_path.read_text(errors="replace")
+
+    def wait_until_up(self, seconds=600):
         deadline = time.monotonic() + seconds
         while self._process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError):
                 self.call("/health")
                 return
             time.sleep(0.5)
-        raise AssertionError(f"the server did not start:\n{self._log_path.read_text()[-8000:]}")
+        raise AssertionError(f"the server did not start:\n{self.log()[-8000:]}")
 
     def call(self, path, body=None):
         """The status and the text of the reply."""
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(
-            self.url + path, data, {"Content-Type": "application/json"}
-        )
+        request = urllib.request.Request(self.url + path, data, _JSON)
         try:
-            with _DIRECT.open(request, timeout=200) as reply:
+            with _DIRECT.open(request, timeout=120) as reply:
                 return reply.status, reply.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
 
+    def ask(self, path="/v1/completions", **body):
+        return self.call(path, _GREEDY | body)
+
+    def hang_up(self, after_s, **body):
+        """Asks for a completion and leaves. Returns whether that was before the reply."""
+        with contextlib.closing(
+            http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        ) as client:
+            client.request("POST", "/v1/completions", json.dumps(_GREEDY | body), _JSON)
+            return not select.select([client.sock], [], [], after_s)[0]
+
     def complete(self, path="/v1/completions", **body):
-        status, text = self.call(path, {"model": MODEL, "temperature": 0, "max_tokens": 16} | body)
+        status, text = self.ask(path, **body)
         assert status == 200, text
         return text if body.get("stream") else json.loads(text)
 
@@ -90,3 +111,26 @@ class Server(contextlib.AbstractContextManager):
             for sample in family.samples
             if sample.name == f"vllm:{name}" and labels.items() <= sample.labels.items()
         )
+
+
+class Site:
+    """Servers that start side by side. Looking one up by its name waits until it answers."""
+
+    def __init__(self, log_folder):
+        self._log_folder = log_folder
+        self._servers = {}
+
+    def start(self, name, arguments, environment=None):
+        self._servers[name] = Server(self._log_folder / f"{name}.log", arguments, environment)
+
+    def url_of(self, name):
+        return self._servers[name].url
+
+    def __getitem__(self, name):
+        self._servers[name].wait_until_up()
+        return self._servers[name]
+
+    def close(self):
+        with contextlib.ExitStack() as stack:
+            for server in self._servers.values():
+                stack.push(server).stop()

@@ -1,70 +1,134 @@
-"""A prefill and a decode server behind the example's proxy, against one server by itself."""
+"""Real servers on one GPU: pairs behind the example's proxy, against one server by itself.
+
+In vLLM's batch-invariant mode, a result does not depend on how a prompt is cut into steps or on
+what else runs. So a pair must give the single server's tokens and log-probabilities, bit for bit.
+"""
 
 import concurrent.futures
 import contextlib
 import json
 import os
+import random
+import shutil
 import time
-import types
 
 import pytest
+import torch
 from vllm.platforms import current_platform
 
-from servers import MODEL, PROXY, VLLM, Server, free_port
+import seeded_model
+from seeded_model import TOKEN_BYTES
+from servers import PROXY, Site, free_port
 
-pytestmark = pytest.mark.skipif(not current_platform.is_cpu(), reason="needs a CPU build of vLLM")
+pytestmark = pytest.mark.skipif(
+    not (current_platform.is_cuda() and torch.cuda.is_available()),
+    reason="real servers need a GPU and a CUDA build of vLLM",
+)
 
-# 30 layers of K and V, with 3 heads of 64 float32 each, in whole blocks of 32 tokens.
-BLOCK_TOKENS = 32
-BLOCK_BYTES = 30 * 2 * 3 * 64 * 4 * BLOCK_TOKENS
-
-
-def story(name):
-    """Its last words can be continued only from its first."""
-    return (
-        f"The ferry is called {name}. She leaves the north pier at seven, carries forty cars and "
-        "two hundred people, and crosses the sound in under an hour unless there is fog. Her "
-        "captain has made the crossing for twenty years and knows each rock by its shape. Everyone "
-        "on the island knows that the ferry is called"
-    )
+OFFER_TIMEOUT_S = 15
+# Blocks that come back within this time did not wait for their offer to expire.
+AT_ONCE_S = OFFER_TIMEOUT_S / 2
+# Around the edges of both block sizes and of a prefill chunk.
+LENGTHS = (1, 2, 16, 17, 18, 64, 65, 66, 500, 1024, 1025, 1026, 3000, 8000)
+# Decoding runs in CUDA graphs. Compiling and warming up would only lengthen the start.
+OPTIONS = [
+    *("--served-model-name", "seeded", "--max-num-seqs", "16", "--max-num-batched-tokens", "1024"),
+    *("--kv-cache-memory-bytes", str(1 << 29), "--gpu-memory-utilization", "0.02"),
+    "--compilation-config",
+    '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 4, 16]}',
+    *("--kernel-config", '{"enable_jit_warmup": false, "enable_cutedsl_warmup": false}'),
+]
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    logs, kv_port = tmp_path_factory.mktemp("servers"), free_port()
+    folder = tmp_path_factory.mktemp("servers")
+    model = seeded_model.write(folder / "model", seed=1)
+    copy = shutil.copytree(model, folder / "copy")
+    other = seeded_model.write(folder / "other", seed=2)
+    kv_ports = {"prefill": free_port(), "fp8 prefill": free_port()}
 
-    def connected(role):
-        config = {
-            "kv_connector": "KvFerryConnector",
-            "kv_connector_module_path": "kvferry.vllm",
-            "kv_role": role,
-            "kv_port": kv_port,
-        }
-        return [*VLLM, "--kv-transfer-config", json.dumps(config)]
+    with contextlib.closing(Site(folder)) as site:
 
-    with contextlib.ExitStack() as stack:
+        def serve(name, *options, model=model, block_size=16, **environment):
+            command = ["-m", "vllm.entrypoints.cli.main", "serve", model, *OPTIONS, *options]
+            site.start(name, [*command, "--block-size", str(block_size)], environment)
 
-        def start(name, arguments):
-            return stack.enter_context(Server(logs / f"{name}.log", arguments))
+        def connected(role, prefill, connector="kvferry.vllm.KvFerryConnector", **extra):
+            module, _, name = connector.rpartition(".")
+            config = {
+                "kv_connector": name,
+                "kv_connector_module_path": module,
+                "kv_role": role,
+                "kv_port": kv_ports[prefill],
+                "kv_connector_extra_config": extra,
+            }
+            return f"--kv-transfer-config={json.dumps(config)}"
 
-        prefill = start("prefill", connected("kv_producer"))
-        decode = start("decode", connected("kv_consumer"))
-        alone = start("alone", VLLM)
-        proxy = start("proxy", [PROXY, "--prefill", prefill.url, "--decode", decode.url])
-        for server in (prefill, decode, alone, proxy):
-            server.wait_until_up()
-        yield types.SimpleNamespace(
-            prefill=prefill, decode=decode, alone=alone, proxy=proxy, start=start
+        def decode(name, *options, prefill="prefill", transfer=None, **rest):
+            serve(name, connected("kv_consumer", prefill, **transfer or {}), *options, **rest)
+            urls = ["--prefill", site.url_of(prefill), "--decode", site.url_of(name)]
+            site.start(f"proxy to {name}", [PROXY, *urls])
+
+        fp8 = "--kv-cache-dtype=fp8"
+        serve("alone")
+        serve("prefill", connected("kv_producer", "prefill", timeout=OFFER_TIMEOUT_S))
+        serve("fp8 prefill", connected("kv_producer", "fp8 prefill"), fp8)
+        decode("decode")
+        decode("fp8 decode", fp8, prefill="fp8 prefill", block_size=32)
+        decode("faulty", transfer={"connector": "faulty_connector.FaultyConnector"})
+        decode("stranger", model=other)
+        decode(
+            "unlike",
+            model=copy,
+            block_size=64,
+            transfer={"transport": "ucx"},
+            VLLM_KV_CACHE_LAYOUT="BLHNC",
         )
+        site["prefill"]  # a proxy does not wait for it
+        yield site
+
+
+@pytest.fixture
+def draw(request):
+    """Seeded by the test's name, so that no test finds another's prompts in a prefix cache."""
+    return random.Random(request.node.name)
+
+
+@pytest.fixture
+def prompt(draw):
+    return lambda length: draw.choices(range(3, seeded_model.VOCABULARY), k=length)
+
+
+def in_parallel(function, arguments, at_once=16):
+    with concurrent.futures.ThreadPoolExecutor(at_once) as pool:
+        return list(pool.map(function, arguments))
+
+
+def continuations(server, prompts, at_once=1, **options):
+    """Each prompt's next tokens, with the five likeliest at each step."""
+
+    def continuation(prompt):
+        choice = server.complete(prompt=prompt, logprobs=5, **options)["choices"][0]
+        return choice["logprobs"]["tokens"], choice["logprobs"]["top_logprobs"]
+
+    return in_parallel(continuation, prompts, at_once)
 
 
 @contextlib.contextmanager
 def counting(decode):
     """Gives where the decode server's prompt tokens came from, and the bytes that it received."""
+    sources = {
+        "computed": "local_compute",
+        "cached": "local_cache_hit",
+        "loaded": "external_kv_transfer",
+    }
 
     def read():
-        sources = ("local_compute", "local_cache_hit", "external_kv_transfer")
-        counts = {s: decode.metric("prompt_tokens_by_source_total", source=s) for s in sources}
+        counts = {
+            name: decode.metric("prompt_tokens_by_source_total", source=source)
+            for name, source in sources.items()
+        }
         return counts | {"bytes": decode.metric("kvferry_bytes_total", direction="receive")}
 
     before, change = read(), {}
@@ -72,90 +136,186 @@ def counting(decode):
     change.update({name: value - before[name] for name, value in read().items()})
 
 
-def check_hand_over(site, proxy, prompt, cached_blocks=0):
-    with counting(site.decode) as counts:
-        reply = proxy.complete(prompt=prompt)
-    text = reply["choices"][0]["text"]
-    assert text == site.alone.complete(prompt=prompt)["choices"][0]["text"]
-    handed = reply["usage"]["prompt_tokens"] - 1
-    assert counts == {
-        "local_compute": 1,
-        "local_cache_hit": cached_blocks * BLOCK_TOKENS,
-        "external_kv_transfer": handed - cached_blocks * BLOCK_TOKENS,
-        "bytes": (-(-handed // BLOCK_TOKENS) - cached_blocks) * BLOCK_BYTES,
-    }
-    return text
+def check_hand_overs(site, prompts, decode="decode", proxy=None, at_once=1):
+    """Returns how many tokens the decode server found in its prefix cache."""
+    with counting(site[decode]) as counts:
+        results = continuations(site[proxy or f"proxy to {decode}"], prompts, at_once)
+    assert results == continuations(site["alone"], prompts, at_once)
+    assert counts["computed"] == len(prompts)
+    assert counts["loaded"] == sum(len(prompt) - 1 for prompt in prompts) - counts["cached"]
+    assert counts["bytes"] == counts["loaded"] * TOKEN_BYTES
+    return counts["cached"]
 
 
-def wait_for_free_blocks(*servers):
-    # Well within the 30 s after which an offer would expire.
-    deadline = time.monotonic() + 15
-    while any(server.metric("kv_cache_usage_perc") for server in servers):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
+def are_free(*servers, within_s=AT_ONCE_S):
+    """Whether every block comes back. vLLM empties its prefix cache only then."""
+    deadline = time.monotonic() + within_s
+    for server in servers:
+        while not json.loads(server.call("/reset_prefix_cache", {})[1])["success"]:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.2)
+    return True
 
 
-def prefill_by_hand(site, prompt):
+def offer(site, prompt):
     params = {"do_remote_decode": True}
-    reply = site.prefill.complete(prompt=prompt, max_tokens=1, kv_transfer_params=params)
+    reply = site["prefill"].complete(prompt=prompt, max_tokens=1, kv_transfer_params=params)
     return reply["kv_transfer_params"]
 
 
-def test_two_servers_write_what_one_does_and_decode_computes_one_prompt_token(site):
-    assert "Marigold" in check_hand_over(site, site.proxy, story("Marigold"))
-    wait_for_free_blocks(site.prefill, site.decode)
+# What a single server gives
 
 
-def test_a_second_turn_moves_only_what_decode_lacks(site):
-    check_hand_over(site, site.proxy, story("Juniper"))
-    longer = story("Juniper") + " by that name because the captain's garden is full of"
-    check_hand_over(site, site.proxy, longer, cached_blocks=1)
+@pytest.mark.parametrize("decode", ["decode", "unlike"])
+def test_a_pair_gives_a_single_servers_result_at_any_length(site, prompt, decode):
+    assert check_hand_overs(site, [prompt(length) for length in LENGTHS], decode) == 0
+    assert are_free(site["prefill"], site[decode])
 
 
-def test_concurrent_chats_stream_what_one_server_does(site):
-    def chat(server, name):
-        messages = [{"role": "user", "content": story(name) + " what?"}]
+def test_one_lost_token_would_show(site, prompt):
+    prompts = [prompt(length) for length in (18, 65, 500)]
+    with counting(site["faulty"]) as counts:
+        results = continuations(site["proxy to faulty"], prompts)
+    assert counts["computed"] == len(prompts)
+    wanted = continuations(site["alone"], prompts)
+    assert all(ours != theirs for ours, theirs in zip(results, wanted, strict=True))
+    # Without a load, the same server agrees.
+    assert continuations(site["faulty"], prompts, cache_salt="fresh") == wanted
+
+
+def test_only_what_the_prefix_cache_lacks_travels(site, prompt):
+    first = prompt(1000)
+    assert check_hand_overs(site, [first]) == 0
+    assert check_hand_overs(site, [first + prompt(300)]) == 992
+    assert check_hand_overs(site, [first[:100] + prompt(300)]) == 96
+    assert check_hand_overs(site, [first[:512]]) == 496
+    assert check_hand_overs(site, [first[:513]]) == 512
+    assert are_free(site["prefill"], site["decode"])
+
+
+@pytest.mark.parametrize("decode", ["decode", "unlike"])
+def test_concurrent_requests_keep_their_own_caches(site, draw, prompt, decode):
+    system = prompt(320)
+    prompts = [draw.choice(([], system)) + prompt(draw.randrange(20, 2500)) for _ in range(48)]
+    assert check_hand_overs(site, prompts, decode, at_once=16) <= len(prompts) * len(system)
+    assert are_free(site["prefill"], site[decode])
+
+
+def test_chats_stream_what_a_single_server_does(site, prompt):
+    def chat(server, tokens):
+        messages = [{"role": "user", "content": seeded_model.text_of(tokens)}]
         events = server.complete("/v1/chat/completions", messages=messages, stream=True)
         chunks = [json.loads(e[6:]) for e in events.split("\n\n") if e.startswith("data: {")]
         return "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
 
-    names = ["Aster", "Bramble", "Clover", "Dahlia", "Elder", "Fern"]
-    with concurrent.futures.ThreadPoolExecutor(len(names)) as pool:
-        with counting(site.decode) as counts:
-            texts = list(pool.map(lambda name: chat(site.proxy, name), names))
-        assert texts == list(pool.map(lambda name: chat(site.alone, name), names))
+    prompts, proxy, alone = [prompt(100) for _ in range(6)], site["proxy to decode"], site["alone"]
+    with counting(site["decode"]) as counts:
+        texts = in_parallel(lambda tokens: chat(proxy, tokens), prompts)
     assert all(texts)
-    assert counts["local_compute"] == len(names)
+    assert texts == in_parallel(lambda tokens: chat(alone, tokens), prompts)
+    assert counts["computed"] == len(prompts)
 
 
-def test_several_choices_share_one_transfer(site):
-    before = site.decode.metric("kvferry_transfers_total")
-    reply = site.proxy.complete(prompt=story("Heather"), n=3, temperature=0.5, max_tokens=4)
-    assert len(reply["choices"]) == 3
-    assert site.decode.metric("kvferry_transfers_total") == before + 1
-    wait_for_free_blocks(site.prefill, site.decode)
+def test_an_fp8_pair_comes_close_to_a_local_prefill(site, prompt):
+    """vLLM's FP8 attention is not batch-invariant."""
+    prompts, decode = [prompt(length) for length in (18, 65, 500, 3000)], site["fp8 decode"]
+    assert are_free(site["fp8 prefill"])
+    with counting(decode) as counts:
+        results = continuations(site["proxy to fp8 decode"], prompts)
+    assert counts["bytes"] == sum(len(prompt) - 1 for prompt in prompts) * TOKEN_BYTES // 2
+    local = continuations(decode, prompts, cache_salt="fresh")
+    for (tokens, likeliest), (_, wanted) in zip(results, local, strict=True):
+        assert wanted[0].get(tokens[0]) == pytest.approx(likeliest[0][tokens[0]], abs=0.2)
+    assert are_free(site["fp8 prefill"], decode)
 
 
-def test_a_request_that_decode_turns_down_frees_the_prefill_blocks(site):
-    body = {"model": MODEL, "prompt": story("Iris"), "max_tokens": 100_000}
-    assert site.proxy.call("/v1/completions", body)[0] == 400
-    wait_for_free_blocks(site.prefill)
-    assert site.prefill.metric("kvferry_transfers_total", outcome="cancelled") > 0
-
-
-def test_the_parameters_of_another_prompt_fail_the_request_and_poison_nothing(site):
-    params = prefill_by_hand(site, story("Rose"))
-    body = {"model": MODEL, "prompt": story("Mary"), "kv_transfer_params": params}
-    assert site.decode.call("/v1/completions", body)[0] == 500
-    assert "Mary" in check_hand_over(site, site.proxy, story("Mary"))
-
-
-def test_the_proxy_of_the_nixl_connector_works_unchanged(site):
+def test_the_proxy_of_the_nixl_connector_works_unchanged(site, prompt):
     if not (path := os.environ.get("KVFERRY_VLLM_NIXL_PROXY")):
         pytest.skip("set KVFERRY_VLLM_NIXL_PROXY to the path of vLLM's toy_proxy_server.py")
     arguments = [path]
-    for kind, server in (("prefiller", site.prefill), ("decoder", site.decode)):
-        arguments += [f"--{kind}-hosts", "127.0.0.1", f"--{kind}-ports", str(server.port)]
-    proxy = site.start("nixl-proxy", arguments)
-    proxy.wait_until_up()
-    check_hand_over(site, proxy, story("Primrose"))
+    for kind, name in (("prefiller", "prefill"), ("decoder", "decode")):
+        arguments += [f"--{kind}-hosts", "127.0.0.1", f"--{kind}-ports", str(site[name].port)]
+    site.start("nixl proxy", arguments)
+    assert check_hand_overs(site, [prompt(100)], proxy="nixl proxy") == 0
+
+
+# What must be refused
+
+
+def test_a_server_with_other_weights_gets_nothing(site, prompt):
+    stranger = site["stranger"]
+    assert site["proxy to stranger"].ask(prompt=prompt(100))[0] == 500
+    assert "model differs" in stranger.log()
+    assert are_free(site["prefill"], stranger)
+
+
+def test_weights_are_not_reloaded_under_their_old_tag(site, prompt):
+    stranger, prompts = site["stranger"], [prompt(20)]
+    before = continuations(stranger, prompts)
+    assert stranger.call("/collective_rpc", {"method": "reload_weights"})[0] == 500
+    assert "which weights a reload brings" in stranger.log()
+    assert continuations(stranger, prompts) == before
+
+
+def test_the_parameters_of_another_prompt_fail_the_request_and_poison_nothing(site, prompt):
+    asked = prompt(100)
+    assert site["decode"].ask(prompt=asked, kv_transfer_params=offer(site, prompt(100)))[0] == 500
+    assert check_hand_overs(site, [asked]) == 0
+
+
+# Blocks come back
+
+
+def test_an_offer_holds_its_blocks_until_it_is_taken(site, prompt):
+    asked = prompt(100)
+    params = offer(site, asked)
+    assert not are_free(site["prefill"], within_s=0.5)
+    site["decode"].complete(prompt=asked, kv_transfer_params=params)
+    assert are_free(site["prefill"])
+
+
+def test_several_choices_share_one_transfer(site, prompt):
+    with counting(site["decode"]) as counts:
+        reply = site["proxy to decode"].complete(prompt=prompt(100), n=3, temperature=0.5)
+    assert len(reply["choices"]) == 3
+    assert counts["bytes"] == 99 * TOKEN_BYTES
+    assert are_free(site["prefill"], site["decode"])
+
+
+def test_a_list_of_prompts_leaves_no_offer_behind(site, prompt):
+    prompts = [prompt(100) for _ in range(3)]
+    pair, alone = (site[name].complete(prompt=prompts) for name in ("proxy to decode", "alone"))
+    assert pair["choices"] == alone["choices"]
+    assert are_free(site["prefill"], site["decode"])
+
+
+def test_a_request_that_decode_turns_down_frees_the_prefill_blocks(site, prompt):
+    assert site["proxy to decode"].ask(prompt=prompt(100), max_tokens=100_000)[0] == 400
+    assert are_free(site["prefill"])
+
+
+def test_clients_that_hang_up_leak_no_block_and_disturb_nobody(site, draw, prompt):
+    proxy, decode = site["proxy to decode"], site["decode"]
+
+    def on_the_proxy(case):
+        return proxy.hang_up(case[1] * 0.5, prompt=case[0], max_tokens=4000)
+
+    def around_the_load(case):
+        params = offer(site, case[0])
+        return decode.hang_up(
+            case[1] * 0.05, prompt=case[0], max_tokens=4000, kv_transfer_params=params
+        )
+
+    def cases():
+        return [(prompt(draw.randrange(200, 3000)), draw.random()) for _ in range(48)]
+
+    bystanders = [prompt(draw.randrange(20, 2500)) for _ in range(24)]
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        aborts = [pool.submit(in_parallel, f, cases(), 4) for f in (on_the_proxy, around_the_load)]
+        results = continuations(proxy, bystanders, at_once=2)
+    assert all(all(abort.result()) for abort in aborts)
+    assert results == continuations(site["alone"], bystanders, at_once=16)
+    # An offer whose request never reached the decode server has to expire.
+    assert are_free(site["prefill"], decode, within_s=OFFER_TIMEOUT_S + AT_ONCE_S)
+    assert check_hand_overs(site, bystanders, at_once=16) == 0
