@@ -45,17 +45,30 @@ class Proxy:
 
         prefill_body = {key: value for key, value in body.items() if key not in _ONLY_FOR_DECODE}
         prefill_body |= {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
+        body["kv_transfer_params"] = None
         try:
-            async with post(next(self._prefill_urls), prefill_body) as prefilled:
-                if prefilled.status != 200:
-                    return await _relay(prefilled, request)
-                body["kv_transfer_params"] = (await prefilled.json()).get("kv_transfer_params")
+            # A reply names one offer. Those of any other prompts would hold their blocks in vain.
+            if _count_prompts(body) <= 1:
+                async with post(next(self._prefill_urls), prefill_body) as prefilled:
+                    if prefilled.status != 200:
+                        return await _relay(prefilled, request)
+                    body["kv_transfer_params"] = (await prefilled.json()).get("kv_transfer_params")
             async with post(next(self._decode_urls), body) as decoded:
                 return await _relay(decoded, request)
         except aiohttp.ClientError as error:
             if request.writer.output_size:
                 raise  # the reply has begun, so only a broken connection can tell the client
             return _error(502, f"a vLLM server did not answer: {error}")
+
+
+def _count_prompts(body: dict[str, Any]) -> int:
+    def count(field: object) -> int:
+        # A list of numbers is the tokens of one prompt.
+        if isinstance(field, list) and field and not isinstance(field[0], int):
+            return len(field)
+        return int(bool(field))
+
+    return count(body.get("prompt")) + count(body.get("prompt_embeds"))
 
 
 async def _relay(reply: aiohttp.ClientResponse, request: web.Request) -> web.StreamResponse:
