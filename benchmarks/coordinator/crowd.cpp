@@ -20,7 +20,7 @@ core::Time now() { return core::Time::clock::now(); }
 
 Crowd::Crowd(const std::string& coordinator, const std::string& token, int nodes) {
   const net::Address address = net::Address::parse(coordinator, "coordinator");
-  const net::Key key = net::find_key(token);
+  const net::Key key = net::find_key(token, true);
   const test::Model model = test::Model::gqa(32, 8, 256);
   for (int index = 0; index < nodes; ++index) {
     const core::Role role = index % 2 == 0 ? core::Role::kSender : core::Role::kReceiver;

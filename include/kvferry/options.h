@@ -40,7 +40,7 @@ struct Options {
   /// Authenticates and encrypts the control links. All nodes and the coordinator need the same.
   /// Left empty, it is KVFERRY_TOKEN, or what the file named by KVFERRY_TOKEN_FILE holds.
   std::string token = {};
-  /// Allows listening beyond loopback without a token.
+  /// Without a token, lets in other users and allows listening beyond loopback.
   bool insecure = false;
   /// Where to serve /metrics and /healthz over HTTP, to anyone who can reach it. Empty is nowhere.
   std::string metrics = {};

@@ -49,7 +49,7 @@ class KVFERRY_API Outgoing : public Transfer {
   void push(Slots slots, const PushOptions& options = {}) const;
 
   /// Says that nothing more will be pushed: the transfer fails if anything wanted is missing.
-  void finish(std::optional<std::string> payload = std::nullopt) const;
+  void finish(const std::optional<std::string>& payload = std::nullopt) const;
 
   /// By group, how many leading tokens none of this rank's receivers wants. Empty until they have
   /// all reserved.

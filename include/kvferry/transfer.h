@@ -70,7 +70,8 @@ class KVFERRY_API Transfer {
   Transfer(std::shared_ptr<engine::Engine> engine, std::shared_ptr<engine::TransferState> transfer)
       : engine_(std::move(engine)), shared_(std::move(transfer)) {}
 
-  engine::Engine& engine() const { return *engine_; }
+  /// Throws std::invalid_argument in a forked child.
+  engine::Engine& engine() const;
   const std::shared_ptr<engine::TransferState>& shared() const { return shared_; }
 
  private:

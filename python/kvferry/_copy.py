@@ -119,7 +119,7 @@ def _keep_until_passed(stream: int, *sides: list[View]) -> None:
     low, high = sorted(sides, key=lambda views: views[0].cuda_index)
     if high[0].cuda_index != HOST:
         address = low[0].address if low[0].cuda_index == HOST else 0
-        _native.keep_until_passed(high[0].cuda_index, stream, address, low)  # type: ignore[attr-defined]
+        _native.keep_until_passed(high[0].cuda_index, stream, address, low)
 
 
 def _check_cache(name: str, cache: object, *, written: bool) -> None:

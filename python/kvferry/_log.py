@@ -2,12 +2,14 @@
 
 import logging
 import os
+import signal
 import threading
 
 from kvferry import _native
 
 # In the order of the engine's levels.
 _LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR)
+_FAULTS = {signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV}
 _logger = logging.getLogger("kvferry")
 
 
@@ -50,6 +52,7 @@ def flush() -> None:
 
 
 def _serve(inbox: int) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
     while True:
         os.read(inbox, 8)  # unlike `eventfd_read`, it goes on after a handled signal
         with _relay.lock:

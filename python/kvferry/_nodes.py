@@ -123,7 +123,7 @@ class _Node(_Closing, Generic[_TransferT]):
                 compresses where the link proves slower than the codec.
             token: Authenticates and encrypts the control links. By default KVFERRY_TOKEN, or what
                 the file named by KVFERRY_TOKEN_FILE holds.
-            insecure: Allows listening beyond loopback without a token.
+            insecure: Without a token, lets in other users and allows listening beyond loopback.
             metrics: Where to serve /metrics and /healthz over HTTP, to anyone who can reach it.
         """
         self._groups = Groups(cache)

@@ -129,7 +129,7 @@ class Unreported:
     def take(self, native: _native.Transfer) -> "Transfer | None":
         with self.lock:
             transfer = self._kept.pop(native, None) or self._loose.pop(native, None)
-            if transfer in self._seen:
+            if transfer is not None and transfer in self._seen:
                 self._seen.remove(transfer)
             return transfer
 

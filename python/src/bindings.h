@@ -6,8 +6,8 @@
 
 #include "kvferry/device.h"
 
-// `kvferry._native` mirrors the C++ API and holds no Python object. Defaults, conversions and
-// lifetimes are the business of the Python classes around it.
+// `kvferry._native` mirrors the C++ API, and no engine thread touches a Python object. Defaults,
+// conversions and lifetimes are the business of the Python classes around it.
 
 namespace kvferry::python {
 

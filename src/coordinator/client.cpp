@@ -20,6 +20,13 @@ constexpr size_t kDialsBeforeWarning = 20;
 
 core::Time now() { return core::Time::clock::now(); }
 
+/// With the host of `machine` in place of a wildcard.
+std::string completed(const std::string& address, const net::Address& machine) {
+  if (!address.starts_with("0.0.0.0:") && !address.starts_with("[::]:")) return address;
+  const std::string whole = machine.to_string();
+  return whole.substr(0, whole.rfind(':')) + address.substr(address.rfind(':'));
+}
+
 }  // namespace
 
 Client::Client(net::EventLoop& loop, std::vector<net::Address> addresses, net::Key key,
@@ -31,9 +38,17 @@ Client::Client(net::EventLoop& loop, std::vector<net::Address> addresses, net::K
 void Client::dial() {
   link_.emplace(net::Link::dial(loop_, addresses_[current_], key_,
                                 {[this](const core::Message& message) { on_message(message); },
-                                 [this](const core::Failure& failure) { on_down(failure); }}));
-  link_->send(node_.hello());
+                                 [this](const core::Failure& failure) { on_down(failure); },
+                                 kMaxMessageBytes, [this] { greet(); }}));
   timer_ = now() + std::max(node_.hello().lease, kLeastWelcomeTime);
+}
+
+/// A node that listens everywhere is reached where the coordinator reaches it. If that is loopback,
+/// the wildcard stays, and stands for the coordinator's machine.
+void Client::greet() {
+  core::Hello hello = node_.hello();
+  if (!link_->local().is_loopback()) hello.address = completed(hello.address, link_->local());
+  link_->send(hello);
 }
 
 void Client::send(const core::Message& message) {
@@ -53,6 +68,10 @@ void Client::on_message(const core::Message& message) {
     failed_dials_ = 0;
     warned_ = false;
     node_.on_coordinator_up();
+  }
+  if (const auto* const pair = std::get_if<core::Pair>(&message)) {
+    return node_.on_coordinator_message(
+        core::Pair{pair->claim, pair->sender, completed(pair->address, link_->remote())});
   }
   node_.on_coordinator_message(message);
 }

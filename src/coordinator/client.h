@@ -28,6 +28,7 @@ class Client {
 
  private:
   void dial();
+  void greet();
   void on_message(const core::Message& message);
   void on_down(const core::Failure& failure);
 

@@ -15,7 +15,7 @@ core::Status query_status(const std::string& addresses,
                           const std::string& token) {
   const auto candidates = net::Address::parse_list(addresses, "the coordinator's address");
   if (request_id) core::check_name("the request id", *request_id);
-  const net::Key key = net::find_key(token);
+  const net::Key key = net::find_key(token, /*insecure=*/true);  // it has nothing to give away
   const core::Time deadline =
       core::Time::clock::now() + std::chrono::duration_cast<core::Duration>(timeout);
 

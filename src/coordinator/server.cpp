@@ -1,7 +1,6 @@
 #include "coordinator/server.h"
 
 #include <fmt/core.h>
-#include <pthread.h>
 #include <unistd.h>
 
 #include <deque>
@@ -9,6 +8,7 @@
 
 #include "base/fork.h"
 #include "base/log.h"
+#include "base/thread.h"
 #include "coordinator/metrics.h"
 #include "core/protocol/coordinator_machine.h"
 #include "net/link.h"
@@ -31,9 +31,8 @@ core::Time now() { return core::Time::clock::now(); }
 /// All but `stop` belongs to the server's thread.
 class Server::Service {
  public:
-  Service(const net::Address& address, net::Key key, const std::string& metrics)
-      : listener_(loop_, address, std::move(key),
-                  [this](net::Link link) { accept(std::move(link)); }) {
+  Service(const net::Address& address, const net::Key& key, const std::string& metrics)
+      : listener_(loop_, address, key, [this](net::Link link) { accept(std::move(link)); }) {
     if (!metrics.empty()) metrics_.emplace(metrics);
   }
 
@@ -140,12 +139,11 @@ class Server::Service {
 
 Server::Server(const CoordinatorOptions& options) : process_(getpid()) {
   const net::Address address = net::Address::parse(options.listen, "listen").resolved();
-  const net::Key key = net::find_key(options.token);
-  net::check_exposure(address, key, options.insecure);
+  const net::Key key = net::find_key(options.token, options.insecure);
+  net::check_exposure(address, key);
   service_ = std::make_unique<Service>(address, key, options.metrics);
   address_ = service_->address().to_string();
-  thread_ = std::thread([service = service_.get()] {
-    pthread_setname_np(pthread_self(), "kvferry coord");
+  thread_ = start_thread("kvferry coord", [service = service_.get()] {
     try {
       service->run();
     } catch (const std::exception& error) {

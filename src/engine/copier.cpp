@@ -1,10 +1,9 @@
 #include "engine/copier.h"
 
-#include <pthread.h>
-
 #include <utility>
 
 #include "base/log.h"
+#include "base/thread.h"
 #include "core/protocol/staging.h"
 
 namespace kvferry::engine {
@@ -44,7 +43,7 @@ HostCopier::~HostCopier() {
 }
 
 void HostCopier::start_beside(CopyJob job) {
-  if (!thread_.joinable()) thread_ = std::thread([this] { work(); });
+  if (!thread_.joinable()) thread_ = start_thread("kvferry copy", [this] { work(); });
   {
     const std::lock_guard lock(mutex_);
     waiting_.push_back(std::move(job));
@@ -53,7 +52,6 @@ void HostCopier::start_beside(CopyJob job) {
 }
 
 void HostCopier::work() {
-  pthread_setname_np(pthread_self(), "kvferry copy");
   std::unique_lock lock(mutex_);
   while (true) {
     wanted_.wait(lock, [&] { return stopping_ || !waiting_.empty(); });

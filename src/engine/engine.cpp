@@ -1,11 +1,11 @@
 #include "engine/engine.h"
 
-#include <pthread.h>
 #include <unistd.h>
 
 #include "base/fork.h"
 #include "base/log.h"
 #include "base/require.h"
+#include "base/thread.h"
 #include "engine/arguments.h"
 #include "engine/node_thread.h"
 
@@ -29,7 +29,7 @@ Engine::Engine(Settings settings, const Tap& tap)
     : settings_(std::move(settings)), process_(getpid()) {
   std::promise<void> started;
   std::future<void> result = started.get_future();
-  thread_ = std::thread(&Engine::serve, this, tap, std::move(started));
+  thread_ = start_thread("kvferry node", [&] { serve(tap, std::move(started)); });
   try {
     result.get();
   } catch (...) {
@@ -39,12 +39,14 @@ Engine::Engine(Settings settings, const Tap& tap)
 }
 
 void Engine::serve(const Tap& tap, std::promise<void> started) {
-  pthread_setname_np(pthread_self(), settings_.sends() ? "kvferry send" : "kvferry receive");
   const std::string name = settings_.node.hello.shard.name();
   bool running = false;
   try {
     const gpu::DeviceScope scope(settings_.device);
     NodeThread progress(settings_, mailbox_, table_, tap);
+    // Freed before all else, so that a node that has run out of memory can stop in good order.
+    constexpr size_t kSpareBytes = size_t{4} << 20;
+    const gpu::Buffer spare = gpu::Buffer::on(Device::host(), kSpareBytes);
     running = true;
     started.set_value();
     progress.run();
@@ -55,7 +57,10 @@ void Engine::serve(const Tap& tap, std::promise<void> started) {
   } catch (const std::exception& error) {
     if (!running) return started.set_exception(std::current_exception());
     // NodeThread has waited for its copies as it went, so the slots are safe to give back.
-    const core::Failure failure{ErrorCode::kTransport, name + " has stopped: " + error.what()};
+    const bool starved = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
+    const core::Failure failure{
+        ErrorCode::kTransport,
+        name + " has stopped: " + (starved ? "out of memory" : error.what())};
     log::at(log::Level::kError, "{}", failure.message);
     if (settings_.sends() && settings_.device.is_cuda()) keep_caches_for_good();
     table_.close();
@@ -65,8 +70,13 @@ void Engine::serve(const Tap& tap, std::promise<void> started) {
   }
 }
 
+void Engine::check_process() const {
+  KVFERRY_REQUIRE(getpid() == process_,
+                  "a node and its transfers cannot be used in a forked child");
+}
+
 core::ClaimId Engine::next_claim(std::string_view request) {
-  KVFERRY_REQUIRE(getpid() == process_, "a sender or receiver cannot be used in a forked child");
+  check_process();
   check_request_id(request);
   table_.check(request);
   return core::ClaimId{++claims_};
@@ -77,11 +87,13 @@ void Engine::begin(const std::shared_ptr<TransferState>& transfer, std::vector<C
 }
 
 void Engine::cancel(std::string_view request) {
+  check_process();
   check_request_id(request);
   post(command::CancelRequest{std::string(request)});
 }
 
 void Engine::extend(std::string_view request, Seconds duration) {
+  check_process();
   check_request_id(request);
   post(command::Extend{std::string(request), checked_duration("the extension", duration)});
 }

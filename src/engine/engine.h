@@ -28,7 +28,13 @@ class Engine {
   Engine& operator=(const Engine&) = delete;
 
   const Settings& settings() const { return settings_; }
-  TransferTable& table() { return table_; }
+  TransferTable& table() {
+    check_process();
+    return table_;
+  }
+
+  /// Throws std::invalid_argument in a forked child, where nothing would answer.
+  void check_process() const;
 
   /// Throws std::invalid_argument if no transfer could start under that id now.
   core::ClaimId next_claim(std::string_view request);

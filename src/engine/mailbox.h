@@ -31,7 +31,7 @@ struct Push {
 
 struct Finish {
   core::ClaimId claim{};
-  std::optional<std::string> payload;
+  core::Payload payload;
 };
 
 struct Reserve {

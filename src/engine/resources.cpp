@@ -43,11 +43,9 @@ transport::NodeResources take_resources(const Settings& settings, uint16_t port)
   transport::NodeResources node{.hello = settings.node.hello,
                                 .caches = settings.caches,
                                 .device = settings.device,
-                                .interface = settings.reachable.interface().value(),
-                                .loopback = settings.reachable.is_loopback(),
+                                .interface = settings.listen.interface(),
                                 .max_sms = settings.max_sms};
-  if (settings.sends())
-    node.hello.address = net::Address{settings.reachable.host, port}.to_string();
+  if (settings.sends()) node.hello.address = net::Address{settings.listen.host, port}.to_string();
   take_host_staging(settings, node);
   try {
     node.staging[Lane::kDevice] =

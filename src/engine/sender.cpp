@@ -13,10 +13,11 @@ namespace {
 
 namespace command = engine::command;
 
-void check_payload(const std::optional<std::string>& payload) {
+core::Payload checked_payload(const std::optional<std::string>& payload) {
   KVFERRY_REQUIRE(!payload || payload->size() <= kMaxPayloadBytes,
                   "the payload is {} bytes long; the limit is {}", payload->size(),
                   kMaxPayloadBytes);
+  return payload ? core::make_payload(*payload) : nullptr;
 }
 
 core::RangeSet checked_layers(const engine::Settings& settings, size_t group,
@@ -51,9 +52,10 @@ Outgoing Sender::send(std::string_view request_id, const SlotGroups& slots,
   const engine::Settings& settings = engine_->settings();
   const core::ClaimId claim = engine_->next_claim(request_id);
   const std::vector<Slots> lists = engine::by_group(settings, slots);
-  check_payload(options.payload);
-  core::Opening opening{
-      std::string(request_id), engine::checked_timeout(options.timeout), {}, options.payload};
+  core::Opening opening{std::string(request_id),
+                        engine::checked_timeout(options.timeout),
+                        {},
+                        checked_payload(options.payload)};
   const engine::Fence fence = engine::fence_after(settings.device, options.stream);
 
   std::vector<engine::Command> commands(1);  // the first will open it
@@ -66,7 +68,7 @@ Outgoing Sender::send(std::string_view request_id, const SlotGroups& slots,
     opening.num_tokens.emplace_back(push.tokens().end);
     commands.emplace_back(command::Push{claim, std::move(push), fence});
   }
-  commands.emplace_back(command::Finish{claim, std::nullopt});
+  commands.emplace_back(command::Finish{claim});
 
   auto transfer = std::make_shared<engine::TransferState>(opening.request, claim, std::move(claims),
                                                           engine::Promise{.finished = true});
@@ -78,14 +80,13 @@ Outgoing Sender::send(std::string_view request_id, const SlotGroups& slots,
 Outgoing Sender::open(std::string_view request_id, const OpenOptions& options) {
   const engine::Settings& settings = engine_->settings();
   const core::ClaimId claim = engine_->next_claim(request_id);
-  check_payload(options.payload);
   KVFERRY_REQUIRE(!options.payload || !options.payload_later,
                   "a payload is given, and also promised for later");
   core::Opening opening{
       std::string(request_id), engine::checked_timeout(options.timeout),
       engine::by_group(settings, options.num_tokens.value_or(std::map<std::string, int64_t>()),
                        "num_tokens"),
-      options.payload, options.payload_later};
+      checked_payload(options.payload), options.payload_later};
 
   auto transfer = std::make_shared<engine::TransferState>(
       opening.request, claim, std::vector<engine::SlotClaim>(),
@@ -137,13 +138,13 @@ void Outgoing::push(Slots slots, const PushOptions& options) const {
   });
 }
 
-void Outgoing::finish(std::optional<std::string> payload) const {
-  check_payload(payload);
+void Outgoing::finish(const std::optional<std::string>& payload) const {
+  core::Payload shared_payload = checked_payload(payload);
   shared()->amend([&](engine::Promise& promise, const std::vector<engine::SlotClaim>*) {
     KVFERRY_REQUIRE(!payload || (promise.payload_later && !promise.finished),
                     "finish takes a payload only once, and only if open promised it for later");
     if (std::exchange(promise.finished, true)) return;
-    engine().post(command::Finish{shared()->claim(), std::move(payload)});
+    engine().post(command::Finish{shared()->claim(), std::move(shared_payload)});
   });
 }
 

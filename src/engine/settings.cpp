@@ -7,7 +7,6 @@
 #include "base/require.h"
 #include "base/text.h"
 #include "kernels/codec/pack.h"
-#include "net/link.h"
 #include "transport/transports.h"
 
 namespace kvferry::engine {
@@ -137,14 +136,12 @@ Settings::Settings(core::Role role, CacheGroups groups, const Options& options)
       node{.hello = hello_of(role, caches, options)},
       coordinators(net::Address::parse_list(options.coordinator, "coordinator")),
       listen(net::Address::parse(options.listen, "listen").resolved()),
-      key(net::find_key(options.token)),
+      key(net::find_key(options.token, options.insecure)),
       max_sms(options.max_sms),
       metrics(options.metrics) {
   KVFERRY_REQUIRE(max_sms >= 0, "max_sms is {}; it cannot be negative", max_sms);
-  net::check_exposure(listen, key, options.insecure);
-  reachable = listen;
-  if (listen.is_wildcard()) reachable.host = net::local_host_towards(coordinators.front());
-  size_staging(node, device, options, reachable.is_loopback());
+  net::check_exposure(listen, key);
+  size_staging(node, device, options, listen.is_loopback());
   for (const auto& [name, cache] : caches) {
     node.page_sizes.push_back(cache.layout().parts.front().page_size);
   }

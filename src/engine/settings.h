@@ -28,8 +28,6 @@ struct Settings {
   std::vector<net::Address> coordinators;
   /// Numeric, and perhaps a wildcard.
   net::Address listen;
-  /// The address of this machine's by which peers reach it.
-  net::Address reachable;
   net::Key key;
   int max_sms = 0;
   std::string metrics;

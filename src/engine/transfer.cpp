@@ -14,6 +14,11 @@ std::optional<core::Duration> checked(std::optional<Seconds> timeout) {
 
 }  // namespace
 
+engine::Engine& Transfer::engine() const {
+  engine_->check_process();
+  return *engine_;
+}
+
 const std::string& Transfer::request_id() const { return shared_->request(); }
 
 State Transfer::state() const { return shared_->show_state(); }
@@ -23,17 +28,18 @@ std::optional<TransferError> Transfer::error() const { return shared_->error(); 
 Report Transfer::report() const { return shared_->report(); }
 
 void Transfer::wait(std::optional<Seconds> timeout) const {
+  engine::TransferTable& table = engine().table();
   if (!shared_->wait_for_end(checked(timeout))) {
     throw TimeoutError(fmt::format("request {} is still pending after {:g} s", quote(request_id()),
                                    timeout->count()));
   }
-  engine_->table().mark_reported(*shared_);
+  table.mark_reported(*shared_);
   if (std::optional<TransferError> failure = error()) throw *std::move(failure);
 }
 
 void Transfer::cancel(bool wait) const {
   if (state() != State::kPending) return;
-  engine_->post(engine::command::CancelClaim{shared_->claim()});
+  engine().post(engine::command::CancelClaim{shared_->claim()});
   if (wait) shared_->wait_for_end(std::nullopt);
 }
 

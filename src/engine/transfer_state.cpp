@@ -37,7 +37,7 @@ Report TransferState::report() const {
 
 std::optional<std::string> TransferState::payload() const {
   const std::lock_guard lock(mutex_);
-  return end_.failure ? std::nullopt : end_.payload;
+  return end_.payload ? std::optional(*end_.payload) : std::nullopt;
 }
 
 std::optional<std::map<std::string, int64_t>> TransferState::skip_tokens() const {

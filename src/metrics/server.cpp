@@ -1,20 +1,17 @@
 #include "metrics/server.h"
 
 #include <asio/io_context.hpp>
-#include <asio/ip/tcp.hpp>
 #include <asio/read_until.hpp>
 #include <asio/steady_timer.hpp>
 #include <asio/write.hpp>
-#include <fcntl.h>
 #include <fmt/core.h>
 
 #include "base/require.h"
-#include "net/address.h"
+#include "base/thread.h"
+#include "net/socket.h"
 
 namespace kvferry::metrics {
 namespace {
-
-using asio::ip::tcp;
 
 constexpr auto kStalledTime = 3 * Server::kBeatTime;
 constexpr size_t kMaxRequestBytes = 8192;
@@ -35,37 +32,25 @@ std::string response(std::string_view status, std::string_view body) {
 class Server::Http {
  public:
   Http(const Server& server, const net::Address& address)
-      : server_(server), acceptor_(context_, {asio::ip::make_address(address.host), address.port}) {
-    fcntl(acceptor_.native_handle(), F_SETFD, FD_CLOEXEC);
-    accept();
-  }
+      : server_(server), acceptor_(context_, address, [this](net::Socket socket) {
+          if (seats_.use_count() <= kMaxClients) serve(std::move(socket));
+        }) {}
 
   void run() { context_.run(); }
   void stop() { context_.stop(); }
 
  private:
   struct Client {
-    tcp::socket socket;
+    net::Socket socket;
     asio::steady_timer timer;
     std::shared_ptr<void> seat;
     std::string bytes = {};
   };
 
-  void accept() {
-    acceptor_.async_accept([this](std::error_code error, tcp::socket socket) {
-      if (!error && seats_.use_count() <= kMaxClients) serve(std::move(socket));
-      pause_.expires_after(std::chrono::milliseconds(error ? 200 : 0));
-      pause_.async_wait([this](std::error_code) { accept(); });
-    });
-  }
-
-  void serve(tcp::socket socket) {
+  void serve(net::Socket socket) {
     const auto client = std::make_shared<Client>(
         Client{std::move(socket), asio::steady_timer(context_, kClientTime), seats_});
-    client->timer.async_wait([client](std::error_code) {
-      std::error_code ignored;  // the descriptor is gone either way
-      client->socket.close(ignored);
-    });
+    client->timer.async_wait([client](std::error_code) { client->socket.shut(); });
     const auto finish = [client](std::error_code, size_t) { client->timer.cancel(); };
     asio::async_read_until(client->socket, asio::dynamic_buffer(client->bytes, kMaxRequestBytes),
                            "\r\n\r\n", [this, client, finish](std::error_code error, size_t bytes) {
@@ -78,8 +63,7 @@ class Server::Http {
   const Server& server_;
   std::shared_ptr<void> seats_ = std::make_shared<char>();
   asio::io_context context_{1};
-  tcp::acceptor acceptor_;
-  asio::steady_timer pause_{context_};
+  net::Acceptor acceptor_;
 };
 
 Server::Server(const std::string& address, std::function<std::string()> page)
@@ -93,7 +77,7 @@ Server::Server(const std::string& address, std::function<std::string()> page)
     throw std::runtime_error(fmt::format("cannot serve metrics on {}: {}", resolved.to_string(),
                                          error.code().message()));
   }
-  thread_ = std::thread([this] { http_->run(); });
+  thread_ = start_thread("kvferry metrics", [this] { http_->run(); });
 }
 
 Server::~Server() {

@@ -64,21 +64,25 @@ std::string Address::to_string() const {
                                              : fmt::format("[{}]:{}", host, port);
 }
 
-Address Address::resolved() const {
+std::vector<Address> Address::all_resolved() const {
   addrinfo hints{};
   hints.ai_socktype = SOCK_STREAM;
   addrinfo* found = nullptr;
   const int error = getaddrinfo(host.c_str(), nullptr, &hints, &found);
   KVFERRY_REQUIRE(error == 0, "cannot resolve {}: {}", quote(host), gai_strerror(error));
   const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(found, &freeaddrinfo);
-  return {numeric_host(found->ai_addr), port};
+  std::vector<Address> addresses;
+  for (; found != nullptr; found = found->ai_next) {
+    addresses.push_back({numeric_host(found->ai_addr), port});
+  }
+  return addresses;
 }
 
 bool Address::is_loopback() const { return host.starts_with("127.") || host == "::1"; }
 
 bool Address::is_wildcard() const { return host == "0.0.0.0" || host == "::"; }
 
-std::optional<std::string> Address::interface() const {
+std::optional<Interface> Address::interface() const {
   if (is_wildcard()) return std::nullopt;
   ifaddrs* list = nullptr;
   if (getifaddrs(&list) != 0) throw std::runtime_error("cannot list the network interfaces");
@@ -87,7 +91,8 @@ std::optional<std::string> Address::interface() const {
     const bool loopback = (entry->ifa_flags & IFF_LOOPBACK) != 0;
     if ((loopback && is_loopback()) || numeric_host(entry->ifa_addr) == host) {
       const std::string name = entry->ifa_name;
-      return name.substr(0, name.find(':'));  // "eth0:1" is a second address of eth0
+      // "eth0:1" is a second address of eth0.
+      return Interface{name.substr(0, name.find(':')), is_loopback()};
     }
   }
   throw std::invalid_argument(fmt::format(

@@ -8,6 +8,12 @@
 
 namespace kvferry::net {
 
+/// A network interface of this machine.
+struct Interface {
+  std::string name = "lo";
+  bool loopback = true;
+};
+
 struct Address {
   std::string host;
   uint16_t port = 0;
@@ -19,14 +25,15 @@ struct Address {
   std::string to_string() const;
 
   /// The same with its host as a number, which may take a DNS query. Throws std::invalid_argument.
-  Address resolved() const;
+  Address resolved() const { return all_resolved().front(); }
+  std::vector<Address> all_resolved() const;
 
   // These need a numeric host.
   bool is_loopback() const;
   bool is_wildcard() const;
   /// The network interface that has this address; none for a wildcard. Throws std::invalid_argument
   /// if no interface has it.
-  std::optional<std::string> interface() const;
+  std::optional<Interface> interface() const;
 };
 
 }  // namespace kvferry::net

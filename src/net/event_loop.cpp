@@ -8,7 +8,10 @@
 #include <sched.h>
 
 #include <atomic>
+#include <mutex>
 #include <utility>
+
+#include "base/thread.h"
 
 namespace kvferry::net {
 namespace {
@@ -18,6 +21,13 @@ constexpr std::chrono::milliseconds kLingerTime{250};
 }  // namespace
 
 struct EventLoop::Reactor {
+  /// How threads that may outlast the loop reach it.
+  struct Door {
+    std::mutex mutex;
+    bool open = true;
+  };
+
+  std::shared_ptr<Door> door = std::make_shared<Door>();
   asio::io_context context{1};
   asio::executor_work_guard<asio::io_context::executor_type> work{context.get_executor()};
   asio::steady_timer alarm{context};
@@ -29,7 +39,10 @@ struct EventLoop::Reactor {
 EventLoop::EventLoop()
     : lingering_(std::make_shared<char>()), reactor_(std::make_unique<Reactor>()) {}
 
-EventLoop::~EventLoop() = default;
+EventLoop::~EventLoop() {
+  const std::lock_guard lock(reactor_->door->mutex);
+  reactor_->door->open = false;
+}
 
 asio::io_context& EventLoop::context() { return reactor_->context; }
 
@@ -74,6 +87,15 @@ bool EventLoop::spin_until(core::Time time) {
 void EventLoop::wake() {
   if (reactor_->woken.exchange(true)) return;
   asio::post(reactor_->context, [this] { reactor_->woken = false; });
+}
+
+void EventLoop::offload(std::function<std::function<void()>()> work) {
+  start_thread("kvferry offload", [&context = context(), door = reactor_->door,
+                                   work = std::move(work)] {
+    std::function<void()> then = work();
+    const std::lock_guard lock(door->mutex);
+    if (door->open) asio::post(context, std::move(then));
+  }).detach();
 }
 
 void EventLoop::flush() {

@@ -33,6 +33,9 @@ class EventLoop {
   bool spin_until(core::Time time);
   /// From any thread.
   void wake();
+  /// Runs `work` on a thread of its own, and then what it returns on the loop's, if the loop is
+  /// still there. Nothing waits for that thread, so neither may own what belongs to the loop.
+  void offload(std::function<std::function<void()>()> work);
 
   /// Links gather what they are given to send, so that one turn costs each one write. This writes.
   void flush();

@@ -9,6 +9,11 @@
 namespace kvferry::net {
 namespace {
 
+/// Messages past this much wait as they are, sharing their payloads, until the socket has room.
+constexpr size_t kBatchBytes = size_t{256} << 10;
+/// More than this waiting for a peer that speaks but does not read ends the link.
+constexpr size_t kMaxBacklog = 16 * kMaxPendingTransfers;
+
 /// A TLS handshake or alert record. A frame never starts so, since its length is a multiple of 4.
 bool looks_like_tls(std::span<const uint8_t> first) { return first[0] == 0x15 || first[0] == 0x16; }
 
@@ -18,12 +23,18 @@ constexpr const char* kOneSidedToken =
 }  // namespace
 
 Framing::Framing(const Key& key, Tls::Side side) : side_(side) {
-  if (key) tls_.emplace(key, side);
+  if (key.tls) tls_.emplace(key.tls, side);
 }
 
-void Framing::put(const core::Message& message) { core::append_frame(message, unsent_); }
+void Framing::put(const core::Message& message) {
+  if (backlog_.empty() && unsent_.size() < kBatchBytes) return core::append_frame(message, unsent_);
+  backlog_.push_back(message);
+}
 
 void Framing::drain(std::vector<uint8_t>& out) {
+  for (; !backlog_.empty() && unsent_.size() < kBatchBytes; backlog_.pop_front()) {
+    core::append_frame(backlog_.front(), unsent_);
+  }
   if (tls_) return tls_->send(unsent_, out);
   out.insert(out.end(), unsent_.begin(), unsent_.end());
   unsent_.clear();
@@ -33,6 +44,7 @@ void Framing::check_greeting(std::span<const uint8_t> first) {
   greeted_ = true;
   if (looks_like_tls(first) == tls_.has_value()) return;
   tls_.reset();
+  backlog_.clear();
   unsent_.clear();  // nothing that was meant for TLS may leave without it
   if (side_ == Tls::Side::kServer) put(core::Refusal{{ErrorCode::kRefused, kOneSidedToken}});
   throw TransferError(ErrorCode::kRefused, kOneSidedToken);
@@ -40,6 +52,9 @@ void Framing::check_greeting(std::span<const uint8_t> first) {
 
 void Framing::feed(std::span<const uint8_t> received) {
   if (received.empty()) return;
+  if (backlog_.size() > kMaxBacklog) {
+    throw TransferError(ErrorCode::kProtocol, "it does not read what it is sent");
+  }
   if (!greeted_) check_greeting(received);
   received_.erase(received_.begin(), received_.begin() + static_cast<ptrdiff_t>(consumed_));
   consumed_ = 0;
@@ -70,11 +85,13 @@ std::optional<core::Message> Framing::next(size_t max_message_bytes) {
   }
   if (rest.size() < bytes) return std::nullopt;
 
-  std::vector<uint64_t> aligned(bytes / sizeof(uint64_t) + 1);
-  std::memcpy(aligned.data(), rest.data(), bytes);
   consumed_ += bytes;
   try {
+    std::vector<uint64_t> aligned(bytes / sizeof(uint64_t) + 1);
+    std::memcpy(aligned.data(), rest.data(), bytes);
     return core::decode_frame({reinterpret_cast<const uint8_t*>(aligned.data()), bytes});
+  } catch (const std::bad_alloc&) {
+    throw TransferError(ErrorCode::kTransport, "there is no memory left for its messages");
   } catch (const std::invalid_argument& error) {
     throw TransferError(ErrorCode::kProtocol,
                         fmt::format("it sent a bad message: {}", error.what()));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <optional>
 #include <span>
 #include <vector>
@@ -17,8 +18,7 @@ class Framing {
   Framing(const Key& key, Tls::Side side);
 
   void put(const core::Message& message);
-  size_t unsent_bytes() const { return unsent_.size(); }
-  /// Appends what is due to the network.
+  /// Appends some of what is due to the network, and nothing only if nothing is.
   void drain(std::vector<uint8_t>& out);
 
   // Both throw TransferError: kRefused if the ends do not share a token, else kProtocol. What the
@@ -33,6 +33,7 @@ class Framing {
   Tls::Side side_;
   bool greeted_ = false;
   std::vector<uint8_t> unsent_;
+  std::deque<core::Message> backlog_;
   std::vector<uint8_t> received_;
   size_t consumed_ = 0;
 };

@@ -1,72 +1,74 @@
 #include "net/link.h"
 
-#include <asio/connect.hpp>
-#include <asio/io_context.hpp>
-#include <asio/ip/tcp.hpp>
-#include <asio/ip/udp.hpp>
-#include <asio/steady_timer.hpp>
+#include <asio/post.hpp>
 #include <asio/write.hpp>
-#include <fcntl.h>
 
 #include <algorithm>
+#include <atomic>
 #include <utility>
 #include <vector>
 
-#include "base/log.h"
-#include "base/require.h"
 #include "net/framing.h"
+#include "net/socket.h"
 
 namespace kvferry::net {
 namespace {
 
 using asio::ip::tcp;
 
-/// More than this waiting for a peer that keeps its lease but does not read ends the link.
-constexpr size_t kMaxUnsentBytes = size_t{256} << 20;
 /// A link's buffer grows between these as reads fill it, so that a list of slots takes one read.
 constexpr size_t kLeastReadBytes = size_t{4} << 10;
 constexpr size_t kMostReadBytes = size_t{64} << 10;
 /// How long a closed link waits for the other end to have read its last messages.
 constexpr std::chrono::seconds kCloseTime{1};
 
-/// A child process that inherited the socket would keep this one's death from its peers.
-void close_on_exec(int descriptor) {
-  if (fcntl(descriptor, F_SETFD, FD_CLOEXEC) != 0) log::debug("cannot set FD_CLOEXEC on a socket");
-}
-
 }  // namespace
 
 /// Kept alive by its Link and by the operations that it has under way.
 class Link::Stream : public std::enable_shared_from_this<Stream> {
  public:
-  Stream(EventLoop& loop, tcp::socket socket, const Key& key, Tls::Side side)
+  Stream(EventLoop& loop, Socket socket, const Key& key, Tls::Side side)
       : loop_(loop),
         socket_(std::move(socket)),
         close_timer_(loop.context()),
-        framing_(key, side) {}
+        framing_(key, side),
+        dialled_(side == Tls::Side::kClient),
+        checks_user_(!key.tls && !key.any_user) {}
 
   void set_callbacks(Callbacks callbacks) { callbacks_ = std::move(callbacks); }
 
   void connect(const Address& address) {
     std::error_code not_numeric;
-    const asio::ip::address host = asio::ip::make_address(address.host, not_numeric);
-    if (!not_numeric) return connect_to_any(std::vector{tcp::endpoint(host, address.port)});
-
-    auto resolver = std::make_shared<tcp::resolver>(loop_.context());
-    resolver->async_resolve(address.host, std::to_string(address.port),
-                            [self = shared_from_this(), resolver](
-                                std::error_code error, const tcp::resolver::results_type& found) {
-                              if (error) return self->lose(error);
-                              if (!self->closed_)
-                                self->connect_to_any({found.begin(), found.end()});
-                            });
+    asio::ip::make_address(address.host, not_numeric);
+    if (!not_numeric) return connect_to_any({address});
+    // A name server that does not answer must hold up neither the loop nor its closing.
+    loop_.offload([address, weak = weak_from_this()]() -> std::function<void()> {
+      std::vector<Address> found;
+      std::string trouble;
+      try {
+        found = address.all_resolved();
+        // Each attempt starts at another, or one that swallows packets would hide the rest.
+        static std::atomic<size_t> attempts;
+        std::ranges::rotate(found, found.begin() + attempts++ % found.size());
+      } catch (const std::invalid_argument& error) {
+        trouble = error.what();
+      }
+      return [weak, found, trouble] {
+        const auto self = weak.lock();
+        if (self) found.empty() ? self->lose(trouble) : self->connect_to_any(found);
+      };
+    });
   }
 
   void on_connected() {
     connected_ = true;
-    close_on_exec(socket_.native_handle());
-    std::error_code error;
-    socket_.set_option(tcp::no_delay(true), error);  // fails only where the first read will too
+    std::error_code error;  // these fail only where the first read will too
+    socket_.set_option(tcp::no_delay(true), error);
+    local = address_of(socket_.local_endpoint(error));
+    remote = address_of(socket_.remote_endpoint(error));
+    // Whoever names another machine without a token has chosen to trust it.
+    if (dialled_ && !remote.is_loopback()) checks_user_ = false;
+    if (callbacks_.on_connected) callbacks_.on_connected();
     write();
     read();
   }
@@ -92,13 +94,45 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
     write();
   }
 
+  void drop() {
+    socket_.shut();
+    close_timer_.cancel();
+    connected_ = false;
+    lingering_.reset();
+  }
+
+  Address local;
+  Address remote;
+
  private:
-  void connect_to_any(const std::vector<tcp::endpoint>& endpoints) {
-    asio::async_connect(socket_, endpoints,
-                        [self = shared_from_this()](std::error_code error, const tcp::endpoint&) {
-                          if (error) return self->lose(error);
-                          if (!self->closed_) self->on_connected();
-                        });
+  /// From the last address to the first.
+  void connect_to_any(std::vector<Address> addresses) {
+    if (closed_) return;
+    const tcp::endpoint endpoint(asio::ip::make_address(addresses.back().host),
+                                 addresses.back().port);
+    addresses.pop_back();
+    auto next = [self = shared_from_this(), rest = std::move(addresses)](std::error_code error) {
+      if (error) return rest.empty() ? self->lose(error.message()) : self->connect_to_any(rest);
+      if (!self->closed_) self->on_connected();
+    };
+    if (const std::error_code error = socket_.create(endpoint.protocol())) {
+      return asio::post(loop_.context(), [next, error] { next(error); });
+    }
+    socket_.async_connect(endpoint, std::move(next));
+  }
+
+  /// Called when the other end has spoken, since until then it may not have been accepted.
+  void check_user() {
+    const std::optional<uid_t> user = find_peers_user(socket_);
+    if (!user)
+      throw TransferError(ErrorCode::kPeerLost,
+                          "it has gone, or /proc/net does not show whose it is");
+    if (user == geteuid()) return;
+    const std::string why =
+        "the two ends run as different users, and without a token only one gets in; give both the "
+        "same token";
+    framing_.put(core::Refusal{{ErrorCode::kRefused, why}});
+    throw TransferError(ErrorCode::kRefused, why);
   }
 
   void write() {
@@ -120,7 +154,9 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
   void read() {
     socket_.async_read_some(asio::buffer(reading_),
                             [self = shared_from_this()](std::error_code error, size_t bytes) {
-                              if (error) return self->lose(error);
+                              if (error == asio::error::eof)
+                                return self->lose("it closed the connection");
+                              if (error) return self->lose(error.message());
                               if (!self->closed_) self->deliver(bytes);
                               if (bytes == self->reading_.size())
                                 self->reading_.resize(std::min(2 * bytes, kMostReadBytes));
@@ -130,10 +166,8 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
 
   void deliver(size_t bytes) {
     try {
-      if (framing_.unsent_bytes() > kMaxUnsentBytes) {
-        throw TransferError(ErrorCode::kProtocol, "it does not read what it is sent");
-      }
       framing_.feed(std::span(reading_).first(bytes));
+      if (std::exchange(checks_user_, false)) check_user();
       while (!closed_) {
         const std::optional<core::Message> message = framing_.next(callbacks_.max_message_bytes);
         if (!message) break;
@@ -146,25 +180,18 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
     }
   }
 
-  void lose(std::error_code error) {
+  void lose(const std::string& reason) {
     drop();
     if (std::exchange(closed_, true)) return;
-    callbacks_.on_down({ErrorCode::kPeerLost,
-                        error == asio::error::eof ? "it closed the connection" : error.message()});
-  }
-
-  void drop() {
-    std::error_code ignored;  // the descriptor is gone either way
-    socket_.close(ignored);
-    close_timer_.cancel();
-    connected_ = false;
-    lingering_.reset();
+    callbacks_.on_down({ErrorCode::kPeerLost, reason});
   }
 
   EventLoop& loop_;
-  tcp::socket socket_;
+  Socket socket_;
   asio::steady_timer close_timer_;
   Framing framing_;
+  bool dialled_;
+  bool checks_user_;
   Callbacks callbacks_;
   std::shared_ptr<void> lingering_;
   std::vector<uint8_t> reading_ = std::vector<uint8_t>(kLeastReadBytes);
@@ -175,15 +202,19 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
 };
 
 Link Link::dial(EventLoop& loop, const Address& address, const Key& key, Callbacks callbacks) {
-  auto stream =
-      std::make_shared<Stream>(loop, tcp::socket(loop.context()), key, Tls::Side::kClient);
+  auto stream = std::make_shared<Stream>(loop, Socket(loop.context().get_executor()), key,
+                                         Tls::Side::kClient);
   stream->set_callbacks(std::move(callbacks));
   stream->connect(address);
   return Link(std::move(stream));
 }
 
 Link::~Link() {
-  if (stream_) stream_->close();
+  try {
+    if (stream_) stream_->close();
+  } catch (const std::bad_alloc&) {
+    stream_->drop();
+  }
 }
 
 void Link::start(Callbacks callbacks) {
@@ -193,72 +224,25 @@ void Link::start(Callbacks callbacks) {
 
 void Link::send(const core::Message& message) { stream_->send(message); }
 
-class Listener::Acceptor : public std::enable_shared_from_this<Acceptor> {
- public:
-  Acceptor(EventLoop& loop, const tcp::endpoint& endpoint, Key key,
-           std::function<void(Link)> on_link)
-      : loop_(loop),
-        acceptor_(loop.context(), endpoint),
-        pause_(loop.context()),
-        key_(std::move(key)),
-        on_link_(std::move(on_link)) {
-    close_on_exec(acceptor_.native_handle());
-  }
+const Address& Link::local() const { return stream_->local; }
 
-  uint16_t port() const { return acceptor_.local_endpoint().port(); }
+const Address& Link::remote() const { return stream_->remote; }
 
-  void accept() {
-    acceptor_.async_accept([self = shared_from_this()](std::error_code error, tcp::socket socket) {
-      if (!self->acceptor_.is_open()) return;
-      if (error) return self->pause(error);
-      self->on_link_(Link(std::make_shared<Link::Stream>(self->loop_, std::move(socket), self->key_,
-                                                         Tls::Side::kServer)));
-      self->accept();
-    });
-  }
-
-  void close() {
-    std::error_code ignored;  // the descriptor is gone either way
-    acceptor_.close(ignored);
-  }
-
- private:
-  /// Out of descriptors, most likely: trying again at once would spin.
-  void pause(std::error_code error) {
-    log::warn("cannot accept a connection: {}", error.message());
-    pause_.expires_after(std::chrono::milliseconds(200));
-    pause_.async_wait([self = shared_from_this()](std::error_code) { self->accept(); });
-  }
-
-  EventLoop& loop_;
-  tcp::acceptor acceptor_;
-  asio::steady_timer pause_;
-  Key key_;
-  std::function<void(Link)> on_link_;
-};
-
-Listener::Listener(EventLoop& loop, const Address& resolved, Key key,
-                   std::function<void(Link)> on_link) {
+Listener::Listener(EventLoop& loop, const Address& resolved, const Key& key,
+                   const std::function<void(Link)>& on_link) {
   try {
-    const tcp::endpoint endpoint(asio::ip::make_address(resolved.host), resolved.port);
-    acceptor_ = std::make_shared<Acceptor>(loop, endpoint, std::move(key), std::move(on_link));
+    acceptor_ =
+        std::make_unique<Acceptor>(loop.context(), resolved, [&loop, key, on_link](Socket socket) {
+          on_link(Link(
+              std::make_shared<Link::Stream>(loop, std::move(socket), key, Tls::Side::kServer)));
+        });
     address_ = {resolved.host, acceptor_->port()};
   } catch (const std::system_error& error) {
     throw std::runtime_error(
         fmt::format("cannot listen on {}: {}", resolved.to_string(), error.code().message()));
   }
-  acceptor_->accept();
 }
 
-Listener::~Listener() { acceptor_->close(); }
-
-std::string local_host_towards(const Address& remote) {
-  asio::io_context context;
-  asio::ip::udp::socket probe(context);
-  std::error_code error;
-  probe.connect({asio::ip::make_address(remote.resolved().host), remote.port}, error);
-  KVFERRY_REQUIRE(!error, "there is no route to {}: {}", remote.to_string(), error.message());
-  return probe.local_endpoint().address().to_string();
-}
+Listener::~Listener() = default;
 
 }  // namespace kvferry::net

@@ -11,20 +11,24 @@
 
 namespace kvferry::net {
 
-/// A control link: messages in order over TCP, inside TLS where there is a key. It belongs to its
+class Acceptor;
+
+/// A control link: messages in order over TCP, to a peer that the key lets in. It belongs to its
 /// loop's thread. Destroying it, even from one of its own callbacks, closes it: what was sent still
 /// goes out, and no callback follows.
 class Link {
  public:
   struct Callbacks {
     std::function<void(const core::Message&)> on_message;
-    /// At most once. The code is kRefused where the ends do not share a token, kProtocol where the
-    /// other end sent nonsense, and otherwise kPeerLost.
+    /// At most once. The code is kRefused where the key keeps the other end out, kProtocol where
+    /// that sent nonsense, kTransport where memory ran out, and otherwise kPeerLost.
     std::function<void(const core::Failure&)> on_down;
     size_t max_message_bytes = kMaxMessageBytes;
+    /// For a link that was dialled.
+    std::function<void()> on_connected = {};
   };
 
-  /// Messages may be sent at once; they wait for the connection.
+  /// Messages may be sent at once; they wait for the connection. A name is resolved each time.
   static Link dial(EventLoop& loop, const Address& address, const Key& key, Callbacks callbacks);
 
   Link(Link&&) noexcept = default;
@@ -34,6 +38,10 @@ class Link {
   /// Starts reading a link that a Listener has accepted.
   void start(Callbacks callbacks);
   void send(const core::Message& message);
+
+  // Numeric, once it has connected.
+  const Address& local() const;
+  const Address& remote() const;
 
  private:
   friend class Listener;
@@ -48,7 +56,8 @@ class Link {
 class Listener {
  public:
   /// `resolved` has a numeric host. Throws std::runtime_error if it cannot listen.
-  Listener(EventLoop& loop, const Address& resolved, Key key, std::function<void(Link)> on_link);
+  Listener(EventLoop& loop, const Address& resolved, const Key& key,
+           const std::function<void(Link)>& on_link);
   ~Listener();
   Listener(const Listener&) = delete;
   Listener& operator=(const Listener&) = delete;
@@ -57,13 +66,8 @@ class Listener {
   const Address& address() const { return address_; }
 
  private:
-  class Acceptor;
-
-  std::shared_ptr<Acceptor> acceptor_;
+  std::unique_ptr<Acceptor> acceptor_;
   Address address_;
 };
-
-/// This machine's address on the route to `remote`. Sends nothing. Throws std::invalid_argument.
-std::string local_host_towards(const Address& remote);
 
 }  // namespace kvferry::net

@@ -20,14 +20,14 @@ std::string variable(const char* name) {
 
 }  // namespace
 
-Key find_key(const std::string& token) {
+Key find_key(const std::string& token, bool insecure) {
   std::string found = token.empty() ? variable("KVFERRY_TOKEN") : token;
   if (const std::string path = variable("KVFERRY_TOKEN_FILE"); found.empty() && !path.empty()) {
     found = read_token_file(path);
   }
   KVFERRY_REQUIRE(found.size() <= kMaxNameBytes, "the token is {} bytes long; the limit is {}",
                   found.size(), kMaxNameBytes);
-  return found.empty() ? nullptr : std::make_shared<const TlsKey>(found);
+  return {found.empty() ? nullptr : std::make_shared<const TlsKey>(found), insecure};
 }
 
 std::string read_token_file(const std::string& path) {
@@ -53,8 +53,8 @@ std::string read_token_file(const std::string& path) {
   return text;
 }
 
-void check_exposure(const Address& resolved, const Key& key, bool insecure) {
-  KVFERRY_REQUIRE(resolved.is_loopback() || key != nullptr || insecure,
+void check_exposure(const Address& resolved, const Key& key) {
+  KVFERRY_REQUIRE(resolved.is_loopback() || key.tls || key.any_user,
                   "listening on {} would let anyone on that network read and write caches; set a "
                   "token (or KVFERRY_TOKEN) on every node, or opt out with insecure",
                   resolved.to_string());

@@ -9,17 +9,22 @@ namespace kvferry::net {
 
 class TlsKey;
 
-/// Null where links are neither authenticated nor encrypted.
-using Key = std::shared_ptr<const TlsKey>;
+/// Whom a link lets in: those who have the token, or without one this process's own user.
+struct Key {
+  /// Null without a token, and links are then not encrypted.
+  std::shared_ptr<const TlsKey> tls;
+  /// Without a token, anyone may come.
+  bool any_user = false;
+};
 
 /// The key for `token`, or if that is empty for KVFERRY_TOKEN, or for the file that
 /// KVFERRY_TOKEN_FILE names. Throws std::invalid_argument for a file that holds no token.
-Key find_key(const std::string& token);
+Key find_key(const std::string& token, bool insecure);
 
 /// The token in a file: its one line, however the editor saved it. Throws std::invalid_argument.
 std::string read_token_file(const std::string& path);
 
 /// Throws std::invalid_argument if listening there would let strangers in unasked.
-void check_exposure(const Address& resolved, const Key& key, bool insecure);
+void check_exposure(const Address& resolved, const Key& key);
 
 }  // namespace kvferry::net

@@ -13,6 +13,7 @@
 #include "core/protocol/messages.h"
 #include "gpu/device.h"
 #include "kvferry/cache.h"
+#include "net/address.h"
 #include "net/event_loop.h"
 
 // The one interface behind which UCX, NCCL and mapped memory carry chunks.
@@ -96,10 +97,17 @@ struct NodeResources {
   core::ByLane<gpu::Buffer> staging;
   /// The file behind the host staging, where other processes may map it.
   std::optional<int> staging_descriptor;
-  /// The network interface that the node was told to use.
-  std::string interface;
-  bool loopback = true;
+  /// The one that the node was told to use. Without one, data takes that of the link to its peer.
+  std::optional<net::Interface> interface;
   int max_sms = 0;
+};
+
+struct ChannelSetup {
+  net::EventLoop& loop;
+  const core::Hello& peer;
+  net::Interface interface;
+  /// Whether the two may use the direct lane.
+  bool direct = false;
 };
 
 /// One node's use of one library. It outlives its channels.
@@ -107,10 +115,8 @@ class Transport {
  public:
   virtual ~Transport() = default;
 
-  /// The receiver's end signals first, and the sender opens its end when it hears that. `direct`
-  /// says whether the two may use the direct lane.
-  virtual std::unique_ptr<Channel> open(net::EventLoop& loop, const core::Hello& peer, bool direct,
-                                        Outbox& outbox) = 0;
+  /// The receiver's end signals first, and the sender opens its end when it hears that.
+  virtual std::unique_ptr<Channel> open(const ChannelSetup& setup, Outbox& outbox) = 0;
 };
 
 }  // namespace kvferry::transport

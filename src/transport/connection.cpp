@@ -123,7 +123,11 @@ void Connection::open(size_t number) {
   Transport* const transport = context_.transports.usable[number].get();
   try {
     if (transport == nullptr) throw std::runtime_error(context_.transports.reasons[number]);
-    line.channel = transport->open(context_.loop, hello_, wants_direct(), line.outbox);
+    line.channel = transport->open(
+        {context_.loop, hello_,
+         context_.node.interface ? *context_.node.interface : link_->local().interface().value(),
+         wants_direct()},
+        line.outbox);
   } catch (const std::runtime_error& error) {
     line.outbox.fault = error.what();
   }

@@ -101,8 +101,9 @@ void Member::push(const std::string& request, const SlotLists& slots, const Port
   cluster_.settle();
 }
 
-void Member::finish(const std::string& request, std::optional<std::string> payload) {
-  static_cast<core::SenderMachine&>(node()).finish(latest_.at(request), std::move(payload));
+void Member::finish(const std::string& request, const std::optional<std::string>& payload) {
+  static_cast<core::SenderMachine&>(node()).finish(
+      latest_.at(request), payload ? core::make_payload(*payload) : nullptr);
   cluster_.settle();
 }
 

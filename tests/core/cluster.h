@@ -56,7 +56,7 @@ class Member {
   void open(core::Opening opening);
   /// Fills and pushes the layers of the portion that this rank has.
   void push(const std::string& request, const SlotLists& slots, const Portion& portion);
-  void finish(const std::string& request, std::optional<std::string> payload = {});
+  void finish(const std::string& request, const std::optional<std::string>& payload = {});
   void reserve(const std::string& request, const SlotLists& slots,
                core::Duration timeout = kTimeout);
   void cancel(const std::string& request);

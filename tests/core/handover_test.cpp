@@ -155,7 +155,7 @@ TEST_F(Handover, ALatePayloadHoldsTheEndBack) {
   EXPECT_EQ(receiver.state("r"), "pending");
   const std::string payload(kMaxPayloadBytes, '\0');
   sender.finish("r", payload);
-  EXPECT_TRUE(receiver.transfer("r").end.value().payload == payload);
+  EXPECT_TRUE(*receiver.transfer("r").end.value().payload == payload);
 }
 
 TEST_F(Handover, AnExtensionKeepsAnOfferAliveWhileTheReceiverWaitsForSlots) {
@@ -218,9 +218,9 @@ TEST(Ranks, ThePayloadIsThatOfTheLastStagesLowestRank) {
   receiver.reserve("r", {{"kv", {}}});
   for (const Rank& rank : ranks_of(2, {1, 1})) {
     const std::string name = std::to_string(rank.first_layer) + "/" + std::to_string(rank.tp_rank);
-    cluster.sender(model, {rank}).open({"r", kTimeout, {}, name});
+    cluster.sender(model, {rank}).open({"r", kTimeout, {}, core::make_payload(name)});
   }
-  EXPECT_EQ(receiver.transfer("r").end.value().payload, "1/0");
+  EXPECT_EQ(*receiver.transfer("r").end.value().payload, "1/0");
 }
 
 }  // namespace

@@ -167,7 +167,7 @@ TEST(Pool, OneOfSeveralRanksNeedsAnInstanceName) {
   for (const Rank& rank : {Rank{0, 2}, Rank{0, 1, 0, 1}}) {
     const TestPool pool(Model::mla(2), rank);
     EXPECT_TRUE(
-        says(refusal_of([&] { core::describe(pool.caches(), core::Role::kSender, {}, "", ""); }),
+        says(refusal_of([&] { core::describe(pool.caches(), core::Role::kSender, {}, "model", ""); }),
              "instance is required"));
   }
 }

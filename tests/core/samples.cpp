@@ -57,7 +57,7 @@ std::vector<std::pair<std::string, core::Message>> sample_messages() {
       {"Signal", core::Signal{2, bytes}},
       {"Established", core::Established{{{"ucx/tcp", "ucx/cuda_ipc", "mapped"}}}},
       {"Bind", core::Bind{route, wants, "r"}},
-      {"Accept", core::Accept{route, bytes}},
+      {"Accept", core::Accept{route, core::make_payload(bytes)}},
       {"Ready", core::Ready{route, ranges, {2, 5}, core::RangeSet({3, 4}), {40, -1, 9}}},
       {"Seal", core::Seal{route, 33}},
       {"Grant", core::Grant{route, chunk, {{4, 8}, ranges}}},
@@ -69,7 +69,7 @@ std::vector<std::pair<std::string, core::Message>> sample_messages() {
       {"Fail/nobody-lost", core::Fail{claim, failure}},
       {"Query/all", core::Query{}},
       {"Accept/no-payload", core::Accept{route}},
-      {"Accept/empty-payload", core::Accept{route, ""}},
+      {"Accept/empty-payload", core::Accept{route, core::make_payload("")}},
   };
 }
 

@@ -71,7 +71,7 @@ std::string spell(const T& m) {
     text = spell(m.count());
   } else if constexpr (std::is_same_v<T, Message>) {
     text = spell(m.index()) + std::visit([](const auto& body) { return spell(body); }, m);
-  } else if constexpr (requires { m.has_value(); }) {
+  } else if constexpr (requires { *m; }) {
     if (m) text = spell(*m);
   } else if constexpr (requires { m.begin(); }) {
     for (const auto& item : m) text += spell(item);
@@ -183,7 +183,8 @@ TEST(Wire, ValuesPastTheLimitsAreRefusedByName) {
       {refusal_after<Bind>([](Bind& m) { m.wants[1].skip_tokens = 3; }), "skip_tokens"},
       {refusal_after<Hold>([](Hold& m) { m.pages.pages[0] = -1; }), "a page"},
       {refusal_after<Extend>([](Extend& m) { m.duration *= -1; }), "a duration"},
-      {refusal_after<Accept>([](Accept& m) { m.payload->resize(kMaxPayloadBytes + 1); }),
+      {refusal_after<Accept>(
+           [](Accept& m) { m.payload = make_payload(std::string(kMaxPayloadBytes + 1, 'x')); }),
        "limit of 1048576"},
       {refusal_after<Ready>([](Ready& m) {
          m.tokens = {INT32_MAX, INT32_MIN};

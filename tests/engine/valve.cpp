@@ -77,11 +77,10 @@ class Valve::Transport final : public transport::Transport {
   Transport(Valve& valve, std::unique_ptr<transport::Transport> real)
       : valve_(valve), real_(std::move(real)) {}
 
-  std::unique_ptr<transport::Channel> open(net::EventLoop& loop, const core::Hello& peer,
-                                           bool direct, transport::Outbox& outbox) override {
-    return std::make_unique<Channel>(valve_, outbox, [&](transport::Outbox& inbox) {
-      return real_->open(loop, peer, direct, inbox);
-    });
+  std::unique_ptr<transport::Channel> open(const transport::ChannelSetup& setup,
+                                           transport::Outbox& outbox) override {
+    return std::make_unique<Channel>(
+        valve_, outbox, [&](transport::Outbox& inbox) { return real_->open(setup, inbox); });
   }
 
  private:

@@ -129,7 +129,7 @@ void MessageRig::start(Side& side) {
   side.pushed_layers = 0;
   if (auto* const sender = dynamic_cast<core::SenderMachine*>(side.node.get())) {
     const auto count = odd ? std::optional(kTokens) : std::nullopt;
-    sender->open(claim, {request, 2s, {count, count}, "payload", !odd});
+    sender->open(claim, {request, 2s, {count, count}, core::make_payload("payload"), !odd});
   } else {
     static_cast<core::ReceiverMachine&>(*side.node)
         .reserve(claim, request, 2s, {slots_of(claim), slots_of(claim)});
@@ -142,7 +142,7 @@ void MessageRig::push(Side& side) {
   auto* const sender = dynamic_cast<core::SenderMachine*>(side.node.get());
   if (sender == nullptr) return static_cast<core::ReceiverMachine&>(*side.node).on_writable(claim);
   const int32_t layer = side.pushed_layers++;
-  if (layer >= kLayers) return sender->finish(claim, "payload");
+  if (layer >= kLayers) return sender->finish(claim, core::make_payload("payload"));
   for (int32_t group = 0; group <= layer; ++group) {
     sender->push(claim, {group, core::RangeSet({layer, layer + 1}), 0, slots_of(claim)});
   }

@@ -59,7 +59,11 @@ def test_every_dtype_has_one_name_whatever_describes_it(cluster, device):
             sources[f"{name} {way}"] = source.view(dtype)[:, 1:]
             targets[f"{name} {way}"] = describe(target.view(dtype)[:, 1:], name)
             pairs.append((source, target, dtype.itemsize))
-    move(cluster, kf.KvCache(sources, "slot dim"), kf.KvCache(targets, "slot dim"))
+    move(
+        cluster,
+        kf.KvCache(sources, "slot dim", format="any"),
+        kf.KvCache(targets, "slot dim", format="any"),
+    )
     for source, target, skipped in pairs:
         assert torch.equal(target[:, skipped:], source[:, skipped:])
         assert (target[:, :skipped] == 7).all()
@@ -116,10 +120,10 @@ def read_only_array():
     ids=["numpy", "dlpack", "broadcast"],
 )
 def test_what_cannot_be_written_can_only_be_sent(cluster, tensor):
-    cache, target = kf.KvCache(tensor, "slot dim"), np.zeros((8, 4), np.uint8)
+    cache, target = kf.KvCache(tensor, "slot dim", format="any"), np.zeros((8, 4), np.uint8)
     with pytest.raises(ValueError, match="read-only"):
         cluster.receiver(cache)
-    move(cluster, cache, kf.KvCache(target, "slot dim"))
+    move(cluster, cache, kf.KvCache(target, "slot dim", format="any"))
     assert np.array_equal(target, np.from_dlpack(tensor))
 
 

@@ -89,7 +89,7 @@ def test_in_a_cycle_the_engine_stops_before_the_owner_frees_its_memory():
         class Worker:
             def __init__(self):
                 self.memory = ctypes.create_string_buffer(1024)
-                pool = kf.view(ctypes.addressof(self.memory), (64, 16), None, "uint8", "cpu", self)
+                pool = kf.view(ctypes.addressof(self.memory), (64, 8), None, "int16", "cpu", self)
                 self.receiver = start(kf.Receiver, kf.KvCache(pool, "slot dim"))
                 self.incoming = self.receiver.receive("request", range(8))
 

@@ -3,6 +3,7 @@
 import json
 import math
 import threading
+import time
 
 import pytest
 import torch
@@ -125,6 +126,7 @@ def test_closing_with_a_drain_lets_a_transfer_finish(pair):
 
 def test_a_drain_that_runs_out_cancels_the_rest(pair):
     incoming = pair.receiver.receive("request", range(8))
+    started = time.monotonic()
     pair.receiver.close(drain=0.1)
     assert incoming.state is kf.State.CANCELLED
-    assert incoming.report.seconds >= 0.1
+    assert time.monotonic() - started >= 0.1

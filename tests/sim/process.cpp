@@ -103,7 +103,7 @@ void Process::start(int request) {
 void Process::offer(core::ClaimId claim) {
   const Request& request = scenario_.requests[transfer(claim).request];
   core::Opening opening{request.id, request.timeout, {}, {}, request.payload_later};
-  if (!request.payload_later) opening.payload = request.id;
+  if (!request.payload_later) opening.payload = core::make_payload(request.id);
   for (const std::vector<int32_t>& slots : transfer(claim).slots) {
     opening.num_tokens.emplace_back();
     if (!request.adopts_count) opening.num_tokens.back() = static_cast<int32_t>(slots.size());
@@ -118,7 +118,7 @@ void Process::push(core::ClaimId claim, size_t index) {
   const Request& request = scenario_.requests[outgoing.request];
   if (outgoing.ended) return;
   if (index == request.pushes.size()) {
-    if (request.finishes) sender().finish(claim, request.id);
+    if (request.finishes) sender().finish(claim, core::make_payload(request.id));
     return;
   }
   network_.after(
@@ -268,7 +268,8 @@ void Process::perform(const action::End& end) {
     }
     KVFERRY_INSIST(end.report.payload_bytes == bytes, "{} moved {} bytes of {}, not {}", name,
                    end.report.payload_bytes, request, bytes);
-    KVFERRY_INSIST(end.payload == request, "{} got the wrong payload for {}", name, request);
+    KVFERRY_INSIST(end.payload && *end.payload == request, "{} got the wrong payload for {}", name,
+                   request);
   }
   for (const std::vector<int32_t>& slots : std::exchange(over.slots, {})) {
     for (const int32_t slot : slots) pages_.release(slot);

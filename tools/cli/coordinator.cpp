@@ -53,13 +53,13 @@ void rehearse(const CoordinatorOptions& options) {
   const net::Address address = net::Address::parse(options.listen, "listen").resolved();
   KVFERRY_REQUIRE(address.port != 0,
                   "with --etcd, --listen needs a fixed port, which the nodes have in their list");
-  net::check_exposure(address, net::find_key(options.token), options.insecure);
+  net::check_exposure(address, net::find_key(options.token, options.insecure));
 
   net::EventLoop never_run;
-  const net::Listener listener(never_run, address, nullptr, {});
+  const net::Listener listener(never_run, address, {}, {});
   if (options.metrics.empty()) return;
   const net::Listener metrics(never_run, net::Address::parse(options.metrics, "metrics").resolved(),
-                              nullptr, {});
+                              {}, {});
 }
 
 void announce(const Coordinator& coordinator) {

@@ -102,7 +102,7 @@ struct End {
   ClaimId claim{};
   std::optional<Failure> failure;
   Report report;
-  std::optional<std::string> payload;
+  Payload payload;
 };
 
 }  // namespace action

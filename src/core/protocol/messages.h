@@ -10,6 +10,7 @@
 #include "core/cache/plan.h"
 #include "core/cache/shard.h"
 #include "core/protocol/lane.h"
+#include "core/protocol/payload.h"
 #include "core/protocol/status.h"
 #include "core/types.h"
 
@@ -150,7 +151,7 @@ struct Bind {
 /// The sender accepts too, and gives its payload if it has one. Sent once that is known.
 struct Accept {
   Route route;
-  std::optional<std::string> payload;
+  Payload payload;
 };
 
 /// These tokens of these pieces can be granted, but for the `absent` ones, which the sender lacks.

@@ -96,7 +96,7 @@ class Node {
     bool stopped = false;
     std::optional<Failure> failure;
     Report report;
-    std::optional<std::string> payload;
+    Payload payload;
 
     bool has_all_peers() const;
     Binding* binding_to(NodeId peer);

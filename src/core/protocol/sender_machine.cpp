@@ -68,7 +68,7 @@ void SenderMachine::push(ClaimId claim, const Push& push) {
   if (!known) report_pages(*flow, push.group, push.slots);
 }
 
-void SenderMachine::finish(ClaimId claim, std::optional<std::string> payload) {
+void SenderMachine::finish(ClaimId claim, Payload payload) {
   ClaimState* const flow = live(claim);
   if (flow == nullptr) return;
   Outflow& out = outflows_.at(claim);

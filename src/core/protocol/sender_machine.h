@@ -18,7 +18,7 @@ struct Opening {
   Duration timeout{};
   /// By group; where empty, the receivers' count is adopted.
   std::vector<std::optional<int32_t>> num_tokens;
-  std::optional<std::string> payload;
+  Payload payload;
   bool payload_later = false;
 };
 
@@ -33,7 +33,7 @@ class SenderMachine final : public Node {
   void open(ClaimId claim, Opening opening);
   /// An Offer has passed the push, and its slots may be read from now on.
   void push(ClaimId claim, const Push& push);
-  void finish(ClaimId claim, std::optional<std::string> payload);
+  void finish(ClaimId claim, Payload payload);
 
   void on_copied(ChunkKey key, const Copied& copied) override;
   void on_carried(ChunkKey key, bool whole) override;
@@ -57,7 +57,7 @@ class SenderMachine final : public Node {
     std::vector<Group> groups;
     std::vector<Notice> notices;
     std::map<NodeId, int64_t> ready_counts;
-    std::optional<std::string> payload;
+    Payload payload;
     bool payload_later = false;
     bool finished = false;
   };

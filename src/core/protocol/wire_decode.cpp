@@ -197,7 +197,8 @@ class Decoder {
 
   Bind get(const wire::Bind* m) { return {get(m->route()), all(m->wants()), get(m->request())}; }
   Accept get(const wire::Accept* m) {
-    return {get(m->route()), maybe(m->payload(), kMaxPayloadBytes)};
+    const std::optional<std::string> payload = maybe(m->payload(), kMaxPayloadBytes);
+    return {get(m->route()), payload ? make_payload(*payload) : nullptr};
   }
   Ready get(const wire::Ready* m) {
     return {get(m->route()), get(m->pieces()), get(m->tokens()), get(m->absent()), get(m->slots())};

@@ -121,7 +121,7 @@ class Encoder {
     return wire::CreateBind(out_, at(packed(m.route)), all(m.wants), put(m.request));
   }
   auto put(const Accept& m) {
-    return wire::CreateAccept(out_, at(packed(m.route)), maybe(m.payload));
+    return wire::CreateAccept(out_, at(packed(m.route)), m.payload ? put(*m.payload) : 0);
   }
   auto put(const Ready& m) {
     return wire::CreateReady(out_, at(packed(m.route)), put(m.pieces), at(packed(m.tokens)),

@@ -187,10 +187,9 @@ class MappedTransport final : public Transport {
     listing_ = share_pools_in_process(node);
   }
 
-  std::unique_ptr<Channel> open(net::EventLoop& /*loop*/, const core::Hello& peer, bool direct,
-                                Outbox& outbox) override {
-    if (sends()) return std::make_unique<MappedSender>(node_, direct, outbox);
-    return std::make_unique<MappedReceiver>(node_, peer, direct, outbox);
+  std::unique_ptr<Channel> open(const ChannelSetup& setup, Outbox& outbox) override {
+    if (sends()) return std::make_unique<MappedSender>(node_, setup.direct, outbox);
+    return std::make_unique<MappedReceiver>(node_, setup.peer, setup.direct, outbox);
   }
 
  private:

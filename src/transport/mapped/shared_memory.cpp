@@ -11,6 +11,7 @@
 #include <memory>
 #include <system_error>
 
+#include "base/fork.h"
 #include "base/text.h"
 
 namespace kvferry::transport {
@@ -22,10 +23,12 @@ void check(bool succeeded, const char* doing) {
 
 class File {
  public:
-  File(int descriptor, const char* doing) : descriptor_(descriptor) {
-    check(descriptor >= 0, doing);
+  File(const std::function<int()>& open, const char* doing) : descriptor_(open_unshared(open)) {
+    check(descriptor_ >= 0, doing);
   }
-  ~File() { close(descriptor_); }
+  ~File() {
+    close_unshared(descriptor_, [this] { close(descriptor_); });
+  }
   File(const File&) = delete;
   File& operator=(const File&) = delete;
 
@@ -42,6 +45,7 @@ gpu::Buffer map(const File& file, size_t bytes, std::shared_ptr<File> keep_open)
   void* const start =
       mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, file.descriptor(), 0);
   check(start != MAP_FAILED, "mapping shared memory");
+  static_cast<void>(madvise(start, bytes, MADV_DONTFORK));  // or a child would keep it allocated
   return {{static_cast<std::byte*>(start),
            [bytes, keep_open = std::move(keep_open)](std::byte* base) { munmap(base, bytes); }},
           bytes};
@@ -50,9 +54,9 @@ gpu::Buffer map(const File& file, size_t bytes, std::shared_ptr<File> keep_open)
 }  // namespace
 
 SharedMemory create_shared_memory(core::NodeId owner, size_t bytes) {
-  const auto file =
-      std::make_shared<File>(memfd_create(name_for(owner).c_str(), MFD_CLOEXEC | MFD_ALLOW_SEALING),
-                             "making shared memory");
+  const auto file = std::make_shared<File>(
+      [&] { return memfd_create(name_for(owner).c_str(), MFD_CLOEXEC | MFD_ALLOW_SEALING); },
+      "making shared memory");
   check(ftruncate(file->descriptor(), static_cast<off_t>(bytes)) == 0, "sizing shared memory");
   check(fcntl(file->descriptor(), F_ADD_SEALS, F_SEAL_SHRINK) == 0, "sealing shared memory");
   return {map(*file, bytes, file), file->descriptor()};
@@ -67,7 +71,8 @@ gpu::Buffer map_shared_memory(core::NodeId owner, int process, int descriptor) {
         "the two are not on one machine, under one user and in one PID namespace");
   }
 
-  const File file(open(path.c_str(), O_RDWR | O_CLOEXEC), "opening the sender's staging memory");
+  const File file([&] { return open(path.c_str(), O_RDWR | O_CLOEXEC); },
+                  "opening the sender's staging memory");
   const int seals = fcntl(file.descriptor(), F_GET_SEALS);
   if (seals < 0 || (seals & F_SEAL_SHRINK) == 0) {
     throw std::runtime_error("the sender's staging memory is not sealed");

@@ -230,8 +230,10 @@ class NcclTransport final : public Transport {
  public:
   explicit NcclTransport(const NodeResources& node) : node_(node) {}
 
-  std::unique_ptr<Channel> open(net::EventLoop& /*loop*/, const core::Hello& /*peer*/,
-                                bool /*direct*/, Outbox& outbox) override {
+  std::unique_ptr<Channel> open(const ChannelSetup& setup, Outbox& outbox) override {
+    // NCCL has no other way to be confined. It reads this once for the whole process, so the choice
+    // of a serving engine that has started NCCL stands, and so does the user's.
+    setenv("NCCL_SOCKET_IFNAME", ("=" + setup.interface.name).c_str(), 0);
     return std::make_unique<NcclChannel>(node_, outbox);
   }
 
@@ -243,9 +245,6 @@ class NcclTransport final : public Transport {
 
 std::unique_ptr<Transport> make_nccl_transport(const NodeResources& node) {
   if (!node.device.is_cuda()) throw std::runtime_error("it needs a cache on a GPU");
-  // NCCL has no other way to be confined. It reads this once for the whole process, so the choice
-  // of a serving engine that has started NCCL stands, and so does the user's.
-  setenv("NCCL_SOCKET_IFNAME", ("=" + node.interface).c_str(), 0);
   NcclLibrary::get();
   return std::make_unique<NcclTransport>(node);
 }

@@ -290,16 +290,23 @@ class UcxChannel final : public Channel {
 class UcxTransport final : public Transport {
  public:
   explicit UcxTransport(const NodeResources& node)
-      : context_(node), sends_(node.hello.shard.role == core::Role::kSender) {}
+      : node_(node), sends_(node.hello.shard.role == core::Role::kSender) {
+    context_on(node.interface.value_or(net::Interface{}));
+  }
 
-  std::unique_ptr<Channel> open(net::EventLoop& loop, const core::Hello& /*peer*/, bool /*direct*/,
-                                Outbox& outbox) override {
-    return std::make_unique<UcxChannel>(context_, loop, sends_, outbox);
+  std::unique_ptr<Channel> open(const ChannelSetup& setup, Outbox& outbox) override {
+    return std::make_unique<UcxChannel>(context_on(setup.interface), setup.loop, sends_, outbox);
   }
 
  private:
-  UcxContext context_;
+  const UcxContext& context_on(const net::Interface& interface) {
+    return contexts_.try_emplace({interface.name, interface.loopback}, node_, interface)
+        .first->second;
+  }
+
+  const NodeResources& node_;
   bool sends_;
+  std::map<std::pair<std::string, bool>, UcxContext> contexts_;
 };
 
 }  // namespace

@@ -48,12 +48,13 @@ bool sender_may_write() {
 }
 
 /// TCP on the node's interface alone. RDMA, like any interface, only if it is to leave the machine.
-std::string network_devices(const NodeResources& node, const std::vector<UcxDevice>& devices) {
+std::string network_devices(const net::Interface& interface,
+                            const std::vector<UcxDevice>& devices) {
   std::set<std::string> names;
   for (const UcxDevice& device : devices) {
-    if (device.rdma && !node.loopback) names.insert(device.name);
+    if (device.rdma && !interface.loopback) names.insert(device.name);
   }
-  std::string list = node.interface;
+  std::string list = interface.name;
   for (const std::string& name : names) list += "," + name;
   return list;
 }
@@ -69,7 +70,7 @@ const UcxLibrary& load_for_this_thread() {
 
 }  // namespace
 
-UcxContext::UcxContext(const NodeResources& node)
+UcxContext::UcxContext(const NodeResources& node, const net::Interface& interface)
     : ucx_(load_for_this_thread()), devices_(ucx_.devices()) {
   ucp_config_t* read = nullptr;
   ucx_.check(ucx_.ucp_config_read(nullptr, nullptr, &read), "reading its settings");
@@ -86,8 +87,9 @@ UcxContext::UcxContext(const NodeResources& node)
     set({"WARN_INVALID_CONFIG", "n"});
   }
   if (user_value("NET_DEVICES") == nullptr) {
-    ucx_.check(ucx_.ucp_config_modify(read, "NET_DEVICES", network_devices(node, devices_).c_str()),
-               "confining it to the node's interface");
+    ucx_.check(
+        ucx_.ucp_config_modify(read, "NET_DEVICES", network_devices(interface, devices_).c_str()),
+        "confining it to the node's interface");
   }
 
   // Without the RMA feature, UCX has no handlers that would read or write any address for a peer.

@@ -13,12 +13,12 @@ namespace kvferry::transport {
 template <typename Handle>
 using UcxOwned = std::unique_ptr<std::remove_pointer_t<Handle>, std::function<void(Handle)>>;
 
-/// UCX as one node uses it: tuned, confined to the node's interfaces, with its staging registered.
+/// UCX as one node uses it: tuned, confined to one interface, with its staging registered.
 /// Whatever the user has set in a UCX_* variable wins.
 class UcxContext {
  public:
   /// Throws std::runtime_error.
-  explicit UcxContext(const NodeResources& node);
+  UcxContext(const NodeResources& node, const net::Interface& interface);
 
   const UcxLibrary& library() const { return ucx_; }
   ucp_context_h get() const { return context_.get(); }

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <asio/io_context.hpp>
+#include <asio/ip/tcp.hpp>
+#include <asio/steady_timer.hpp>
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "net/address.h"
+
+// TCP sockets that no child process inherits, whether it execs or only forks.
+
+namespace kvferry::net {
+
+class Socket : public asio::ip::tcp::socket {
+ public:
+  explicit Socket(const executor_type& executor) : asio::ip::tcp::socket(executor) {}
+  Socket(Socket&&) = default;
+  ~Socket() { shut(); }
+
+  /// `open` makes a descriptor with SOCK_CLOEXEC, or sets errno.
+  std::error_code adopt(asio::ip::tcp protocol, const std::function<int()>& open);
+  std::error_code create(asio::ip::tcp protocol);
+  void shut();
+};
+
+/// With an IPv4 address that has come over an IPv6 socket as IPv4.
+Address address_of(const asio::ip::tcp::endpoint& endpoint);
+
+/// Accepts connections until it is destroyed. A wildcard of either family stands for both, since a
+/// name may resolve to either.
+class Acceptor {
+ public:
+  /// `resolved` has a numeric host. Throws std::system_error.
+  Acceptor(asio::io_context& context, const Address& resolved,
+           std::function<void(Socket)> on_socket);
+
+  uint16_t port() const { return socket_.local_endpoint().port(); }
+
+ private:
+  void await();
+  void accept();
+
+  Socket socket_;
+  asio::steady_timer pause_;
+  std::function<void(Socket)> on_socket_;
+  /// For handlers that were queued before it went.
+  std::shared_ptr<char> alive_ = std::make_shared<char>();
+};
+
+/// Who owns the other end of a connection within this machine. Empty if that end has closed.
+std::optional<uid_t> find_peers_user(const Socket& socket);
+
+}  // namespace kvferry::net

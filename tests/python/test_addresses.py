@@ -1,0 +1,74 @@
+"""Names and wildcards, between a prefill and a decode host in namespaces of the test's own."""
+
+import textwrap
+
+import pytest
+
+from programs import needs_namespaces, run
+
+pytestmark = needs_namespaces
+
+# This process is the decode host, with 10.9.0.2 and fd00::2.
+TWO_HOSTS = """
+import ctypes
+
+sh('''mount -t tmpfs none /run; mount -t sysfs none /sys; ip netns add prefill
+    ip link add eth0 type veth peer name eth0 netns prefill
+    ip addr add 10.9.0.2/24 dev eth0; ip addr add fd00::2/64 dev eth0 nodad
+    ip -n prefill addr add 10.9.0.1/24 dev eth0; ip -n prefill addr add fd00::1/64 dev eth0 nodad
+    ip link set eth0 up; ip -n prefill link set eth0 up; ip -n prefill link set lo up
+    echo "127.0.0.1 localhost" > /run/hosts; mount --bind /run/hosts /etc/hosts
+    echo "hosts: files" > /run/nsswitch; mount --bind /run/nsswitch /etc/nsswitch.conf''')
+os.environ.update(KVFERRY_TOKEN="secret", RESOLV_MULTI="on")
+secret, target = bytearray(os.urandom(1024)), bytearray(1024)
+
+def start_prefill(coordinator, listen="0.0.0.0:0", **options):
+    def serve():
+        libc = ctypes.CDLL(None)
+        assert libc.setns(os.open("/run/netns/prefill", os.O_RDONLY), 0) == 0
+        assert libc.unshare(0x20000) == 0  # a mount namespace, for its own /sys
+        sh("mount -t sysfs none /sys")
+        with kf.Coordinator("0.0.0.0:7700"):
+            sender = start(kf.Sender, coordinator, secret, listen=listen, **options)
+            sender.send("request", range(64), timeout=20).wait()
+    return forked(serve)
+
+def receive(coordinator, **options):
+    receiver = start(kf.Receiver, coordinator, target, listen="0.0.0.0:0", **options)
+    return receiver.receive("request", range(64), timeout=20)
+"""
+
+
+def between_two_hosts(program):
+    run(TWO_HOSTS + textwrap.dedent(program), isolated=True)
+
+
+@pytest.mark.parametrize(
+    ("prefill_names", "decode_names"),
+    [
+        ("localhost:7700", "10.9.0.1:7700"),
+        ("0.0.0.0:7700", "[fd00::1]:7700"),
+        ("[fd00::1]:7700", "[fd00::1]:7700"),
+    ],
+)
+def test_a_wildcard_is_reached_however_the_coordinator_is_named(prefill_names, decode_names):
+    between_two_hosts(f"""
+        join = start_prefill("{prefill_names}", transport="ucx")
+        receive("{decode_names}").wait()
+        assert target == secret
+        join()
+    """)
+
+
+def test_a_name_may_resolve_late_and_to_addresses_that_lead_nowhere():
+    between_two_hosts("""
+        names = ["gone.svc:7700", "coordinator.svc:7700"]
+        join = start_prefill(names, transport="ucx", lease=1)
+        incoming = receive(names, lease=1)
+        time.sleep(0.3)
+        assert incoming.state is kf.State.PENDING
+        sh("printf '10.9.0.77 coordinator.svc\\n10.9.0.1 coordinator.svc\\n' >> /run/hosts")
+        incoming.wait()
+        assert target == secret
+        join()
+    """)
