@@ -18,8 +18,8 @@ set_target_properties(kvferry PROPERTIES VERSION ${PROJECT_VERSION}
                       SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
-# Both sides are in the one library, so that a process which is both has one ledger for each cache.
-foreach(side sender receiver)
+# All are in the one library, so that a process which is both has one ledger for each cache.
+foreach(side node sender receiver)
   add_library(kvferry_${side} INTERFACE)
   add_library(kvferry::${side} ALIAS kvferry_${side})
   target_link_libraries(kvferry_${side} INTERFACE kvferry)
@@ -27,7 +27,7 @@ foreach(side sender receiver)
 endforeach()
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/kvferry)
-install(TARGETS kvferry kvferry_sender kvferry_receiver EXPORT kvferry)
+install(TARGETS kvferry kvferry_node kvferry_sender kvferry_receiver EXPORT kvferry)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/kvferry TYPE INCLUDE)
 install(EXPORT kvferry NAMESPACE kvferry:: FILE kvferryConfig.cmake DESTINATION ${package_dir})
 write_basic_package_version_file(kvferryConfigVersion.cmake COMPATIBILITY AnyNewerVersion)

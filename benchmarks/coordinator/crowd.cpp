@@ -29,8 +29,8 @@ Crowd::Crowd(const std::string& coordinator, const std::string& token, int nodes
                   .shard = test::shard_of(model, {}, role, fmt::format("node-{}", index)),
                   .lease = kLease,
                   .address = fmt::format("node-{}.invalid:7000", index),
-                  .transport = "auto"};
-    node.hello.chunk_bytes[core::Lane::kHost] = 2 << 20;
+                  .transports = {"mapped", "ucx"}};
+    node.hello.chunk_bytes[core::Staging::kHost] = 2 << 20;
     node.link.emplace(net::Link::dial(
         loop_, address, key,
         {[this, &node](const core::Message& message) { on_message(node, message); },
@@ -67,7 +67,8 @@ void Crowd::start() {
   for (int32_t& page : pages.pages) page = random_.between(0, 1 << 16);
   send(*hand_over.sender, core::Claim{claim, request, {}, kTimeout});
   send(*hand_over.sender, core::Hold{claim, pages});
-  send(*hand_over.receiver, core::Claim{claim, request, {{"kv", kTokens, 0}}, kTimeout});
+  send(*hand_over.receiver,
+       core::Claim{claim, request, {{"kv", kTokens, 0}}, kTimeout, core::Role::kReceiver});
   send(*hand_over.receiver, core::Hold{claim, std::move(pages)});
 }
 

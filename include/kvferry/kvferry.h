@@ -2,5 +2,6 @@
 
 #include "kvferry/cache.h"
 #include "kvferry/coordinator.h"
+#include "kvferry/node.h"
 #include "kvferry/receiver.h"
 #include "kvferry/sender.h"

@@ -11,7 +11,7 @@ using Seconds = std::chrono::duration<double>;
 /// How long a transfer may take, from the call that starts it, unless that call says otherwise.
 inline constexpr Seconds kDefaultTimeout{30};
 
-/// Settings of a Sender or a Receiver.
+/// Settings of a Node, a Sender or a Receiver.
 struct Options {
   /// `host:port` or `[v6]:port`, or several with commas between, of which one serves at a time. It
   /// need not be up yet: transfers wait for it until their deadline.

@@ -66,6 +66,7 @@ class KVFERRY_API Receiver {
   void close(Seconds drain = Seconds::zero());
 
  private:
+  friend class Node;
   friend struct engine::Access;
   explicit Receiver(std::shared_ptr<engine::Engine> engine) : engine_(std::move(engine)) {}
 

@@ -90,6 +90,7 @@ class KVFERRY_API Sender {
   void close(Seconds drain = Seconds::zero());
 
  private:
+  friend class Node;
   friend struct engine::Access;
   explicit Sender(std::shared_ptr<engine::Engine> engine) : engine_(std::move(engine)) {}
 

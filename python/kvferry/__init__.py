@@ -4,7 +4,7 @@ from kvferry import _ucx
 from kvferry._cache import KvCache
 from kvferry._copy import check_indices, copy, gather, scatter
 from kvferry._native import __version__
-from kvferry._nodes import Coordinator, Receiver, Sender
+from kvferry._nodes import Coordinator, Node, Receiver, Sender
 from kvferry._tensor import view
 from kvferry._transfer import LATER, ErrorCode, Incoming, Outgoing, Report, State, TransferError
 
@@ -14,6 +14,7 @@ __all__ = [
     "ErrorCode",
     "Incoming",
     "KvCache",
+    "Node",
     "Outgoing",
     "Receiver",
     "Report",

@@ -5,7 +5,7 @@ import weakref
 
 from kvferry import _log, _native
 
-_Closable = _native.Sender | _native.Receiver | _native.Coordinator
+_Closable = _native.Node | _native.Coordinator
 
 
 class Lifetime:

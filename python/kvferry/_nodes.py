@@ -1,9 +1,9 @@
-"""The sender, the receiver and the coordinator."""
+"""Nodes and the coordinator."""
 
 import time
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, Generic, TypeVar, cast
+from typing import Generic, TypeVar, cast
 
 from kvferry import _log, _native
 from kvferry._arguments import (
@@ -25,6 +25,7 @@ _DEFAULT_TIMEOUT_S = 30.0
 _DRAIN_STEP_S = 0.005
 
 _TransferT = TypeVar("_TransferT", bound=Transfer)
+_KindT = TypeVar("_KindT", bound=Transfer)
 _Self = TypeVar("_Self", bound="_Closing")
 
 
@@ -84,10 +85,6 @@ class Coordinator(_Closing):
 
 
 class _Node(_Closing, Generic[_TransferT]):
-    _handle_type: ClassVar[type[_native.Sender | _native.Receiver]]
-    _transfer_type: type[_TransferT]
-    _handle: _native.Sender | _native.Receiver
-
     def __init__(
         self,
         cache: KvCache | Mapping[str, KvCache],
@@ -127,7 +124,13 @@ class _Node(_Closing, Generic[_TransferT]):
             metrics: Where to serve /metrics and /healthz over HTTP, to anyone who can reach it.
         """
         self._groups = Groups(cache)
-        self._check_caches()
+        sends, receives = isinstance(self, _Sending), isinstance(self, _Receiving)
+        for name, group in self._groups.caches.items():
+            if receives and group._read_only:
+                raise ValueError(
+                    f"a receiver writes to its cache, but a tensor of {name!r} is read-only "
+                    "or broadcast"
+                )
         options = _native.Options(
             coordinator=_addresses(coordinator),
             model=text("model", model),
@@ -145,7 +148,7 @@ class _Node(_Closing, Generic[_TransferT]):
         )
         caches = {name: cache._native for name, cache in self._groups.caches.items()}
         _log.follow_logger()
-        self._handle = self._handle_type(caches, options)
+        self._handle = _native.Node(sends, receives, caches, options)
         self._lifetime = Lifetime(self._handle, self._groups)
         self._unreported = Unreported()
 
@@ -157,9 +160,12 @@ class _Node(_Closing, Generic[_TransferT]):
         """
         with self._unreported.lock:
             self._unreported.begin_polling()
+            outgoing, incoming = self._handle.poll()
+            ended: list[tuple[type[Transfer], _native.Transfer]]
+            ended = [*((Outgoing, n) for n in outgoing), *((Incoming, n) for n in incoming)]
             return [
-                cast(_TransferT, self._unreported.take(native) or self._wrap(native))
-                for native in self._handle.poll()
+                cast(_TransferT, self._unreported.take(native) or self._wrap(kind, native))
+                for kind, native in ended
             ]
 
     def cancel(self, request_id: str) -> None:
@@ -184,25 +190,15 @@ class _Node(_Closing, Generic[_TransferT]):
             self._handle.close()
             _log.flush()
 
-    def _check_caches(self) -> None:
-        """Raises ValueError if this side cannot work with its caches."""
+    def _wrap(self, kind: type[_KindT], native: _native.Transfer) -> _KindT:
+        return kind(native, self._groups, self._lifetime, weakref.ref(self._unreported))
 
-    def _wrap(self, native: _native.Transfer) -> _TransferT:
-        unreported = weakref.ref(self._unreported)
-        return self._transfer_type(native, self._groups, self._lifetime, unreported)
-
-    def _track(self, native: _native.Transfer) -> _TransferT:
-        self._unreported.add(transfer := self._wrap(native))
+    def _track(self, kind: type[_KindT], native: _native.Transfer) -> _KindT:
+        self._unreported.add(transfer := self._wrap(kind, native))
         return transfer
 
 
-class Sender(_Node[Outgoing]):
-    """The sending side of one prefill rank. Calls return at once, from any thread."""
-
-    _handle_type = _native.Sender
-    _transfer_type = Outgoing
-    _handle: _native.Sender
-
+class _Sending(_Node[_TransferT]):
     def send(
         self,
         request_id: str,
@@ -223,13 +219,14 @@ class Sender(_Node[Outgoing]):
         """
         with self._unreported.lock:
             return self._track(
+                Outgoing,
                 self._handle.send(
                     text("request_id", request_id),
                     slots,
                     duration("timeout", timeout, positive=True),
                     self._groups.stream_handle(stream),
                     payload_bytes(payload),
-                )
+                ),
             )
 
     def open(
@@ -249,23 +246,18 @@ class Sender(_Node[Outgoing]):
         """
         with self._unreported.lock:
             return self._track(
+                Outgoing,
                 self._handle.open(
                     text("request_id", request_id),
                     None if num_tokens is None else token_counts("num_tokens", num_tokens),
                     duration("timeout", timeout, positive=True),
                     None if payload is LATER else payload_bytes(payload),
                     payload is LATER,
-                )
+                ),
             )
 
 
-class Receiver(_Node[Incoming]):
-    """The receiving side of one decode rank. Calls return at once, from any thread."""
-
-    _handle_type = _native.Receiver
-    _transfer_type = Incoming
-    _handle: _native.Receiver
-
+class _Receiving(_Node[_TransferT]):
     def receive(
         self,
         request_id: str,
@@ -283,23 +275,29 @@ class Receiver(_Node[Incoming]):
             skip_tokens: Leading tokens that this side already holds. One figure, or one per group.
             timeout: Seconds after which the transfer fails.
             stream: The slots are written after the work now queued on it. By default, torch's
-                current stream. A GPU cache that is not torch's needs one. Host memory must be ready.
+                current stream. A GPU cache that is not torch's needs one. Host memory must be
+                ready.
         """
         with self._unreported.lock:
             return self._track(
+                Incoming,
                 self._handle.receive(
                     text("request_id", request_id),
                     slots,
                     token_counts("skip_tokens", skip_tokens),
                     duration("timeout", timeout, positive=True),
                     self._groups.stream_handle(stream),
-                )
+                ),
             )
 
-    def _check_caches(self) -> None:
-        for name, cache in self._groups.caches.items():
-            if cache._read_only:
-                raise ValueError(
-                    f"a receiver writes to its cache, but a tensor of {name!r} is read-only "
-                    "or broadcast"
-                )
+
+class Sender(_Sending[Outgoing]):
+    """The sending side of one prefill rank. Calls return at once, from any thread."""
+
+
+class Receiver(_Receiving[Incoming]):
+    """The receiving side of one decode rank. Calls return at once, from any thread."""
+
+
+class Node(_Sending[Outgoing | Incoming], _Receiving[Outgoing | Incoming]):
+    """A sender and a receiver in one: one thread, set of staging, port, and link to each peer."""

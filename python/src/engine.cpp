@@ -164,48 +164,37 @@ void make_options(Options* self, std::string coordinator, std::string model, std
                      .metrics = std::move(metrics)};
 }
 
-/// What Sender and Receiver have in common.
-template <typename Node>
-nb::class_<Node> bind_node(nb::module_& module, const char* name) {
-  return nb::class_<Node>(module, name)
-      .def(nb::init<const CacheGroups&, const Options&>(), "caches"_a, "options"_a, Blocking())
-      .def("poll", &Node::poll)
-      .def("cancel", &Node::cancel, "request_id"_a)
-      .def(
-          "extend",
-          [](Node& self, std::string_view request_id, double seconds) {
-            self.extend(request_id, Seconds(seconds));
-          },
-          "request_id"_a, "seconds"_a)
-      .def(
-          "is_draining",
-          [](const Node& self) {
-            engine::TransferTable& table = engine::Access::engine_of(self).table();
-            table.close();
-            return !table.pending().empty();
-          },
-          "Refuses new transfers, and says whether any is pending.")
-      .def(
-          "close", [](Node& self) { self.close(); }, Blocking());
+void make_node(Node* self, bool sends, bool receives, const CacheGroups& caches,
+               const Options& options) {
+  const core::Role role = !receives ? core::Role::kSender
+                          : sends   ? core::Role::kBoth
+                                    : core::Role::kReceiver;
+  new (self) Node(engine::Access::node(role, caches, options));
 }
 
-Outgoing start_send(Sender& self, std::string_view request_id, nb::handle slots, double timeout,
+/// Refuses new transfers, and says whether any is pending.
+bool is_draining(const Node& self) {
+  engine::TransferTable& table = engine::Access::engine_of(self).table();
+  table.close();
+  return !table.pending().empty();
+}
+
+Outgoing start_send(Node& self, std::string_view request_id, nb::handle slots, double timeout,
                     uintptr_t stream, const std::optional<nb::bytes>& payload) {
   const SendOptions options{
       .timeout = Seconds(timeout), .stream = to_stream(stream), .payload = from_bytes(payload)};
   return with_slots(slots, [&](const auto& s) { return self.send(request_id, s, options); });
 }
 
-Outgoing start_open(Sender& self, std::string_view request_id,
-                    std::optional<TokenCounts> num_tokens, double timeout,
-                    const std::optional<nb::bytes>& payload, bool payload_later) {
+Outgoing start_open(Node& self, std::string_view request_id, std::optional<TokenCounts> num_tokens,
+                    double timeout, const std::optional<nb::bytes>& payload, bool payload_later) {
   return self.open(request_id, {.num_tokens = std::move(num_tokens),
                                 .timeout = Seconds(timeout),
                                 .payload = from_bytes(payload),
                                 .payload_later = payload_later});
 }
 
-Incoming start_receive(Receiver& self, std::string_view request_id, nb::handle slots,
+Incoming start_receive(Node& self, std::string_view request_id, nb::handle slots,
                        TokenCounts skip_tokens, double timeout, uintptr_t stream) {
   const ReceiveOptions options{.skip_tokens = std::move(skip_tokens),
                                .timeout = Seconds(timeout),
@@ -234,16 +223,33 @@ void bind_engine(nb::module_& module) {
            "listen"_a, "lease"_a, "staging_bytes"_a, "max_sms"_a, "checksum"_a, "compression"_a,
            "token"_a, "insecure"_a, "metrics"_a);
 
-  bind_node<Sender>(module, "Sender")
-      .def_prop_ro("still_lends_pools", &engine::still_lends_pools)
+  nb::class_<Node>(module, "Node")
+      .def("__init__", &make_node, "sends"_a, "receives"_a, "caches"_a, "options"_a, Blocking())
       .def("send", &start_send, "request_id"_a, "slots"_a.none(), "timeout"_a, "stream"_a,
            "payload"_a.none())
       .def("open", &start_open, "request_id"_a, "num_tokens"_a.none(), "timeout"_a,
-           "payload"_a.none(), "payload_later"_a);
-
-  bind_node<Receiver>(module, "Receiver")
+           "payload"_a.none(), "payload_later"_a)
       .def("receive", &start_receive, "request_id"_a, "slots"_a.none(), "skip_tokens"_a,
-           "timeout"_a, "stream"_a);
+           "timeout"_a, "stream"_a)
+      .def("poll",
+           [](Node& self) {
+             const Node::Ended ended = self.poll();
+             return nb::make_tuple(ended.outgoing, ended.incoming);
+           })
+      .def(
+          "cancel", [](Node& self, std::string_view id) { self.cancel(id); }, "request_id"_a)
+      .def(
+          "extend",
+          [](Node& self, std::string_view id, double seconds) {
+            self.extend(id, Seconds(seconds));
+          },
+          "request_id"_a, "seconds"_a)
+      .def("is_draining", &is_draining)
+      .def(
+          "close", [](Node& self) { self.close(); }, Blocking())
+      .def_prop_ro("still_lends_pools", [](const Node& self) {
+        return engine::Access::engine_of(self).still_lends_pools();
+      });
 
   nb::class_<Coordinator>(module, "Coordinator")
       .def(

@@ -10,6 +10,7 @@ namespace kvferry {
 
 /// Request ids, model tags, and the names of instances, groups, parts, dtypes and formats.
 inline constexpr size_t kMaxNameBytes = 1024;
+inline constexpr size_t kMaxPathBytes = 128;
 inline constexpr size_t kMaxPayloadBytes = size_t{1} << 20;
 inline constexpr size_t kMaxMessageBytes = size_t{4} << 20;
 inline constexpr size_t kMaxStatusBytes = size_t{64} << 20;
@@ -32,7 +33,7 @@ inline constexpr int32_t kMaxChunkTokens = 16384;
 inline constexpr int64_t kMinChunkBytes = 4096;
 inline constexpr int64_t kMaxChunkBytes = int64_t{1} << 30;
 
-/// Pending transfers of one sender or receiver.
+/// Pending transfers of one node.
 inline constexpr size_t kMaxPendingTransfers = size_t{1} << 16;
 inline constexpr size_t kMaxConnections = size_t{1} << 14;
 

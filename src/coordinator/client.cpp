@@ -30,7 +30,7 @@ std::string completed(const std::string& address, const net::Address& machine) {
 }  // namespace
 
 Client::Client(net::EventLoop& loop, std::vector<net::Address> addresses, net::Key key,
-               core::Node& node)
+               core::NodeMachine& node)
     : loop_(loop), addresses_(std::move(addresses)), key_(std::move(key)), node_(node) {
   dial();
 }
@@ -67,27 +67,27 @@ void Client::on_message(const core::Message& message) {
     pause_ = {};
     failed_dials_ = 0;
     warned_ = false;
-    node_.on_coordinator_up();
+    node_.claims().on_coordinator_up();
   }
   if (const auto* const pair = std::get_if<core::Pair>(&message)) {
-    return node_.on_coordinator_message(
+    return node_.claims().on_coordinator_message(
         core::Pair{pair->claim, pair->sender, completed(pair->address, link_->remote())});
   }
-  node_.on_coordinator_message(message);
+  node_.claims().on_coordinator_message(message);
 }
 
 void Client::on_down(const core::Failure& failure) {
   const std::string reason =
       fmt::format("{}: {}", addresses_[current_].to_string(), failure.message);
   node_.set_time(now());
-  node_.on_coordinator_down(reason);
+  node_.claims().on_coordinator_down(reason);
   // Trying again will not help these, so transfers need not wait for their deadlines.
   const bool refused = failure.code == ErrorCode::kRefused || failure.code == ErrorCode::kMismatch;
   const std::string& name = node_.hello().shard.name();
   if (refused) {
     const std::string message =
         fmt::format("{} was refused by the coordinator at {}", name, reason);
-    node_.on_coordinator_message(core::Refusal{{failure.code, message}});
+    node_.claims().on_coordinator_message(core::Refusal{{failure.code, message}});
     if (!std::exchange(warned_, true)) log::warn("{}", message);
   } else if (welcomed_) {
     log::info("{} lost the coordinator at {}", name, reason);
@@ -107,8 +107,7 @@ void Client::reconnect() {
   pause_ = std::clamp(2 * pause_, kShortestPause, kLongestPause);
 }
 
-void Client::leave() {
-  send(core::Leave{});
+void Client::stop() {
   link_.reset();
   welcomed_ = false;
   timer_ = core::Time::max();

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/protocol/node.h"
+#include "core/protocol/node_machine.h"
 #include "net/link.h"
 
 namespace kvferry::coordinator {
@@ -13,15 +13,16 @@ namespace kvferry::coordinator {
 /// belongs to the node's thread.
 class Client {
  public:
-  Client(net::EventLoop& loop, std::vector<net::Address> addresses, net::Key key, core::Node& node);
+  Client(net::EventLoop& loop, std::vector<net::Address> addresses, net::Key key,
+         core::NodeMachine& node);
   Client(const Client&) = delete;
   Client& operator=(const Client&) = delete;
 
   void send(const core::Message& message);
   /// Gives the link up and tries the next address.
   void reconnect();
-  /// Says goodbye, and stays away.
-  void leave();
+  /// Gives the link up for good.
+  void stop();
 
   void on_timer(core::Time time);
   core::Time next_timer() const { return timer_; }
@@ -35,7 +36,7 @@ class Client {
   net::EventLoop& loop_;
   std::vector<net::Address> addresses_;
   net::Key key_;
-  core::Node& node_;
+  core::NodeMachine& node_;
 
   std::optional<net::Link> link_;
   size_t current_ = 0;

@@ -13,11 +13,10 @@ std::string Metrics::page() const {
   metrics::Page page;
   const std::lock_guard lock(mutex_);
   const auto sum_by_role = [&](auto figure) {
-    for (const core::Role role : {core::Role::kSender, core::Role::kReceiver}) {
+    for (const core::Role role : {core::Role::kSender, core::Role::kReceiver, core::Role::kBoth}) {
       int64_t sum = 0;
       for (const core::NodeStatus& node : nodes_) sum += node.role == role ? figure(node) : 0;
-      page.value("role", role == core::Role::kSender ? "sender" : "receiver",
-                 static_cast<double>(sum));
+      page.value("role", core::to_string(role), static_cast<double>(sum));
     }
   };
   page.family("coordinator_nodes", "Ranks that are connected.");

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <string>
@@ -13,10 +14,14 @@ namespace kvferry::core {
 
 /// Drawn at random at every start, so a restarted process is a stranger even on its old address.
 enum class NodeId : uint64_t {};
-/// Numbers one node's transfers.
+/// Numbers one node's claims.
 enum class ClaimId : uint64_t {};
 /// Numbers the chunks that one receiver has granted.
 enum class ChunkId : uint64_t {};
+/// Numbers the channels that one receiver has opened.
+enum class ChannelId : uint64_t {};
+/// Numbers the links of one node or coordinator.
+enum class LinkId : uint64_t {};
 
 template <typename Enum>
 constexpr auto number(Enum value) {
@@ -26,13 +31,20 @@ constexpr auto number(Enum value) {
 /// Sixteen hexadecimal digits.
 inline std::string to_hex(NodeId id) { return fmt::format("{:016x}", number(id)); }
 
-enum class Role : uint8_t { kSender, kReceiver };
+/// A claim has one of the first two. The numbers are part of the wire format.
+enum class Role : uint8_t { kSender, kReceiver, kBoth };
+
+constexpr const char* to_string(Role role) {
+  return std::array{"sender", "receiver", "both"}[number(role)];
+}
+
+constexpr bool plays(Role node, Role half) { return node == half || node == Role::kBoth; }
 
 constexpr Role opposite(Role role) {
   return role == Role::kSender ? Role::kReceiver : Role::kSender;
 }
 
-/// One transfer on one rank, named so that no other can be mistaken for it.
+/// A claim, named so that no other can be mistaken for it.
 struct ClaimRef {
   NodeId node{};
   ClaimId claim{};

@@ -1,6 +1,6 @@
 kvferry_layer(engine
-  SOURCES arguments.cpp pipeline.cpp copier.cpp copy_job.cpp resources.cpp engine.cpp fence.cpp
-          link_gauge.cpp metrics.cpp node_thread.cpp receiver.cpp transfer_table.cpp sender.cpp settings.cpp
+  SOURCES arguments.cpp channel_table.cpp copies.cpp copier.cpp copy_job.cpp resources.cpp engine.cpp fence.cpp
+          metrics.cpp node_thread.cpp receiver.cpp transfer_table.cpp sender.cpp settings.cpp
           transfer_state.cpp transfer.cpp
   USES kvferry_coordinator kvferry_kernels kvferry_transport)
 # These all include much the same headers, which take longer to compile than they do.

@@ -15,13 +15,13 @@ void run_on_host(CopyJob& job) {
   try {
     job.run_on_host();
   } catch (const std::exception& error) {
-    job.error = error.what();
+    job.fail(error);
   }
 }
 
-void move_out(std::deque<CopyJob>& jobs, const JobFilter& filter, std::vector<CopyJob>& out) {
+void move_out(std::deque<CopyJob>& jobs, core::ClaimId claim, std::vector<CopyJob>& out) {
   for (auto job = jobs.begin(); job != jobs.end();) {
-    if (!filter(*job)) {
+    if (job->copy.claim != claim) {
       ++job;
       continue;
     }
@@ -66,10 +66,10 @@ void HostCopier::work() {
   }
 }
 
-void HostCopier::withdraw(const JobFilter& is_unwanted, std::vector<CopyJob>& withdrawn) {
-  move_out(here_, is_unwanted, withdrawn);
+void HostCopier::withdraw(core::ClaimId claim, std::vector<CopyJob>& withdrawn) {
+  move_out(here_, claim, withdrawn);
   const std::lock_guard lock(mutex_);
-  move_out(waiting_, is_unwanted, withdrawn);
+  move_out(waiting_, claim, withdrawn);
 }
 
 Activity HostCopier::poll(std::vector<CopyJob>& finished) {
@@ -83,8 +83,8 @@ Activity HostCopier::poll(std::vector<CopyJob>& finished) {
 }
 
 GpuCopier::GpuCopier(int64_t max_staged_bytes) {
-  for (int seat = 0; seat < core::StagingSlots::kMaxPerPeer; ++seat) {
-    free_seats_.push_back(&seats_.emplace_back(max_staged_bytes));
+  for (int launcher = 0; launcher < core::StagingBuffers::kMaxPerChannel; ++launcher) {
+    free_launchers_.push_back(&launchers_.emplace_back(max_staged_bytes));
   }
 }
 
@@ -102,8 +102,8 @@ void GpuCopier::drain(const Queue& queue) {
 
 void GpuCopier::start(CopyJob job) { waiting_.push_back(std::move(job)); }
 
-void GpuCopier::withdraw(const JobFilter& is_unwanted, std::vector<CopyJob>& withdrawn) {
-  move_out(waiting_, is_unwanted, withdrawn);
+void GpuCopier::withdraw(core::ClaimId claim, std::vector<CopyJob>& withdrawn) {
+  move_out(waiting_, claim, withdrawn);
 }
 
 void GpuCopier::launch_waiting() {
@@ -111,13 +111,13 @@ void GpuCopier::launch_waiting() {
   // between two streams, so that one's slots go up while the other's kernel runs.
   Queue& queue = queues_[waiting_.front().max_sms > 0 ? 0 : launches_++ % queues_.size()];
   Running& running =
-      queue.running.emplace_back(Running{std::move(waiting_.front()), free_seats_.back()});
+      queue.running.emplace_back(Running{std::move(waiting_.front()), free_launchers_.back()});
   waiting_.pop_front();
-  free_seats_.pop_back();
+  free_launchers_.pop_back();
   try {
-    running.seat->launch(running.job, queue.stream.get());
+    running.launcher->launch(running.job, queue.stream.get());
   } catch (const std::exception& error) {
-    running.job.error = error.what();
+    running.job.fail(error);
     drain(queue);  // part of it may have been launched
   }
 }
@@ -126,21 +126,21 @@ Activity GpuCopier::poll(std::vector<CopyJob>& finished) {
   const size_t before = finished.size();
   for (Queue& queue : queues_) {
     for (; !queue.running.empty(); queue.running.pop_front()) {
-      auto& [job, seat] = queue.running.front();
+      auto& [job, launcher] = queue.running.front();
       try {
-        if (!job.error && !seat->collect(job)) break;
+        if (!job.result.failure && !launcher->collect(job)) break;
       } catch (const gpu::CudaError& error) {
-        job.error = error.what();
+        job.fail(error);
       }
-      free_seats_.push_back(seat);
+      free_launchers_.push_back(launcher);
       finished.push_back(std::move(job));
     }
   }
   // One a turn, so that the messages that keep the other side busy do not wait for eight launches.
-  const bool launches = !waiting_.empty() && !free_seats_.empty();
+  const bool launches = !waiting_.empty() && !free_launchers_.empty();
   if (launches) launch_waiting();
   if (launches || finished.size() > before) return Activity::kBusy;
-  return free_seats_.size() < seats_.size() ? Activity::kWaiting : Activity::kIdle;
+  return free_launchers_.size() < launchers_.size() ? Activity::kWaiting : Activity::kIdle;
 }
 
 }  // namespace kvferry::engine

@@ -2,7 +2,6 @@
 
 #include <condition_variable>
 #include <deque>
-#include <functional>
 #include <list>
 #include <mutex>
 #include <thread>
@@ -12,11 +11,9 @@
 #include "net/event_loop.h"
 
 // Where copy jobs run. Both classes belong to the node's thread, give back every job that they are
-// given, and never throw for one: its `error` says what went wrong.
+// given, and never throw for one: its result says what went wrong.
 
 namespace kvferry::engine {
-
-using JobFilter = std::function<bool(const CopyJob&)>;
 
 class HostCopier {
  public:
@@ -31,8 +28,8 @@ class HostCopier {
   /// On the node's thread, one for each poll. This saves two wake-ups a chunk.
   void start_here(CopyJob job) { here_.push_back(std::move(job)); }
 
-  /// Gives back the unwanted jobs that have not begun.
-  void withdraw(const JobFilter& is_unwanted, std::vector<CopyJob>& withdrawn);
+  /// Gives back the claim's jobs that have not begun.
+  void withdraw(core::ClaimId claim, std::vector<CopyJob>& withdrawn);
   transport::Activity poll(std::vector<CopyJob>& finished);
 
  private:
@@ -59,14 +56,14 @@ class GpuCopier {
   GpuCopier& operator=(const GpuCopier&) = delete;
 
   void start(CopyJob job);
-  /// Gives back the unwanted jobs that have not been launched.
-  void withdraw(const JobFilter& is_unwanted, std::vector<CopyJob>& withdrawn);
+  /// Gives back the claim's jobs that have not been launched.
+  void withdraw(core::ClaimId claim, std::vector<CopyJob>& withdrawn);
   transport::Activity poll(std::vector<CopyJob>& finished);
 
  private:
   struct Running {
     CopyJob job;
-    GpuSeat* seat;
+    GpuLauncher* launcher;
   };
 
   struct Queue {
@@ -77,8 +74,8 @@ class GpuCopier {
   void launch_waiting();
   static void drain(const Queue& queue);
 
-  std::list<GpuSeat> seats_;
-  std::vector<GpuSeat*> free_seats_;
+  std::list<GpuLauncher> launchers_;
+  std::vector<GpuLauncher*> free_launchers_;
   std::array<Queue, 2> queues_;
   size_t launches_ = 0;
   std::deque<CopyJob> waiting_;

@@ -7,7 +7,6 @@
 namespace kvferry::engine {
 namespace {
 
-using core::Lane;
 using core::Piece;
 
 /// A piece where it lies in one pool.
@@ -50,15 +49,13 @@ class Locator {
   std::vector<Cursor> cursors_;
 };
 
-bool gathers(const CopyJob& job) { return job.role == core::Role::kSender; }
-
 /// Calls `run` with the job as a plain copy.
 template <typename Run>
 void as_row_copy(const CopyJob& job, Run run) {
   const auto tokens = static_cast<int32_t>(job.copy.slots.size());
   std::vector<kernels::PlanePair> pairs;
   pairs.reserve(job.copy.pieces.size());
-  std::byte* staged = job.chunk.bytes.data();
+  std::byte* staged = job.staged.data();
   Locator own_pool(*job.own, *job.shape);
   std::optional<Locator> their_pool;
   if (job.theirs != nullptr) their_pool.emplace(*job.theirs, *job.shape);
@@ -77,7 +74,7 @@ void as_row_copy(const CopyJob& job, Run run) {
     } else {
       staged += core::staged_bytes(piece, tokens);
     }
-    if (gathers(job)) {
+    if (job.gathers()) {
       std::swap(pair.source, pair.destination);
       std::swap(pair.source_page_size, pair.destination_page_size);
     }
@@ -86,8 +83,8 @@ void as_row_copy(const CopyJob& job, Run run) {
 
   const int32_t* const own_slots = job.copy.slots.data();
   const int32_t* const other_slots = job.theirs != nullptr ? job.copy.peer_slots.data() : nullptr;
-  run(gathers(job) ? kernels::RowCopy{pairs, own_slots, nullptr, tokens, job.shared}
-                   : kernels::RowCopy{pairs, other_slots, own_slots, tokens});
+  run(job.gathers() ? kernels::RowCopy{pairs, own_slots, nullptr, tokens, job.copy.path.in_place}
+                    : kernels::RowCopy{pairs, other_slots, own_slots, tokens});
 }
 
 /// FNV-1a. Two ranks may number their parts differently, but they name them alike.
@@ -119,29 +116,28 @@ void as_packed_chunk(const CopyJob& job, Run run) {
   for (const core::Range range : job.copy.tokens) {
     for (int32_t token = range.begin; token < range.end; ++token) tokens.push_back(token);
   }
-  run(kernels::Chunk{pieces, std::ssize(tokens), job.copy.slots.data(), tokens.data(), job.nonce,
-                     job.checksum, job.compress});
+  run(kernels::Chunk{pieces, std::ssize(tokens), job.copy.slots.data(), tokens.data(),
+                     job.copy.nonce, job.copy.checksum, job.copy.compress});
 }
 
 /// Of all but a packing gather, whose size is only known afterwards.
 int64_t known_wire_bytes(const CopyJob& job) {
-  if (job.copy.staging.lane == Lane::kDirect) return job.payload_bytes();
-  return gathers(job) ? job.staged_bytes() : std::ssize(job.chunk.bytes);
+  if (!job.gathers() && !job.theirs) return std::ssize(job.staged);
+  const int32_t tokens = job.copy.tokens.count();
+  int64_t bytes = 0;
+  for (const Piece& piece : job.copy.pieces) {
+    bytes += job.theirs ? piece.row_bytes * tokens : core::staged_bytes(piece, tokens);
+  }
+  return bytes;
+}
+
+std::string_view damage_of(kernels::Verdict verdict) {
+  return verdict == kernels::Verdict::kWrongChecksum ? "failed its checksum"
+         : verdict == kernels::Verdict::kMalformed   ? "is damaged or cut short"
+                                                     : "";
 }
 
 }  // namespace
-
-int64_t CopyJob::payload_bytes() const {
-  int64_t bytes = 0;
-  for (const Piece& piece : copy.pieces) bytes += piece.row_bytes * copy.tokens.count();
-  return bytes;
-}
-
-int64_t CopyJob::staged_bytes() const {
-  int64_t bytes = 0;
-  for (const Piece& piece : copy.pieces) bytes += core::staged_bytes(piece, copy.tokens.count());
-  return bytes;
-}
 
 bool CopyJob::has_valid_peer_slots() const {
   int64_t capacity = kMaxSlots;
@@ -158,43 +154,43 @@ bool CopyJob::has_valid_peer_slots() const {
 
 void CopyJob::run_on_host() {
   const core::Time start = core::Time::clock::now();
-  wire_bytes = known_wire_bytes(*this);
-  if (!chunk.packed) {
+  result.wire_bytes = known_wire_bytes(*this);
+  if (!packed()) {
     as_row_copy(*this, kernels::copy_on_host);
-  } else if (gathers(*this)) {
+  } else if (gathers()) {
     as_packed_chunk(*this, [&](const kernels::Chunk& rows) {
-      wire_bytes = kernels::pack_on_host(rows, chunk.bytes.data());
+      result.wire_bytes = kernels::pack_on_host(rows, staged.data());
     });
   } else {
     as_packed_chunk(*this, [&](const kernels::Chunk& rows) {
-      verdict = kernels::unpack_on_host(rows, chunk.bytes);
+      result.damage = damage_of(kernels::unpack_on_host(rows, staged));
     });
   }
-  host_time = core::Time::clock::now() - start;
+  result.host_time = core::Time::clock::now() - start;
 }
 
-GpuSeat::GpuSeat(int64_t max_packed_bytes)
+GpuLauncher::GpuLauncher(int64_t max_packed_bytes)
     : copier_(kMaxChunkPieces, kMaxChunkTokens),
       packer_(kMaxChunkPieces, kMaxChunkTokens, max_packed_bytes) {}
 
-void GpuSeat::launch(const CopyJob& job, Stream stream) {
-  if (!job.chunk.packed) {
+void GpuLauncher::launch(const CopyJob& job, Stream stream) {
+  if (!job.packed()) {
     as_row_copy(job,
                 [&](const kernels::RowCopy& copy) { copier_.launch(copy, job.max_sms, stream); });
   } else {
     as_packed_chunk(job, [&](const kernels::Chunk& rows) {
-      gathers(job) ? packer_.pack(rows, job.chunk.bytes.data(), job.max_sms, stream)
-                   : packer_.unpack(rows, job.chunk.bytes, job.max_sms, stream);
+      job.gathers() ? packer_.pack(rows, job.staged.data(), job.max_sms, stream)
+                    : packer_.unpack(rows, job.staged, job.max_sms, stream);
     });
   }
   end_.record(stream);
 }
 
-bool GpuSeat::collect(CopyJob& job) const {
+bool GpuLauncher::collect(CopyJob& job) const {
   if (!end_.reached()) return false;
-  job.wire_bytes =
-      job.chunk.packed && gathers(job) ? packer_.packed_bytes() : known_wire_bytes(job);
-  if (job.chunk.packed && !gathers(job)) job.verdict = packer_.verdict();
+  job.result.wire_bytes =
+      job.packed() && job.gathers() ? packer_.packed_bytes() : known_wire_bytes(job);
+  if (job.packed() && !job.gathers()) job.result.damage = damage_of(packer_.verdict());
   return true;
 }
 

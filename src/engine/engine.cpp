@@ -8,6 +8,7 @@
 #include "base/thread.h"
 #include "engine/arguments.h"
 #include "engine/node_thread.h"
+#include "kvferry/node.h"
 
 namespace kvferry::engine {
 
@@ -108,3 +109,9 @@ void Engine::close(Seconds drain) {
 }
 
 }  // namespace kvferry::engine
+
+kvferry::Node::Node(const KvCache& cache, const Options& options)
+    : Node(engine::as_groups(cache), options) {}
+
+kvferry::Node::Node(const CacheGroups& caches, const Options& options)
+    : Node(engine::Engine::start(core::Role::kBoth, caches, options)) {}

@@ -15,7 +15,7 @@ namespace kvferry::engine {
 
 using transport::Tap;
 
-/// A sender or a receiver as its callers share it: a thread, and the ways to reach it. Safe to use
+/// A node as its callers share it: a thread, and the ways to reach it. Safe to use
 /// from any thread but that one.
 class Engine {
  public:

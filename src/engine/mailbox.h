@@ -8,7 +8,7 @@
 #include <variant>
 #include <vector>
 
-#include "core/protocol/sender_machine.h"
+#include "core/protocol/send_pipeline.h"
 #include "engine/fence.h"
 #include "engine/transfer_state.h"
 #include "net/event_loop.h"

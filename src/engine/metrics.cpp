@@ -22,6 +22,9 @@ std::string Metrics::page(const Settings& settings) const {
       .value(payload_bytes);
   page.family("wire_bytes_total", "What those bytes took on the wire.").value(wire_bytes);
   page.family("chunks_total", "Chunks gathered or scattered.").value(chunks);
+  page.family("path_fallbacks_total",
+              "Times that a path from a sender had a fault, and one that works was found.")
+      .value(path_fallbacks);
   page.family("stage_seconds_total", "Time in each stage, summed over all that was in it at once.");
   for (size_t stage = 0; stage < kStageNames.size(); ++stage) {
     page.value("stage", kStageNames[stage], stage_seconds[stage]);
@@ -29,7 +32,7 @@ std::string Metrics::page(const Settings& settings) const {
   outcomes.write(page);
   page.family("pending_transfers", "Transfers that have not ended.").value(pending_transfers);
   page.family("staging_slots", "Chunks that there is room for.")
-      .value(std::accumulate(node.staging_slots.begin(), node.staging_slots.end(), 0));
+      .value(std::accumulate(node.buffers.begin(), node.buffers.end(), 0));
   page.family("staging_slots_in_use", "Chunks under way.").value(staging_in_use);
   page.family("held_pages", "Slots that pending transfers claim, in pages.");
   for (size_t group = 0; group < node.page_sizes.size(); ++group) {

@@ -18,6 +18,7 @@ struct Metrics {
   std::atomic<double> payload_bytes = 0;
   std::atomic<double> wire_bytes = 0;
   std::atomic<double> chunks = 0;
+  std::atomic<double> path_fallbacks = 0;
   std::array<std::atomic<double>, 4> stage_seconds{};
   metrics::OutcomeCounts outcomes;
   std::atomic<int64_t> pending_transfers = 0;

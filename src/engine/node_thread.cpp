@@ -4,7 +4,6 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "core/protocol/receiver_machine.h"
 #include "engine/resources.h"
 
 namespace kvferry::engine {
@@ -16,8 +15,6 @@ namespace action = core::action;
 
 /// The longest between two looks at something that cannot wake the loop, such as a GPU's event.
 constexpr core::Duration kLongestNap = 1ms;
-/// How long a closing node waits for channels to stop and for receivers to unmap its pools.
-constexpr core::Duration kPartingTime = 3s;
 
 core::Time now() { return core::Time::clock::now(); }
 
@@ -31,16 +28,15 @@ std::optional<net::Listener> listen(net::EventLoop& loop, const Settings& settin
   return std::make_optional<net::Listener>(loop, settings.listen, settings.key, std::move(on_link));
 }
 
-std::unique_ptr<core::Node> make_machine(const Settings& settings, const core::Hello& hello) {
-  core::NodeConfig config = settings.node;
+core::NodeConfig config_with(core::NodeConfig config, const core::Hello& hello) {
   config.hello = hello;
-  if (settings.sends()) return std::make_unique<core::SenderMachine>(std::move(config));
-  return std::make_unique<core::ReceiverMachine>(std::move(config));
+  return config;
 }
 
-transport::Transports start_transports(const transport::NodeResources& node,
+transport::Transports start_transports(const Settings& settings,
+                                       const transport::NodeResources& node,
                                        const transport::Tap& tap) {
-  transport::Transports transports = transport::Transports::start(node);
+  transport::Transports transports = transport::Transports::start(settings.transports, node);
   if (tap) tap(transports);
   return transports;
 }
@@ -51,15 +47,17 @@ NodeThread::NodeThread(const Settings& settings, Mailbox& mailbox, TransferTable
                        const transport::Tap& tap)
     : mailbox_(mailbox),
       table_(table),
-      listener_(
-          listen(loop_, settings, [this](net::Link link) { peers_.accept(std::move(link)); })),
+      listener_(listen(loop_, settings, [this](net::Link link) { accept(std::move(link)); })),
       node_(take_resources(settings, listener_ ? listener_->address().port : 0)),
-      machine_(make_machine(settings, node_.hello)),
-      peers_(loop_, node_, start_transports(node_, tap), settings.key, *this),
-      conveyor_(loop_, node_, *machine_, peers_, metrics_),
-      coordinator_(loop_, settings.coordinators, settings.key, *machine_),
+      key_(settings.key),
+      machine_(config_with(settings.node, node_.hello)),
+      channels_(loop_, node_, start_transports(settings, node_, tap), machine_.channels(),
+                metrics_),
+      copies_(loop_, node_, machine_, channels_, metrics_),
+      coordinator_(loop_, settings.coordinators, settings.key, machine_),
       fences_([this](core::ClaimId claim, const std::string& error) {
-        machine().fail(claim, {ErrorCode::kTransport, node_.hello.shard.name() + ": " + error});
+        machine().claims().fail(claim,
+                                {ErrorCode::kTransport, node_.hello.shard.name() + ": " + error});
       }),
       spin_time_(choose_spin_time(settings.device)) {
   if (!settings.metrics.empty()) {
@@ -71,20 +69,15 @@ NodeThread::NodeThread(const Settings& settings, Mailbox& mailbox, TransferTable
 
 NodeThread::~NodeThread() { mailbox_.attach(nullptr); }
 
-core::Node& NodeThread::machine() {
-  machine_->set_time(now());
-  return *machine_;
+core::NodeMachine& NodeThread::machine() {
+  machine_.set_time(now());
+  return machine_;
 }
 
 // ---- The loop ----
 
 void NodeThread::run() {
-  while (true) {
-    const Activity activity = turn();
-    const Phase phase = phase_;
-    if (!advance_closing()) break;
-    if (phase_ == phase) rest(activity);
-  }
+  for (Activity activity = turn(); !machine_.closed(); activity = turn()) rest(activity);
   loop_.linger();
 }
 
@@ -94,7 +87,7 @@ Activity NodeThread::turn() {
     obey(std::move(command));
     busy = true;
   }
-  if (now() >= machine_->next_timer()) {
+  if (now() >= machine_.next_timer()) {
     loop_.catch_up();
     machine().on_timer();
   }
@@ -102,16 +95,16 @@ Activity NodeThread::turn() {
 
   Activity activity = fences_.poll();
   busy |= perform_actions();
-  activity = std::max(activity, conveyor_.poll());
+  activity = std::max(activity, copies_.poll());
   busy |= perform_actions();
-  activity = std::max(activity, peers_.poll(now()));
+  activity = std::max(activity, channels_.poll());
   busy |= perform_actions();
   loop_.flush();
 
   if (metrics_server_) {
     metrics_server_->beat(now());
     metrics_.pending_transfers = std::ssize(transfers_);
-    metrics_.staging_in_use = machine_->staging_in_use();
+    metrics_.staging_in_use = machine_.buffers_in_use();
   }
   return busy ? Activity::kBusy : activity;
 }
@@ -122,32 +115,12 @@ void NodeThread::rest(Activity activity) {
   const core::Duration quiet = time - last_busy_;
   if (quiet <= spin_time_) return;
 
-  core::Time until = std::min(
-      {machine_->next_timer(), coordinator_.next_timer(), peers_.next_timer(), phase_deadline_});
+  core::Time until = std::min(machine_.next_timer(), coordinator_.next_timer());
   if (metrics_server_) until = std::min(until, time + metrics::Server::kBeatTime);
   // The longer something has taken, the less a late look at it matters.
   if (activity == Activity::kWaiting)
     until = std::min(until, time + std::min(quiet / 4, kLongestNap));
   if (loop_.wait_until(until)) last_busy_ = now();
-}
-
-/// Returns false when nothing is left to do.
-bool NodeThread::advance_closing() {
-  const bool overdue = now() >= phase_deadline_;
-  if (phase_ == Phase::kDraining && (transfers_.empty() || overdue)) {
-    machine().fail_all({ErrorCode::kCancelled, node_.hello.shard.name() + " was closed"});
-    phase_ = Phase::kCancelling;
-    phase_deadline_ = core::Time::max();
-  } else if (phase_ == Phase::kCancelling && transfers_.empty()) {
-    coordinator_.leave();
-    listener_.reset();
-    peers_.close({ErrorCode::kPeerLost, "it was closed"});
-    phase_ = Phase::kParting;
-    phase_deadline_ = now() + kPartingTime;
-  } else if (phase_ == Phase::kParting) {
-    return !peers_.empty() && !overdue;
-  }
-  return true;
 }
 
 // ---- From callers ----
@@ -158,48 +131,43 @@ void NodeThread::admit(const std::shared_ptr<TransferState>& transfer) {
 }
 
 void NodeThread::obey(Command command) {
-  const auto sender = [this]() -> auto& { return static_cast<core::SenderMachine&>(machine()); };
-  const auto receiver = [this]() -> auto& {
-    return static_cast<core::ReceiverMachine&>(machine());
-  };
   const auto run_after = [this](core::ClaimId claim, Fence fence, Fences::Step step) {
     if (transfers_.contains(claim)) fences_.run_after(claim, std::move(fence), std::move(step));
   };
-  std::visit(
-      core::Overloaded{
-          [&](command::Open& open) {
-            admit(open.transfer);
-            sender().open(open.transfer->claim(), std::move(open.opening));
-          },
-          [&](command::Push& push) {
-            run_after(push.claim, push.fence,
-                      [sender, claim = push.claim, range = std::move(push.push)] {
-                        sender().push(claim, range);
-                      });
-          },
-          [&](command::Finish& finish) {
-            run_after(finish.claim, nullptr,
-                      [sender, finish] { sender().finish(finish.claim, finish.payload); });
-          },
-          [&](command::Reserve& reserve) {
-            const core::ClaimId claim = reserve.transfer->claim();
-            admit(reserve.transfer);
-            receiver().reserve(claim, reserve.transfer->request(), reserve.timeout,
-                               std::move(reserve.slots));
-            run_after(claim, reserve.fence, [receiver, claim] { receiver().on_writable(claim); });
-          },
-          [&](command::CancelClaim& cancel) {
-            machine().fail(cancel.claim, machine_->cancellation());
-          },
-          [&](command::CancelRequest& cancel) { machine().cancel(cancel.request); },
-          [&](command::Extend& extend) { machine().extend(extend.request, extend.duration); },
-          [&](command::Close& close) {
-            if (phase_ > Phase::kDraining) return;
-            phase_ = Phase::kDraining;
-            phase_deadline_ = std::min(phase_deadline_, now() + close.drain);
-          },
-      },
-      command);
+  std::visit(core::Overloaded{
+                 [&](command::Open& open) {
+                   admit(open.transfer);
+                   machine().sending().open(open.transfer->claim(), std::move(open.opening));
+                 },
+                 [&](command::Push& push) {
+                   run_after(push.claim, push.fence,
+                             [this, claim = push.claim, range = std::move(push.push)] {
+                               machine().sending().push(claim, range);
+                             });
+                 },
+                 [&](command::Finish& finish) {
+                   run_after(finish.claim, nullptr, [this, finish] {
+                     machine().sending().finish(finish.claim, finish.payload);
+                   });
+                 },
+                 [&](command::Reserve& reserve) {
+                   const core::ClaimId claim = reserve.transfer->claim();
+                   admit(reserve.transfer);
+                   machine().receiving().reserve(claim, reserve.transfer->request(),
+                                                 reserve.timeout, std::move(reserve.slots));
+                   run_after(claim, reserve.fence,
+                             [this, claim] { machine().receiving().on_writable(claim); });
+                 },
+                 [&](command::CancelClaim& cancel) {
+                   machine().claims().fail(cancel.claim, machine_.claims().cancellation());
+                 },
+                 [&](command::CancelRequest& cancel) { machine().claims().cancel(cancel.request); },
+                 [&](command::Extend& extend) {
+                   machine().claims().extend(extend.request, extend.duration);
+                 },
+                 [&](command::Close& close) { machine().close(close.drain); },
+             },
+             command);
 }
 
 // ---- From the machine ----
@@ -208,45 +176,54 @@ bool NodeThread::perform_actions() {
   std::vector<action::End> ends;
   bool any = false;
   // An action that fails at once makes more.
-  for (auto actions = machine_->take_actions(); !actions.empty();
-       actions = machine_->take_actions()) {
-    for (core::Action& action : actions) perform(std::move(action), ends);
+  for (auto actions = machine().take_actions(); !actions.empty();
+       actions = machine().take_actions()) {
+    for (core::Action& action : actions) perform(action, ends);
     any = true;
   }
-  conveyor_.after_actions();
   if (any) loop_.flush();  // a caller may exit as soon as it sees an end, so the peers hear first
   for (action::End& ending : ends) end(std::move(ending));
   return any;
 }
 
-void NodeThread::perform(core::Action action, std::vector<action::End>& ends) {
-  std::visit(core::Overloaded{
-                 [&](action::ToCoordinator& send) { coordinator_.send(send.message); },
-                 [&](action::Reconnect&) { coordinator_.reconnect(); },
-                 [&](action::ToPeer& send) {
-                   if (auto* const connection = peers_.find(send.peer))
-                     connection->send(send.message);
-                 },
-                 [&](action::Dial& dial) { peers_.dial(dial.peer, dial.address); },
-                 [&](action::HangUp& hang_up) {
-                   peers_.hang_up(hang_up.peer, hang_up.reason);
-                   conveyor_.on_peer_down(hang_up.peer);
-                 },
-                 [&](action::Copy& copy) {
-                   waiting_.erase(copy.claim);
-                   conveyor_.perform(std::move(copy));
-                 },
-                 [&](action::Carry& carry) { conveyor_.perform(carry); },
-                 [&](action::Withdraw& withdraw) { conveyor_.perform(withdraw); },
-                 [&](action::Reserved& reserved) {
-                   transfers_.at(reserved.claim)->on_reserved(std::move(reserved.skip_tokens));
-                 },
-                 [&](action::LayersArrived& arrived) {
-                   transfers_.at(arrived.claim)->on_layers(arrived.layers);
-                 },
-                 [&](action::End& ending) { ends.push_back(std::move(ending)); },
-             },
-             action);
+void NodeThread::perform(core::Action& action, std::vector<action::End>& ends) {
+  std::visit(
+      core::Overloaded{
+          [&](action::ToCoordinator& send) { coordinator_.send(send.message); },
+          [&](action::Reconnect&) { coordinator_.reconnect(); },
+          [&](action::StopListening&) {
+            coordinator_.stop();
+            listener_.reset();
+          },
+          [&](action::Dial& request) { dial(request); },
+          [&](action::ToPeer& send) {
+            if (const auto link = links_.find(send.link); link != links_.end())
+              link->second.send(send.message);
+          },
+          [&](action::CloseLink& close) { links_.erase(close.link); },
+          [&](action::OpenChannel& open) {
+            channels_.open(open, links_.at(open.key.link).local());
+          },
+          [&](action::Copy& copy) {
+            waiting_.erase(copy.claim);
+            copies_.perform(copy);
+          },
+          [&](action::Recall& recall) { copies_.perform(recall); },
+          [&](action::Note& note) {
+            if (note.kind == action::Note::Kind::kFallback) metrics_.path_fallbacks += 1;
+            log::at(note.kind == action::Note::Kind::kInfo ? log::Level::kInfo : log::Level::kWarn,
+                    "{}", note.text);
+          },
+          [&](action::Reserved& reserved) {
+            transfers_.at(reserved.claim)->on_reserved(std::move(reserved.skip_tokens));
+          },
+          [&](action::LayersArrived& arrived) {
+            transfers_.at(arrived.claim)->on_layers(arrived.layers);
+          },
+          [&](action::End& ending) { ends.push_back(std::move(ending)); },
+          [&](auto& for_channel) { channels_.perform(for_channel); },
+      },
+      action);
 }
 
 void NodeThread::end(action::End ending) {
@@ -266,27 +243,30 @@ void NodeThread::end(action::End ending) {
   transfer->end(std::move(ending), table_);
 }
 
-// ---- From peers ----
+// ---- Links ----
 
-void NodeThread::on_peer_up(const core::Hello& hello, const core::Paths& paths) {
-  conveyor_.on_peer_up(hello, paths);
-  machine().on_peer_up(hello, paths);
+net::Link::Callbacks NodeThread::callbacks_for(core::LinkId link) {
+  return {[this, link](const core::Message& message) {
+            // Or a sender would confirm what its peer has read of freed memory.
+            if (const auto moved = find_moved(node_.caches)) machine().claims().fail_all(*moved);
+            machine().links().on_message(link, message);
+          },
+          [this, link](const core::Failure& failure) { machine().links().on_down(link, failure); }};
 }
 
-void NodeThread::on_peer_down(core::NodeId peer, const core::Failure& failure) {
-  conveyor_.on_peer_down(peer);
-  machine().on_peer_down(peer, failure);
+void NodeThread::accept(net::Link link) {
+  const core::LinkId id = machine().links().accept();
+  links_.emplace(id, std::move(link)).first->second.start(callbacks_for(id));
 }
 
-void NodeThread::on_peer_message(core::NodeId peer, const core::Message& message) {
-  // Or a sender would confirm what its peer has read of freed memory.
-  if (const auto moved = find_moved(node_.caches)) machine().fail_all(*moved);
-  machine().on_peer_message(peer, message);
-}
-
-void NodeThread::on_carried(core::NodeId peer, const transport::Carried& carried) {
-  machine_->set_time(now());
-  conveyor_.on_carried(peer, carried);
+void NodeThread::dial(const action::Dial& request) {
+  try {
+    const net::Address address = net::Address::parse(request.address, "the sender's address");
+    links_.emplace(request.link,
+                   net::Link::dial(loop_, address, key_, callbacks_for(request.link)));
+  } catch (const std::invalid_argument& error) {
+    machine().links().on_down(request.link, {ErrorCode::kProtocol, error.what()});
+  }
 }
 
 }  // namespace kvferry::engine

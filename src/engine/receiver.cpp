@@ -40,8 +40,8 @@ Incoming Receiver::receive(std::string_view request_id, const SlotGroups& slots,
   }
   reserve.fence = engine::fence_after(settings.device, options.stream);
 
-  auto transfer =
-      std::make_shared<engine::TransferState>(std::string(request_id), claim, std::move(claims));
+  auto transfer = std::make_shared<engine::TransferState>(
+      core::Role::kReceiver, std::string(request_id), claim, std::move(claims));
   reserve.transfer = transfer;
   std::vector<engine::Command> commands;
   commands.emplace_back(std::move(reserve));
@@ -51,7 +51,7 @@ Incoming Receiver::receive(std::string_view request_id, const SlotGroups& slots,
 
 std::vector<Incoming> Receiver::poll() {
   std::vector<Incoming> ended;
-  for (auto& transfer : engine_->table().take_unreported())
+  for (auto& transfer : engine_->table().take_unreported(core::Role::kReceiver))
     ended.push_back({engine_, std::move(transfer)});
   return ended;
 }

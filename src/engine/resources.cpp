@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/log.h"
@@ -11,17 +12,21 @@
 namespace kvferry::engine {
 namespace {
 
-using core::Lane;
+using core::Staging;
 
-size_t lane_bytes(const Settings& settings, Lane lane) {
-  return settings.node.staging_slots[lane] * slot_bytes(settings.node.hello.chunk_bytes[lane]);
+/// The greetings' buffer comes last.
+size_t staging_bytes(const Settings& settings, Staging staging) {
+  const int64_t count = settings.node.buffers[staging];
+  return count == 0 ? 0
+                    : count * buffer_bytes(settings.node.hello.chunk_bytes[staging]) +
+                          core::action::kGreetingBytes;
 }
 
 void take_host_staging(const Settings& settings, transport::NodeResources& node) {
-  const size_t bytes = lane_bytes(settings, Lane::kHost);
-  gpu::Buffer& staging = node.staging[Lane::kHost];
-  const std::string& name = node.hello.transport;
-  if (settings.sends() && (name == "auto" || name == "mapped")) {
+  const size_t bytes = staging_bytes(settings, Staging::kHost);
+  gpu::Buffer& staging = node.staging[Staging::kHost];
+  if (settings.sends() &&
+      std::ranges::any_of(settings.transports, &transport::TransportKind::maps_staging)) {
     try {
       const auto shared = transport::create_shared_memory(node.hello.node, bytes);
       staging = settings.device.is_cuda() ? shared.buffer.registered() : shared.buffer;
@@ -48,13 +53,22 @@ transport::NodeResources take_resources(const Settings& settings, uint16_t port)
   if (settings.sends()) node.hello.address = net::Address{settings.listen.host, port}.to_string();
   take_host_staging(settings, node);
   try {
-    node.staging[Lane::kDevice] =
-        gpu::Buffer::on(settings.device, lane_bytes(settings, Lane::kDevice));
+    node.staging[Staging::kGpu] =
+        gpu::Buffer::on(settings.device, staging_bytes(settings, Staging::kGpu));
   } catch (const gpu::CudaError& error) {
     throw std::runtime_error(
         fmt::format("{}; leave more of the GPU free, or lower staging_bytes", error.what()));
   }
   return node;
+}
+
+std::span<std::byte> memory_of(const transport::NodeResources& node, core::BufferId buffer) {
+  const gpu::Buffer& staging =
+      node.staging[buffer.staging == Staging::kNone ? Staging::kHost : buffer.staging];
+  const std::span all(staging.data(), staging.size());
+  if (buffer.index == core::action::kGreetingBuffer) return all.last(core::action::kGreetingBytes);
+  const int64_t bytes = buffer_bytes(node.hello.chunk_bytes[buffer.staging]);
+  return all.subspan(buffer.index * bytes, bytes);
 }
 
 std::optional<core::Failure> find_moved(const CacheGroups& caches) {

@@ -70,8 +70,9 @@ Outgoing Sender::send(std::string_view request_id, const SlotGroups& slots,
   }
   commands.emplace_back(command::Finish{claim});
 
-  auto transfer = std::make_shared<engine::TransferState>(opening.request, claim, std::move(claims),
-                                                          engine::Promise{.finished = true});
+  auto transfer =
+      std::make_shared<engine::TransferState>(core::Role::kSender, opening.request, claim,
+                                              std::move(claims), engine::Promise{.finished = true});
   commands.front() = command::Open{transfer, std::move(opening)};
   engine_->begin(transfer, std::move(commands));
   return {engine_, std::move(transfer)};
@@ -89,7 +90,7 @@ Outgoing Sender::open(std::string_view request_id, const OpenOptions& options) {
       checked_payload(options.payload), options.payload_later};
 
   auto transfer = std::make_shared<engine::TransferState>(
-      opening.request, claim, std::vector<engine::SlotClaim>(),
+      core::Role::kSender, opening.request, claim, std::vector<engine::SlotClaim>(),
       engine::Promise{opening.num_tokens, std::vector<core::Offer>(settings.caches.size()),
                       options.payload_later});
   engine_->begin(transfer, {command::Open{transfer, std::move(opening)}});
@@ -98,7 +99,7 @@ Outgoing Sender::open(std::string_view request_id, const OpenOptions& options) {
 
 std::vector<Outgoing> Sender::poll() {
   std::vector<Outgoing> ended;
-  for (auto& transfer : engine_->table().take_unreported())
+  for (auto& transfer : engine_->table().take_unreported(core::Role::kSender))
     ended.push_back({engine_, std::move(transfer)});
   return ended;
 }

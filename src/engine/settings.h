@@ -2,10 +2,11 @@
 
 #include <vector>
 
-#include "core/protocol/node.h"
+#include "core/protocol/node_machine.h"
 #include "kvferry/options.h"
 #include "net/address.h"
 #include "net/token.h"
+#include "transport/transports.h"
 
 namespace kvferry::engine {
 
@@ -14,7 +15,7 @@ struct Settings {
   /// Throws std::invalid_argument, naming the option.
   Settings(core::Role role, CacheGroups groups, const Options& options);
 
-  bool sends() const { return node.hello.shard.role == core::Role::kSender; }
+  bool sends() const { return core::plays(node.hello.shard.role, core::Role::kSender); }
   /// By the shard's numbering of groups.
   const KvCache& cache(size_t group) const {
     return caches.at(node.hello.shard.groups[group].name);
@@ -25,6 +26,7 @@ struct Settings {
   Device device;
   /// Complete but for a sender's address, which takes a listener.
   core::NodeConfig node;
+  std::vector<transport::TransportKind> transports;
   std::vector<net::Address> coordinators;
   /// Numeric, and perhaps a wildcard.
   net::Address listen;
@@ -33,8 +35,8 @@ struct Settings {
   std::string metrics;
 };
 
-/// The distance between two staging slots: a chunk, and room for what packing adds.
-constexpr int64_t slot_bytes(int64_t chunk_bytes) { return chunk_bytes + 4096; }
+/// The distance between two buffers: a chunk, and room for what packing adds.
+constexpr int64_t buffer_bytes(int64_t chunk_bytes) { return chunk_bytes + 4096; }
 
 /// Throws std::invalid_argument, calling it `what`, if it is negative or not a number.
 core::Duration checked_duration(std::string_view what, Seconds seconds);

@@ -44,13 +44,15 @@ struct Promise {
 /// One transfer as its callers see it. They read it from any thread; the node's thread ends it.
 class TransferState {
  public:
-  TransferState(std::string request, core::ClaimId claim, std::vector<SlotClaim> claims,
-                Promise promise = {})
-      : request_(std::move(request)),
+  TransferState(core::Role role, std::string request, core::ClaimId claim,
+                std::vector<SlotClaim> claims, Promise promise = {})
+      : role_(role),
+        request_(std::move(request)),
         claim_(claim),
         claims_(std::move(claims)),
         promise_(std::move(promise)) {}
 
+  core::Role role() const { return role_; }
   const std::string& request() const { return request_; }
   core::ClaimId claim() const { return claim_; }
 
@@ -85,6 +87,7 @@ class TransferState {
   template <typename Predicate>
   bool wait(std::optional<core::Duration> timeout, Predicate predicate) const;
 
+  const core::Role role_;
   const std::string request_;
   const core::ClaimId claim_;
   std::atomic<State> state_ = State::kPending;

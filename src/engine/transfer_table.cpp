@@ -81,7 +81,7 @@ void TransferTable::mark_reported(const TransferState& transfer) {
   if (const auto place = places_.extract(transfer.claim())) unreported_.erase(place.mapped());
 }
 
-std::vector<std::shared_ptr<TransferState>> TransferTable::take_unreported() {
+std::vector<std::shared_ptr<TransferState>> TransferTable::take_unreported(core::Role role) {
   const std::lock_guard lock(mutex_);
   polled_ = true;
   if (const int64_t lost = std::exchange(unseen_ends_lost_, 0); lost > 0) {
@@ -90,9 +90,15 @@ std::vector<std::shared_ptr<TransferState>> TransferTable::take_unreported() {
         "starting any, and all are",
         lost));
   }
-  std::vector<std::shared_ptr<TransferState>> transfers(unreported_.begin(), unreported_.end());
-  for (const std::shared_ptr<TransferState>& transfer : transfers) places_.erase(transfer->claim());
-  unreported_.clear();
+  std::vector<std::shared_ptr<TransferState>> transfers;
+  for (auto it = unreported_.begin(); it != unreported_.end();) {
+    if ((*it)->role() != role) {
+      ++it;
+      continue;
+    }
+    places_.erase(transfers.emplace_back(std::move(*it))->claim());
+    it = unreported_.erase(it);
+  }
   return transfers;
 }
 

@@ -29,7 +29,7 @@ class TransferTable {
   void retire(const TransferState& transfer, const std::function<void()>& show);
   void mark_reported(const TransferState& transfer);
   /// Throws std::runtime_error, once, if ends that the caller has never seen were let go.
-  std::vector<std::shared_ptr<TransferState>> take_unreported();
+  std::vector<std::shared_ptr<TransferState>> take_unreported(core::Role role);
   std::vector<std::shared_ptr<TransferState>> pending() const;
 
  private:

@@ -115,18 +115,23 @@ bool has_cores_to_spin() {
 
 struct Watch::State {
   asio::posix::stream_descriptor descriptor;
+  std::function<void()> on_readable;
   bool armed = false;
 };
 
-Watch::Watch(EventLoop& loop, int descriptor)
-    : state_(new State{asio::posix::stream_descriptor(loop.context(), descriptor)}) {}
+Watch::Watch(EventLoop& loop, int descriptor, std::function<void()> on_readable)
+    : state_(new State{asio::posix::stream_descriptor(loop.context(), descriptor),
+                       std::move(on_readable)}) {}
 
 Watch::~Watch() { state_->descriptor.release(); }
 
 void Watch::arm() {
   if (std::exchange(state_->armed, true)) return;
   state_->descriptor.async_wait(asio::posix::stream_descriptor::wait_read,
-                                [state = state_](std::error_code) { state->armed = false; });
+                                [state = state_](std::error_code) {
+                                  state->armed = false;
+                                  if (state->descriptor.is_open()) state->on_readable();
+                                });
 }
 
 bool Watch::armed() const { return state_->armed; }

@@ -60,10 +60,10 @@ class EventLoop {
 /// though, spinning takes one from whoever is to answer. This is about the calling thread's cores.
 bool has_cores_to_spin();
 
-/// Makes a loop wake when a descriptor that belongs to someone else becomes readable.
+/// Has a loop call back when a descriptor that belongs to someone else becomes readable.
 class Watch {
  public:
-  Watch(EventLoop& loop, int descriptor);
+  Watch(EventLoop& loop, int descriptor, std::function<void()> on_readable);
   ~Watch();
   Watch(const Watch&) = delete;
   Watch& operator=(const Watch&) = delete;

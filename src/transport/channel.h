@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -10,39 +11,37 @@
 #include <string_view>
 #include <vector>
 
-#include "core/protocol/messages.h"
+#include "core/protocol/actions.h"
 #include "gpu/device.h"
 #include "kvferry/cache.h"
 #include "net/address.h"
 #include "net/event_loop.h"
 
-// The one interface behind which UCX, NCCL and mapped memory carry chunks.
+// All that the engine knows of a transport. A new one is a folder that implements this, and a line
+// in transports.cpp.
 
 namespace kvferry::transport {
 
-/// A staging slot with a chunk in it, or on a receiver with room for one.
+/// A buffer with a chunk in it, or on a receiver with room for one.
 struct Chunk {
   core::ChunkId id{};
-  core::Lane lane{};
+  core::Staging staging{};
   std::span<std::byte> bytes;
   /// It has a checksum or is compressed.
   bool packed = false;
+
+  core::Carried carried(bool whole) const { return {id, whole, bytes, packed}; }
 };
 
-/// The answer to a `send` or a `receive`.
-struct Carried {
-  /// On a receiver, `bytes` is what has arrived. It need not lie in the slot that was offered.
-  Chunk chunk;
-  bool whole = false;
-  /// Keeps `bytes` mapped where they lie in the sender's memory.
-  std::shared_ptr<const void> mapping = {};
-};
-
-/// What a channel has to tell its owner, who empties it. No channel ever calls back.
+/// What a channel has to tell its owner, who empties it after each call.
 struct Outbox {
+  /// Once, when it is ready to be greeted.
+  std::optional<std::vector<core::Path>> paths;
+  /// Why it lacks a path that it might have had.
+  std::string shortfall;
   /// For the channel's other end.
   std::vector<std::string> signals;
-  std::vector<Carried> carried;
+  std::vector<core::Carried> carried;
   /// The channel can carry nothing more, and should be closed.
   std::optional<std::string> fault;
 };
@@ -57,28 +56,25 @@ enum class Activity : uint8_t {
 /// A sender's caches at addresses that are valid in the receiver's process, by group.
 using MappedPools = std::map<std::string, CacheLayout>;
 
-/// One end of a data path from one sender to one receiver. It belongs to the node's thread. A call
-/// that throws is a fault of the channel.
+/// One end of a way from one sender to one receiver. It belongs to the node's thread. A call that
+/// throws std::runtime_error is a fault of the channel.
 class Channel {
  public:
   virtual ~Channel() = default;
 
   virtual void on_signal(std::string_view bytes) = 0;
-  /// On a receiver, the lanes that it serves. Empty while it is opening.
-  virtual std::optional<core::Paths> paths() const = 0;
-  /// Why it does not serve the direct lane, if it was asked to.
-  virtual std::string shortfall() const { return ""; }
-  /// On a receiver that is served the direct lane. They stay mapped while a copy of this exists.
+  /// On a receiver with a path without staging. They stay mapped while a copy of this exists.
   virtual std::shared_ptr<const MappedPools> pools() const { return nullptr; }
 
-  // Each is answered exactly once, and from then on the channel leaves the slot alone.
-  virtual void send(const Chunk& chunk) = 0;
-  virtual void receive(const Chunk& room) = 0;
-  /// Answers a `receive` now, unless its chunk has begun to arrive.
-  virtual void withdraw(core::ChunkId id) = 0;
+  /// Sends a chunk, or takes one in. Answered exactly once. A greeting for a path without staging
+  /// comes with host memory, and must read the sender's pool.
+  virtual void carry(const Chunk& chunk) = 0;
+  /// On a receiver, answers now unless the chunk has begun to arrive.
+  virtual void withdraw(core::ChunkId /*id*/) {}
   /// The receiver has no more use for the bytes of a whole chunk.
   virtual void consumed(core::ChunkId /*id*/) {}
 
+  /// Follows every other call and every `wake`, and then goes on until it says kIdle.
   virtual Activity poll() = 0;
 
   /// Begins to stop. Only `poll` and `closed` follow.
@@ -93,8 +89,8 @@ struct NodeResources {
   CacheGroups caches;
   /// The node's GPU, or the host.
   Device device;
-  /// Each holds all of its lane's slots.
-  core::ByLane<gpu::Buffer> staging;
+  /// Each holds all the buffers of its kind.
+  core::ByStaging<gpu::Buffer> staging;
   /// The file behind the host staging, where other processes may map it.
   std::optional<int> staging_descriptor;
   /// The one that the node was told to use. Without one, data takes that of the link to its peer.
@@ -104,10 +100,12 @@ struct NodeResources {
 
 struct ChannelSetup {
   net::EventLoop& loop;
-  const core::Hello& peer;
+  core::PeerPtr peer;
   net::Interface interface;
-  /// Whether the two may use the direct lane.
-  bool direct = false;
+  /// On the node's thread, asks for a poll.
+  std::function<void()> wake;
+
+  bool sends() const { return peer->role == core::Role::kSender; }
 };
 
 /// One node's use of one library. It outlives its channels.
@@ -115,8 +113,37 @@ class Transport {
  public:
   virtual ~Transport() = default;
 
-  /// The receiver's end signals first, and the sender opens its end when it hears that.
+  /// The receiver's end is opened first.
   virtual std::unique_ptr<Channel> open(const ChannelSetup& setup, Outbox& outbox) = 0;
+};
+
+/// Chunks of the usual size, unless `staging_bytes` calls for others. 0 where there are none.
+struct ChunkSizes {
+  int64_t usual = 0;
+  int64_t most = 0;
+};
+
+/// On the host, chunks that stay in the cache between gather and wire, yet dwarf their messages.
+inline constexpr ChunkSizes kHostChunks{int64_t{2} << 20, int64_t{8} << 20};
+/// A GPU moves a chunk in the time that it takes to launch one, so these are large.
+inline constexpr ChunkSizes kGpuChunks{int64_t{32} << 20, int64_t{256} << 20};
+
+/// What a transport declares before it is started.
+struct TransportKind {
+  /// For Options::transport, and for the start of its paths' names.
+  std::string_view name;
+  /// Whether "auto" tries it.
+  bool automatic = true;
+  /// A sender's host staging must be memory that other processes can map.
+  bool maps_staging = false;
+  /// Where a channel may need longer than usual.
+  core::Duration opening_time = {};
+  /// For a node whose caches are on that device. `confined` says that no other transport will be
+  /// tried, and that all peers are on this machine.
+  core::ByStaging<ChunkSizes> (*chunk_sizes)(Device device, bool confined) = nullptr;
+  /// Throws std::runtime_error with the reason why it cannot work on this node. The node's GPU is
+  /// current, and `node` outlives the result.
+  std::unique_ptr<Transport> (*start)(const NodeResources& node) = nullptr;
 };
 
 }  // namespace kvferry::transport

@@ -21,7 +21,8 @@ class Outstanding {
   }
 
   void answer(core::ChunkId id, bool whole) {
-    if (const std::optional<Chunk> chunk = take(id)) outbox_.carried.push_back({*chunk, whole});
+    if (const std::optional<Chunk> chunk = take(id))
+      outbox_.carried.push_back(chunk->carried(whole));
   }
 
   void fail_all() {

@@ -1,58 +1,43 @@
 #include "transport/transports.h"
 
-#include <fmt/core.h>
-
-#include <algorithm>
-
 #include "base/log.h"
+#include "base/require.h"
 #include "base/text.h"
 
 namespace kvferry::transport {
-namespace {
 
-constexpr std::array kMakers{make_ucx_transport, make_mapped_transport, make_nccl_transport};
-static_assert(kMakers.size() == kTransportNames.size());
+// Each is defined in the folder of its name.
+TransportKind mapped_transport();
+TransportKind ucx_transport();
+TransportKind nccl_transport();
 
-std::vector<uint8_t> numbers_of(std::string_view setting) {
-  const auto number = [](std::string_view name) {
-    return static_cast<uint8_t>(std::ranges::find(kTransportNames, name) - kTransportNames.begin());
-  };
-  if (setting == "auto") return {number("mapped"), number("ucx")};
-  if (number(setting) == kTransportNames.size()) return {};
-  return {number(setting)};
+std::vector<TransportKind> find_transports(const std::string& setting) {
+  std::vector<TransportKind> kinds;
+  std::string names;
+  for (const TransportKind& kind : {mapped_transport(), ucx_transport(), nccl_transport()}) {
+    if (setting == kind.name || (setting == "auto" && kind.automatic)) kinds.push_back(kind);
+    names += quote(kind.name) + ", ";
+  }
+  KVFERRY_REQUIRE(!kinds.empty(), R"(transport must be {}or "auto", not {})", names,
+                  quote(setting));
+  return kinds;
 }
 
-}  // namespace
-
-Transports Transports::start(const NodeResources& node) {
-  const std::string& setting = node.hello.transport;
+Transports Transports::start(const std::vector<TransportKind>& kinds, const NodeResources& node) {
   Transports transports;
-  transports.reasons.fill(
-      fmt::format("{} was started with transport=\"{}\"", node.hello.shard.name(), setting));
-  for (const uint8_t number : numbers_of(setting)) {
+  for (const TransportKind& kind : kinds) {
+    const std::string name(kind.name);
     try {
-      transports.usable.at(number) = kMakers.at(number)(node);
+      transports.usable.emplace(name, kind.start(node));
     } catch (const std::runtime_error& error) {
       const std::string complaint =
-          fmt::format("transport \"{}\" cannot work: {}", kTransportNames.at(number), error.what());
-      if (setting != "auto") throw std::runtime_error(complaint);
+          fmt::format("transport {} cannot work: {}", quote(name), error.what());
+      if (kinds.size() == 1) throw std::runtime_error(complaint);
       log::warn("{}", complaint);
-      transports.reasons.at(number) = error.what();
+      transports.reasons[name] = error.what();
     }
   }
   return transports;
-}
-
-std::vector<uint8_t> agree_on_transports(const core::Hello& sender, const core::Hello& receiver) {
-  const std::vector<uint8_t> offered = numbers_of(sender.transport);
-  std::vector<uint8_t> common = numbers_of(receiver.transport);
-  std::erase_if(common, [&](uint8_t number) { return std::ranges::count(offered, number) == 0; });
-  if (!common.empty()) return common;
-  throw TransferError(
-      ErrorCode::kMismatch,
-      fmt::format("transport differs: {} uses {}, {} uses {}; start both with the same",
-                  sender.shard.name(), quote(sender.transport), receiver.shard.name(),
-                  quote(receiver.transport)));
 }
 
 }  // namespace kvferry::transport

@@ -37,29 +37,33 @@ Member::Member(Cluster& cluster, core::Role role, const Model& model, const Plac
   config.hello.node = id;
   config.hello.shard = core::describe(pool.caches(), role, id, "model", place_.instance);
   config.hello.lease = kLease;
-  config.hello.chunk_bytes.fill(place.chunk_bytes);
-  config.staging_slots.fill(place.staging_slots);
+  config.hello.address = std::to_string(core::number(id));
+  config.hello.transports = place.transports;
+  config.hello.chunk_bytes = {{place.chunk_bytes, 0, place.chunk_bytes}};
+  config.buffers.fill(place.buffers);
   for (core::GroupShape& group : config.hello.shard.groups) {
     group.on_gpu = place.direct;
     config.page_sizes.push_back(place.memory.page_size);
   }
-  staging_.resize(place.staging_slots * place.chunk_bytes);
-  if (sender) {
-    node_ = std::make_unique<core::SenderMachine>(std::move(config));
-  } else {
-    node_ = std::make_unique<core::ReceiverMachine>(std::move(config));
-  }
+  staging_.resize(place.buffers * place.chunk_bytes);
+  node_ = std::make_unique<core::NodeMachine>(std::move(config));
 }
 
-core::Node& Member::node() {
+core::NodeMachine& Member::node() {
   node_->set_time(cluster_.now_ + place_.clock_offset);
   return *node_;
 }
 
-core::ClaimId Member::begin(const std::string& request) {
+core::ClaimId Member::begin(const std::string& request, core::Role role) {
   const core::ClaimId claim{transfers_.size() + 1};
-  transfers_[claim].claim = latest_[request] = claim;
+  transfers_[claim] = {latest_[request] = claim, role};
   return claim;
+}
+
+core::LinkId Member::link_to(const Member& other) const {
+  return std::find_if(links_.rbegin(), links_.rend(),
+                      [&](const auto& link) { return link.second.first == &other; })
+      ->first;
 }
 
 void Member::send(const std::string& request, int64_t tokens) {
@@ -75,9 +79,9 @@ void Member::receive(const std::string& request, int64_t tokens) {
 }
 
 void Member::open(core::Opening opening) {
-  const core::ClaimId claim = begin(opening.request);
+  const core::ClaimId claim = begin(opening.request, core::Role::kSender);
   opening.num_tokens.resize(pool.caches().size());
-  static_cast<core::SenderMachine&>(node()).open(claim, std::move(opening));
+  node().sending().open(claim, std::move(opening));
   cluster_.settle();
 }
 
@@ -96,35 +100,33 @@ void Member::push(const std::string& request, const SlotLists& slots, const Port
        pool.held(group->name, portion.layers.value_or(numbers(0, group->total_layers)))) {
     push.layers.add({layer, layer + 1});
   }
-  if (!push.layers.empty())
-    static_cast<core::SenderMachine&>(node()).push(latest_.at(request), push);
+  if (!push.layers.empty()) node().sending().push(latest_.at(request), push);
   cluster_.settle();
 }
 
 void Member::finish(const std::string& request, const std::optional<std::string>& payload) {
-  static_cast<core::SenderMachine&>(node()).finish(
-      latest_.at(request), payload ? core::make_payload(*payload) : nullptr);
+  node().sending().finish(latest_.at(request), payload ? core::make_payload(*payload) : nullptr);
   cluster_.settle();
 }
 
 void Member::reserve(const std::string& request, const SlotLists& slots, core::Duration timeout) {
-  const core::ClaimId claim = begin(request);
+  const core::ClaimId claim = begin(request, core::Role::kReceiver);
   transfers_.at(claim).slots = slots;
   std::vector<std::vector<int32_t>> lists;
   for (const auto& [group, list] : slots) lists.push_back(list);
-  auto& receiver = static_cast<core::ReceiverMachine&>(node());
+  auto& receiver = node().receiving();
   receiver.reserve(claim, request, timeout, std::move(lists));
   receiver.on_writable(claim);
   cluster_.settle();
 }
 
 void Member::cancel(const std::string& request) {
-  node().cancel(request);
+  node().claims().cancel(request);
   cluster_.settle();
 }
 
 void Member::extend(const std::string& request, core::Duration duration) {
-  node().extend(request, duration);
+  node().claims().extend(request, duration);
   cluster_.settle();
 }
 
@@ -139,14 +141,14 @@ std::string Member::error(const std::string& request) const {
   return end && end->failure ? end->failure->message : "";
 }
 
-std::byte* Member::staged(core::StagingSlot slot) {
+std::byte* Member::staged(core::BufferId slot) {
   return &staging_.at(slot.index * place_.chunk_bytes);
 }
 
 void Member::copy(const core::action::Copy& copy) {
   const core::Shard& shard = node_->hello().shard;
-  const bool gathering = shard.role == core::Role::kSender;
-  const bool direct = copy.staging.lane == core::Lane::kDirect;
+  const bool gathering = copy.key.channel.role == core::Role::kSender;
+  const bool direct = copy.buffer.staging == core::Staging::kNone;
   std::vector<kernels::PlanePair> pairs;
   int64_t bytes = 0;
   for (const core::Piece& piece : copy.pieces) {
@@ -154,8 +156,8 @@ void Member::copy(const core::action::Copy& copy) {
     const core::PartShape& part = group.parts.at(piece.part);
     auto to = locate(pool, group.name, part.name, piece);
     auto from =
-        direct ? locate(cluster_.member(copy.key.peer).pool, group.name, part.name, piece)
-               : std::pair(Plane{staged(copy.staging) + bytes, piece.row_bytes, 0, part.head_bytes},
+        direct ? locate(links_.at(copy.key.channel.link).first->pool, group.name, part.name, piece)
+               : std::pair(Plane{staged(copy.buffer) + bytes, piece.row_bytes, 0, part.head_bytes},
                            int64_t{1});
     if (gathering) std::swap(from, to);
     pairs.push_back(
@@ -176,8 +178,7 @@ void Member::on_end(core::action::End end) {
   Transfer& ended = transfers_.at(end.claim);
   EXPECT_FALSE(ended.end) << "a transfer ended twice";
   for (const auto& [request, claim] : latest_) {
-    const bool arrived =
-        claim == end.claim && !end.failure && node_->hello().shard.role == core::Role::kReceiver;
+    const bool arrived = claim == end.claim && !end.failure && ended.role == core::Role::kReceiver;
     if (arrived) pool.expect(request, ended.slots);
   }
   ended.end = std::move(end);
@@ -191,6 +192,10 @@ Member& Cluster::sender(const Model& model, const Place& place) {
 
 Member& Cluster::receiver(const Model& model, const Place& place) {
   return add(core::Role::kReceiver, model, place);
+}
+
+Member& Cluster::node(const Model& model, const Place& place) {
+  return add(core::Role::kBoth, model, place);
 }
 
 Member& Cluster::add(core::Role role, const Model& model, const Place& place) {
@@ -229,8 +234,8 @@ void Cluster::deliver() {
     steps_.push_back(
         {Step::Kind::kMessage, nullptr, &*to, *delivery.message, [&member = *to, delivery] {
            if (member.link_ != delivery.link) return;
-           if (!std::exchange(member.welcomed_, true)) member.node().on_coordinator_up();
-           member.node().on_coordinator_message(through_wire(*delivery.message));
+           if (!std::exchange(member.welcomed_, true)) member.node().claims().on_coordinator_up();
+           member.node().claims().on_coordinator_message(through_wire(*delivery.message));
          }});
   }
 }
@@ -239,7 +244,7 @@ void Cluster::stop_coordinator() {
   coordinator_.reset();
   for (Member& one : members_) {
     one.link_ = {};
-    one.node().on_coordinator_down("the connection closed");
+    one.node().claims().on_coordinator_down("the connection closed");
   }
 }
 
@@ -251,84 +256,113 @@ void Cluster::start_coordinator() {
   settle();
 }
 
-void Cluster::dial(Member& receiver, Member& sender) {
+void Cluster::dial(Member& receiver, const core::action::Dial& request) {
+  Member& sender = members_.at(std::stoi(request.address) - 1);
   if (!sender.alive_ || sender.frozen_) {
-    return receiver.node().on_peer_down(sender.id(), {ErrorCode::kPeerLost, "no answer"});
+    return receiver.node().links().on_down(request.link, {ErrorCode::kPeerLost, "no answer"});
   }
-  const core::Paths paths{{"staged", "", "direct"}};
-  for (const auto& [one, other] : {std::pair(&sender, &receiver), std::pair(&receiver, &sender)}) {
-    one->peers_.insert(other->id());
-    one->node().on_peer_up(other->node().hello(), paths);
-  }
+  const core::LinkId accepted = sender.node().links().accept();
+  receiver.links_[request.link] = {&sender, accepted};
+  sender.links_[accepted] = {&receiver, request.link};
+}
+
+void Cluster::start_carry(Member& one, const core::action::Carry& request) {
+  one.carries_.emplace(request.key, request);
+  if (request.key.channel.role != core::Role::kSender) return;
+  Member& receiver = *one.links_.at(request.key.channel.link).first;
+  if (receiver.deaf_to.contains(one.transports_.at(request.key.channel))) return;
+  if (request.buffer.index == core::action::kGreetingBuffer) return carry(one, request.key);
+  steps_.push_back(
+      {Step::Kind::kWire, &one, &receiver, {}, [&one, key = request.key] { carry(one, key); }});
 }
 
 void Cluster::carry(Member& sender, core::ChunkKey key) {
   const auto sent = sender.carries_.extract(key);
   if (sent.empty()) return;
-  Member& receiver = member(key.peer);
-  if (const auto taken = receiver.carries_.extract({sender.id(), key.chunk})) {
+  const auto [receiver, link] = sender.links_.at(key.channel.link);
+  if (const auto taken =
+          receiver->carries_.extract({{link, core::Role::kReceiver, key.channel.id}, key.id})) {
     ASSERT_EQ(sent.mapped().bytes, taken.mapped().bytes);
-    std::memcpy(receiver.staged(taken.mapped().staging), sender.staged(sent.mapped().staging),
-                sent.mapped().bytes);
-    receiver.node().on_carried(taken.key(), true);
-  }
-  sender.node().on_carried(key, true);
-}
-
-void Cluster::cut(Member& a, Member& b) {
-  for (const auto& [one, other] : {std::pair(&a, b.id()), std::pair(&b, a.id())}) {
-    if (one->peers_.erase(other) == 0) continue;
-    one->node().on_peer_down(other, {ErrorCode::kPeerLost, "the connection closed"});
-    for (const auto& [key, unanswered] : std::map(one->carries_)) {
-      if (key.peer != other) continue;
-      one->carries_.erase(key);
-      one->node().on_carried(key, false);
+    std::span<std::byte> bytes;
+    if (taken.mapped().buffer.index != core::action::kGreetingBuffer) {
+      bytes = std::span(receiver->staged(taken.mapped().buffer), sent.mapped().bytes);
+      std::memcpy(bytes.data(), sender.staged(sent.mapped().buffer), bytes.size());
     }
+    receiver->node().channels().on_carried(taken.key().channel, {key.id, true, bytes});
   }
+  sender.node().channels().on_carried(key.channel, {key.id, true});
 }
 
 void Cluster::kill(Member& member) {
   member.alive_ = false;
   if (coordinator_) coordinator().on_link_down(member.link_, "the connection closed");
-  for (Member& other : members_) cut(member, other);
+  for (const auto& [own, theirs] : member.links_) {
+    theirs.first->node().links().on_down(theirs.second,
+                                         {ErrorCode::kPeerLost, "the connection closed"});
+  }
+  settle();
+}
+
+void Cluster::thaw(Member& member) {
+  member.frozen_ = false;
+  for (Step& step : std::exchange(frozen_steps_, {})) steps_.push_back(std::move(step));
   settle();
 }
 
 void Cluster::perform(Member& one, core::Action action) {
   namespace act = core::action;
-  const bool sending = one.node_->hello().shard.role == core::Role::kSender;
+  core::Channels& channels = one.node().channels();
+  const auto tell = [&](core::LinkId own, const core::Message& message, auto event) {
+    if (!one.links_.contains(own)) return;
+    const auto [to, link] = one.links_.at(own);
+    steps_.push_back({Step::Kind::kMessage, &one, to, message,
+                      [event, to = to, link = link] { event(to->node().links(), link); }});
+  };
   std::visit(
       core::Overloaded{
           [&](act::ToCoordinator& a) { to_coordinator(one, a.message); },
           [&](act::Reconnect&) { join(one); },
+          [&](act::Dial& a) { dial(one, a); },
           [&](act::ToPeer& a) {
-            Member& to = member(a.peer);
-            steps_.push_back(
-                {Step::Kind::kMessage, &one, &to, a.message, [&one, &to, message = a.message] {
-                   to.node().on_peer_message(one.id(), through_wire(message));
-                 }});
+            tell(a.link, a.message, [message = a.message](core::Links& links, core::LinkId link) {
+              links.on_message(link, through_wire(message));
+            });
           },
-          [&](act::Dial& a) { dial(one, member(a.peer)); },
-          [&](act::HangUp& a) { cut(one, member(a.peer)); },
+          [&](act::CloseLink& a) {
+            tell(a.link, {}, [](core::Links& links, core::LinkId link) {
+              links.on_down(link, {ErrorCode::kPeerLost, "the connection closed"});
+            });
+          },
+          [&](act::OpenChannel& a) {
+            one.transports_[one.channel = a.key] = a.transport;
+            channels.on_opened(a.key, {{a.transport}, {"direct", core::Staging::kNone}});
+          },
+          [&](act::CloseChannel& a) {
+            for (const auto& [key, unanswered] : std::map(one.carries_)) {
+              if (key.channel == a.key && one.carries_.erase(key) == 1)
+                channels.on_carried(a.key, {key.id});
+            }
+            channels.on_closed(a.key);
+          },
           [&](act::Copy& a) {
+            const bool gathers = a.key.channel.role == core::Role::kSender;
             steps_.push_back(
-                {sending ? Step::Kind::kGather : Step::Kind::kScatter, &one, &one, {}, [&one, a] {
+                {gathers ? Step::Kind::kGather : Step::Kind::kScatter, &one, &one, {}, [&one, a] {
                    one.copy(a);
                  }});
           },
-          [&](act::Carry& a) {
-            if (!one.peers_.contains(a.key.peer)) return one.node().on_carried(a.key, false);
-            one.carries_.emplace(a.key, a);
-            if (!sending) return;
-            steps_.push_back(
-                {Step::Kind::kWire, &one, &member(a.key.peer), {}, [this, &one, key = a.key] {
-                   carry(one, key);
-                 }});
-          },
+          [&](act::Carry& a) { start_carry(one, a); },
           [&](act::Withdraw& a) {
-            const bool begun = member(a.key.peer).carries_.contains({one.id(), a.key.chunk});
-            if (!begun && one.carries_.erase(a.key) == 1) one.node().on_carried(a.key, false);
+            const auto [sender, link] = one.links_.at(a.key.channel.link);
+            const bool begun = sender->carries_.contains(
+                {{link, core::Role::kSender, a.key.channel.id}, a.key.id});
+            if (!begun && one.carries_.erase(a.key) == 1)
+              channels.on_carried(a.key.channel, {a.key.id});
           },
+          [&](act::Note& a) {
+            if (a.kind != act::Note::Kind::kInfo) one.warnings.push_back(a.text);
+          },
+          [](auto&) {},
           [&](act::Reserved& a) { one.transfers_.at(a.claim).skip_tokens = a.skip_tokens; },
           [&](act::LayersArrived& a) {
             auto& arrived = one.transfers_.at(a.claim).arrived_layers;
@@ -354,8 +388,10 @@ void Cluster::settle() {
     deliver();
     for (Step& step : std::exchange(steps_, {})) {
       busy = true;
-      if (step.to != nullptr && (!step.to->alive_ || step.to->frozen_)) continue;
-      if (hold && hold(step)) {
+      if (step.to != nullptr && !step.to->alive_) continue;
+      if (step.to != nullptr && step.to->frozen_) {
+        frozen_steps_.push_back(std::move(step));
+      } else if (hold && hold(step)) {
         held.push_back(std::move(step));
       } else {
         step.run();

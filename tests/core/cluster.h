@@ -10,8 +10,7 @@
 #include <vector>
 
 #include "core/protocol/coordinator_machine.h"
-#include "core/protocol/receiver_machine.h"
-#include "core/protocol/sender_machine.h"
+#include "core/protocol/node_machine.h"
 #include "support/test_pool.h"
 
 namespace kvferry::test {
@@ -30,10 +29,11 @@ struct Place {
   /// Left empty, "prefill" or "decode".
   std::string instance = {};
   int64_t chunk_bytes = 4096;
-  int32_t staging_slots = 8;
-  /// Claims to be on a GPU, which between two such members opens the direct lane.
+  int32_t buffers = 8;
+  /// Claims to be on a GPU, so that such a receiver reads such a sender's pool.
   bool direct = false;
   core::Duration clock_offset = {};
+  std::vector<std::string> transports = {"staged", "spare"};
 };
 
 /// A state machine over a real pool. Each call runs the cluster until it is still.
@@ -44,7 +44,7 @@ class Member {
 
   TestPool pool;
 
-  core::Node& node();
+  core::NodeMachine& node();
   core::NodeId id() const { return node_->hello().node; }
 
   /// Allocates, fills and offers a whole request.
@@ -64,11 +64,21 @@ class Member {
 
   struct Transfer {
     core::ClaimId claim{};
+    core::Role role{};
     SlotLists slots;
     std::optional<std::map<std::string, int64_t>> skip_tokens;
     std::vector<int32_t> arrived_layers;
     std::optional<core::action::End> end;
   };
+
+  /// Its latest link to another member.
+  core::LinkId link_to(const Member& other) const;
+  /// The latest channel that it has opened.
+  core::ChannelKey channel;
+  /// What it has logged as warnings.
+  std::vector<std::string> warnings;
+  /// The transports over which nothing reaches it.
+  std::set<std::string> deaf_to;
 
   /// The latest with that id.
   const Transfer& transfer(const std::string& request) const {
@@ -77,25 +87,27 @@ class Member {
   /// "pending", "done", or the error's code, such as "peer_lost".
   std::string state(const std::string& request) const;
   std::string error(const std::string& request) const;
-  /// It holds no transfer and no staging slot.
-  bool idle() const { return node_->pending_transfers() == 0 && node_->staging_in_use() == 0; }
+  /// It holds no transfer and no buffer.
+  bool idle() const { return node_->claims().size() == 0 && node_->buffers_in_use() == 0; }
 
  private:
   friend class Cluster;
 
-  core::ClaimId begin(const std::string& request);
-  std::byte* staged(core::StagingSlot slot);
+  core::ClaimId begin(const std::string& request, core::Role role);
+  std::byte* staged(core::BufferId slot);
   void copy(const core::action::Copy& copy);
   void on_end(core::action::End end);
 
   Cluster& cluster_;
   Place place_;
-  std::unique_ptr<core::Node> node_;
+  std::unique_ptr<core::NodeMachine> node_;
   std::map<core::ClaimId, Transfer> transfers_;
   std::map<std::string, core::ClaimId> latest_;
   std::vector<std::byte> staging_;
   std::map<core::ChunkKey, core::action::Carry> carries_;
-  std::set<core::NodeId> peers_;
+  /// The other end of each link.
+  std::map<core::LinkId, std::pair<Member*, core::LinkId>> links_;
+  std::map<core::ChannelKey, std::string> transports_;
   core::LinkId link_{};
   bool welcomed_ = false;
   bool alive_ = true;
@@ -126,6 +138,8 @@ class Cluster {
   Member& sender(const Model& model, const Place& place = {});
   Member& receiver(const Model& model, const Place& place = {});
 
+  Member& node(const Model& model, const Place& place = {});
+
   /// Steps for which it says true go to `held`.
   std::function<bool(const Step&)> hold;
   std::vector<Step> held;
@@ -138,6 +152,8 @@ class Cluster {
   void kill(Member& member);
   /// It neither hears nor speaks any more.
   static void freeze(Member& member) { member.frozen_ = true; }
+  /// What was sent to it meanwhile arrives.
+  void thaw(Member& member);
   /// Whatever is held on its links dies with it.
   void stop_coordinator();
   void start_coordinator();
@@ -146,15 +162,14 @@ class Cluster {
   friend class Member;
 
   Member& add(core::Role role, const Model& model, const Place& place);
-  Member& member(core::NodeId id) { return members_.at(core::number(id) - 1); }
   core::CoordinatorMachine& coordinator();
   void join(Member& member);
   void to_coordinator(Member& from, const core::Message& message);
   void deliver();
   void perform(Member& one, core::Action action);
-  void dial(Member& receiver, Member& sender);
-  void carry(Member& sender, core::ChunkKey key);
-  void cut(Member& a, Member& b);
+  void dial(Member& receiver, const core::action::Dial& request);
+  void start_carry(Member& one, const core::action::Carry& request);
+  static void carry(Member& sender, core::ChunkKey key);
   void settle();
 
   core::Time now_{2h};
@@ -163,6 +178,7 @@ class Cluster {
   uint64_t links_made_ = 0;
   std::deque<Member> members_;
   std::deque<Step> steps_;
+  std::vector<Step> frozen_steps_;
 };
 
 }  // namespace kvferry::test

@@ -24,6 +24,10 @@ class Table : public testing::Test {
             .address = "here:1"};
   }
 
+  static core::Claim reservation(core::ClaimId claim, const std::string& request) {
+    return {.claim = claim, .request = request, .role = core::Role::kReceiver};
+  }
+
   void SetUp() override {
     table.on_message(kPrefill, hello_of(core::Role::kSender, 1));
     table.on_message(kDecode, hello_of(core::Role::kReceiver, 2));
@@ -57,7 +61,7 @@ class Table : public testing::Test {
 
   void hand_over(int number, const std::vector<int32_t>& pages) {
     const core::ClaimId claim{static_cast<uint64_t>(number)};
-    tell(kDecode, core::Claim{claim, std::to_string(number)});
+    tell(kDecode, reservation(claim, std::to_string(number)));
     tell(kDecode, core::Hold{claim, {"kv", pages}});
     tell(kDecode, core::Outcome{claim});
   }
@@ -72,7 +76,7 @@ TEST_F(Table, OwnershipPassesFromPrefillToDecode) {
   EXPECT_EQ(row("r"), "offered: offered 4 5 7");
   EXPECT_EQ(table.status({}).nodes.at(0).held_pages, 3);
 
-  const auto pairs = tell(kDecode, core::Claim{kClaim, "r"});
+  const auto pairs = tell(kDecode, reservation(kClaim, "r"));
   ASSERT_EQ(pairs.size(), 1);
   EXPECT_EQ(pairs[0].link, kDecode);
   EXPECT_EQ(std::get<core::Pair>(*pairs[0].message).address, "here:1");
@@ -91,7 +95,7 @@ TEST_F(Table, ALostNodeFailsItsRequestsButOneThatLeavesDoesNot) {
   tell(kPrefill, core::Claim{kClaim, "left"});
   tell(kPrefill, core::Leave{});
   EXPECT_EQ(row("left"), "unknown");
-  tell(kDecode, core::Claim{kClaim, "lost"});
+  tell(kDecode, reservation(kClaim, "lost"));
   table.on_link_down(kDecode, "reset");
   EXPECT_EQ(row("lost"), "failed: released");
   EXPECT_EQ(table.status("lost").requests[0].error, "the coordinator lost decode: reset");
@@ -139,17 +143,13 @@ TEST_F(Table, StrangersGetAStatusOrNothing) {
   EXPECT_EQ(row("r"), "unknown");
 }
 
-TEST_F(Table, ANewerNodeIsServedIfItStillSpeaksThisVersion) {
+TEST_F(Table, ANodeOfAnotherVersionIsRefusedWithBoth) {
   core::Hello newer = hello_of(core::Role::kSender, 3);
-  newer.newest_version = core::kNewestVersion + 1;
-  tell(core::LinkId{3}, through_wire(newer));
-  EXPECT_TRUE(table.is_member(core::LinkId{3}));
-
-  newer.oldest_version = newer.newest_version;
+  newer.version = 3;
   const auto answer = tell(core::LinkId{4}, through_wire(newer));
   ASSERT_EQ(answer.size(), 2);
   EXPECT_TRUE(says(std::get<core::Refusal>(*answer[0].message).failure.message,
-                   "protocol version differs: one end speaks 2 to 2, the other 1 to 1"));
+                   "protocol version differs: one end speaks version 3, the other version 2"));
   EXPECT_FALSE(table.is_member(core::LinkId{4}));
 }
 
@@ -184,7 +184,7 @@ TEST_F(Table, ClaimsPastTheLimitAreRefusedAtOnce) {
   for (uint64_t number = 0; number < kMost; ++number) {
     table.on_message(kPrefill, core::Claim{core::ClaimId{number}, std::to_string(number)});
   }
-  const auto answer = tell(kDecode, core::Claim{kClaim, "one more"});
+  const auto answer = tell(kDecode, reservation(kClaim, "one more"));
   ASSERT_EQ(answer.size(), 1);
   EXPECT_EQ(std::get<core::Fail>(*answer[0].message).failure.code, ErrorCode::kRefused);
   EXPECT_EQ(table.pending_claims(), kMost);

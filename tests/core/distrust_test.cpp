@@ -29,7 +29,7 @@ struct Stage {
   size_t tell(Member& to, const core::Message& message) {
     const size_t before = cluster.held.size();
     cluster.run({.run = [&] {
-      to.node().on_peer_message((&to == &sender ? receiver : sender).id(), message);
+      to.node().links().on_message(to.link_to(&to == &sender ? receiver : sender), message);
     }});
     return cluster.held.size() - before;
   }
@@ -45,7 +45,10 @@ core::RangeSet span_of(int32_t begin, int32_t end) { return core::RangeSet({begi
 
 TEST(Distrust, ASenderGathersOnlyWhatItHasOffered) {
   Stage honest;
-  EXPECT_EQ(honest.tell(honest.sender, core::Grant{honest.up, {}, {{0, 2}, span_of(0, 16)}}), 1);
+  EXPECT_EQ(
+      honest.tell(honest.sender,
+                  core::Grant{honest.up, {}, {{0, 2}, span_of(0, 16)}, honest.sender.channel.id}),
+      1);
 
   const std::vector<core::Region> regions{
       {{0, 1}, span_of(30, 33)},  // past the request
@@ -65,16 +68,24 @@ TEST(Distrust, ASenderGathersOnlyWhatItHasOffered) {
   }
 }
 
-TEST(Distrust, ASenderHasNoStagingInTheDirectLane) {
+TEST(Distrust, ASenderGathersNothingForAPathWithoutStaging) {
   Stage stage(true);
-  EXPECT_EQ(stage.tell(stage.sender, core::Grant{stage.up, {}, {{0, 1}, span_of(0, 1)}}), 0);
+  EXPECT_EQ(stage.tell(stage.sender, core::Grant{stage.up,
+                                                 {},
+                                                 {{0, 1}, span_of(0, 1)},
+                                                 stage.sender.channel.id,
+                                                 core::Staging::kNone}),
+            0);
   EXPECT_EQ(stage.sender.state("r"), "protocol");
 }
 
 TEST(Distrust, AFloodOfGrantsFailsTheTransferInsteadOfPilingUp) {
   Stage stage;
   for (uint64_t chunk = 0; chunk < 2000; ++chunk) {
-    stage.tell(stage.sender, core::Grant{stage.up, core::ChunkId{chunk}, {{0, 1}, span_of(0, 1)}});
+    stage.tell(
+        stage.sender,
+        core::Grant{
+            stage.up, core::ChunkId{chunk}, {{0, 1}, span_of(0, 1)}, stage.sender.channel.id});
   }
   stage.cluster.release();
   EXPECT_TRUE(says(stage.sender.error("r"), "too many grants"));
@@ -90,7 +101,9 @@ TEST(Distrust, MessagesForAnotherClaimOrProcessAreIgnored) {
   routes[2].from.node = core::NodeId{77};
   routes[3].from.claim = core::ClaimId{77};
   for (const core::Route& route : routes) {
-    EXPECT_EQ(stage.tell(stage.sender, core::Grant{route, {}, {{0, 1}, span_of(0, 1)}}), 0);
+    EXPECT_EQ(stage.tell(stage.sender,
+                         core::Grant{route, {}, {{0, 1}, span_of(0, 1)}, stage.sender.channel.id}),
+              0);
     stage.tell(stage.sender, core::Release{route});
     stage.tell(stage.sender, core::Abort{route, {}});
   }
@@ -141,8 +154,9 @@ TEST(Distrust, AWrongPairingMovesNoByte) {
   Member& receiver = cluster.receiver(Model::mla(1));
   sender.send("a", 8);
   receiver.receive("b", 8);
-  const core::Pair wrong{receiver.transfer("b").claim, {sender.id(), sender.transfer("a").claim}};
-  cluster.run({.run = [&] { receiver.node().on_coordinator_message(wrong); }});
+  const core::Pair wrong{
+      receiver.transfer("b").claim, {sender.id(), sender.transfer("a").claim}, "1"};
+  cluster.run({.run = [&] { receiver.node().claims().on_coordinator_message(wrong); }});
   EXPECT_EQ(receiver.state("b"), "protocol");
   EXPECT_EQ(receiver.pool.first_difference(), "");
   receiver.receive("a", 8);

@@ -65,7 +65,7 @@ TEST_F(Handover, ManyRequestsOverFewSlotsNeverCrossMatch) {
   }
   cluster.hold = [](const Step& step) { return step.kind == Step::Kind::kWire; };
   for (const Step& pair : std::exchange(cluster.held, {})) cluster.run(pair);
-  EXPECT_EQ(receiver.node().staging_in_use(), 4);
+  EXPECT_EQ(receiver.node().buffers_in_use(), 4);
   cluster.release();
   for (int index = 0; index < 64; ++index) EXPECT_EQ(receiver.state(std::to_string(index)), "done");
 }

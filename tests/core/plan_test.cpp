@@ -15,7 +15,7 @@ namespace {
 void hand_over(const Case& drawn, Random& random) {
   Cluster cluster;
   Place place{.chunk_bytes = random.pick({4096, 4096, 32768}),
-              .staging_slots = random.pick({1, 4}),
+              .buffers = random.pick({1, 4}),
               .direct = random.percent(25)};
   std::vector<Member*> senders;
   std::vector<Member*> receivers;
@@ -137,7 +137,7 @@ TEST(Plan, NoChunkHasMoreTokensOrPiecesThanOneLaunchTakes) {
     Cluster cluster;
     const Model model = Model::gqa(layers, 1, 2);
     const Place place{
-        .memory = {.num_pages = tokens / 16 + 1}, .chunk_bytes = 1 << 20, .staging_slots = 2};
+        .memory = {.num_pages = tokens / 16 + 1}, .chunk_bytes = 1 << 20, .buffers = 2};
     cluster.sender(model, place).send("r", tokens);
     Member& receiver = cluster.receiver(model, place);
     receiver.receive("r", tokens);

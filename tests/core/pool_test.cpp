@@ -166,9 +166,9 @@ TEST(Pool, AnInconsistentLayoutIsRefusedByField) {
 TEST(Pool, OneOfSeveralRanksNeedsAnInstanceName) {
   for (const Rank& rank : {Rank{0, 2}, Rank{0, 1, 0, 1}}) {
     const TestPool pool(Model::mla(2), rank);
-    EXPECT_TRUE(
-        says(refusal_of([&] { core::describe(pool.caches(), core::Role::kSender, {}, "model", ""); }),
-             "instance is required"));
+    EXPECT_TRUE(says(
+        refusal_of([&] { core::describe(pool.caches(), core::Role::kSender, {}, "model", ""); }),
+        "instance is required"));
   }
 }
 
@@ -188,16 +188,19 @@ TEST(Offer, ClaimsEachTokenOnceAndRefusesARepeat) {
   EXPECT_EQ(offer.slots(), (std::vector{-1, -1, 12, 13}));
 }
 
-TEST(Staging, EachStalledPeerTakesAtMostHalfOfWhatIsLeft) {
-  core::StagingSlots staging(core::ByLane<int32_t>{{24, 0, 0}});
-  std::vector<int> taken(6);
-  for (uint64_t peer = 0; peer < taken.size(); ++peer) {
-    while (staging.take(core::Lane::kHost, core::NodeId{peer})) ++taken[peer];
+TEST(Staging, EachChannelTakesAtMostHalfOfWhatIsLeft) {
+  using core::Staging;
+  core::StagingBuffers buffers({{24, 0, 0}}, core::Role::kSender);
+  std::vector<int> taken(7);
+  for (uint64_t link = 0; link < taken.size(); ++link) {
+    EXPECT_FALSE(buffers.take_shortages()[Staging::kHost]);
+    while (buffers.take(Staging::kHost, {core::LinkId{link}})) ++taken[link];
   }
-  EXPECT_EQ(taken, (std::vector{8, 8, 4, 2, 1, 1}));
-  EXPECT_FALSE(staging.take(core::Lane::kDevice, {}));
-  staging.give_back({core::Lane::kHost, 3}, {});
-  EXPECT_EQ(staging.take(core::Lane::kHost, core::NodeId{9}).value().index, 3);
+  EXPECT_EQ(taken, (std::vector{8, 8, 4, 2, 1, 1, 0}));
+  EXPECT_TRUE(buffers.take_shortages()[Staging::kHost]);
+  EXPECT_FALSE(buffers.take(Staging::kGpu, {}));
+  buffers.give_back({Staging::kHost, 3}, {});
+  EXPECT_EQ(buffers.take(Staging::kHost, {core::LinkId{9}}).value().index, 3);
 }
 
 }  // namespace

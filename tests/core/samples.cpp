@@ -7,6 +7,7 @@ std::vector<std::pair<std::string, core::Message>> sample_messages() {
   const core::NodeId node{0x0123456789abcdef};
   const core::ClaimId claim{0x100000007};
   const core::ChunkId chunk{0x200000009};
+  const core::ChannelId channel{0x300000002};
   const core::Route route{{node, claim}, {core::NodeId{0xfedcba9876543210}, core::ClaimId{8}}};
   const core::Failure failure{ErrorCode::kPeerLost, "prefill/tp1 is gone"};
   const std::vector<core::Want> wants{{"full", 4096, 100}, {"state", 2, 1}};
@@ -25,28 +26,29 @@ std::vector<std::pair<std::string, core::Message>> sample_messages() {
                             "e4m3",
                             32,
                             true,
-                            {{"k", "uint8", 192, 8, ranges}, {"v", "int8", 128, 4, ranges}}}}};
+                            {{"k", "uint8", 192, 8, ranges}, {"v", "int8", 128, 4, ranges}},
+                            {{{1, 2}, {0, 1}}}}}};
   const core::Status status{
       {{node, role, "decode/tp1", "llama", "[::1]:7", 2, 30}},
       {{"r", "failed", "why", 1.5, {{node, "decode/tp1", role, "released", {pages}}}}},
       12};
   return {
       {"Heartbeat", core::Heartbeat{}},
-      {"Hello", core::Hello{1,
-                            3,
+      {"Hello", core::Hello{core::kVersion,
                             node,
                             shard,
                             milliseconds(5000),
                             "10.0.0.1:7000",
                             {{4096, 8192, 1 << 20}},
-                            "ucx",
+                            {"mapped", "ucx"},
                             true,
-                            core::Compression::kOn}},
+                            core::Compression::kOn,
+                            3}},
       {"Refusal", core::Refusal{failure}},
-      {"Claim", core::Claim{claim, "请求-1", wants, milliseconds(30000)}},
+      {"Claim", core::Claim{claim, "请求-1", wants, milliseconds(30000), role}},
       {"Hold", core::Hold{claim, pages}},
       {"Outcome", core::Outcome{claim, failure}},
-      {"Cancel", core::Cancel{"r", failure}},
+      {"Cancel", core::Cancel{"r", failure, core::Role::kBoth}},
       {"Extend", core::Extend{"r", milliseconds(2500)}},
       {"Leave", core::Leave{}},
       {"Pair", core::Pair{claim, route.to, "10.0.0.1:7000"}},
@@ -54,19 +56,23 @@ std::vector<std::pair<std::string, core::Message>> sample_messages() {
       {"Fail", core::Fail{claim, failure, node}},
       {"Query", core::Query{""}},
       {"Status", status},
-      {"Signal", core::Signal{2, bytes}},
-      {"Established", core::Established{{{"ucx/tcp", "ucx/cuda_ipc", "mapped"}}}},
-      {"Bind", core::Bind{route, wants, "r"}},
+      {"Open", core::Open{channel, "ucx"}},
+      {"Signal", core::Signal{channel, role, bytes}},
+      {"Greet", core::Greet{channel, core::Staging::kGpu}},
+      {"Shut", core::Shut{channel, role, "a rail is down"}},
+      {"Bind", core::Bind{route, wants, "r", true}},
       {"Accept", core::Accept{route, core::make_payload(bytes)}},
       {"Ready", core::Ready{route, ranges, {2, 5}, core::RangeSet({3, 4}), {40, -1, 9}}},
       {"Seal", core::Seal{route, 33}},
-      {"Grant", core::Grant{route, chunk, {{4, 8}, ranges}}},
-      {"Landed", core::Landed{route, chunk}},
+      {"Grant", core::Grant{route, chunk, {{4, 8}, ranges}, channel, core::Staging::kGpu}},
+      {"Landed", core::Landed{route, chunk, "ucx/tcp", 4000, 4096}},
       {"Confirm", core::Confirm{route, chunk}},
-      {"Release", core::Release{route, int64_t{5} << 32}},
+      {"Release", core::Release{route}},
       {"Abort", core::Abort{route, failure}},
       {"Outcome/done", core::Outcome{claim}},
       {"Fail/nobody-lost", core::Fail{claim, failure}},
+      {"Shut/idle", core::Shut{channel}},
+      {"Confirm/spoilt", core::Confirm{route, chunk, false}},
       {"Query/all", core::Query{}},
       {"Accept/no-payload", core::Accept{route}},
       {"Accept/empty-payload", core::Accept{route, core::make_payload("")}},

@@ -186,6 +186,7 @@ TEST_F(Calls, ExtendKeepsAnOfferAliveWhileTheReceiverWaitsForRoom) {
 
 TEST_F(Calls, AnIdCannotBeUsedAgainAfterACancel) {
   Pair pair({options});
+  pair.move("once the coordinator knows both", 1);
   const Placed request = pair.place("once", 10);
   const Outgoing outgoing = pair.send(request);
   outgoing.cancel(true);

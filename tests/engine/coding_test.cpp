@@ -3,15 +3,15 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/protocol/link_gauge.h"
 #include "engine/harness.h"
-#include "engine/link_gauge.h"
 #include "engine/valve.h"
 #include "support/gpu.h"
 
 namespace kvferry::test {
 namespace {
 
-using transport::Carried;
+using core::Carried;
 
 void expect_caught(const Valve::Meddle& fault, Device from, Device to) {
   const Coordinator coordinator;
@@ -35,17 +35,17 @@ void expect_caught(const Valve::Meddle& fault, Device from, Device to) {
 }
 
 void expect_every_fault_caught(Device from, Device to) {
-  const auto at_third = [](const std::function<void(transport::Chunk&)>& damage) {
+  const auto at_third = [](const std::function<void(Carried&)>& damage) {
     return [damage](int number, Carried& carried) {
-      if (number == 3) damage(carried.chunk);
+      if (number == 3) damage(carried);
     };
   };
-  const auto flip = [](transport::Chunk& chunk) { chunk.bytes[5000] ^= std::byte{4}; };
-  const auto swap_rows = [](transport::Chunk& chunk) {
+  const auto flip = [](Carried& chunk) { chunk.bytes[5000] ^= std::byte{4}; };
+  const auto swap_rows = [](Carried& chunk) {
     std::ranges::swap_ranges(chunk.bytes.first(512), chunk.bytes.subspan(512, 512));
   };
-  const auto truncate = [](transport::Chunk& chunk) { chunk.bytes = chunk.bytes.first(8192); };
-  const auto strip = [](transport::Chunk& chunk) {
+  const auto truncate = [](Carried& chunk) { chunk.bytes = chunk.bytes.first(8192); };
+  const auto strip = [](Carried& chunk) {
     chunk.bytes = chunk.bytes.first(16384);
     chunk.packed = false;
   };
@@ -54,8 +54,8 @@ void expect_every_fault_caught(Device from, Device to) {
 
   std::vector<std::byte> earlier;
   const auto stale = [&](int number, Carried& carried) {
-    if (number == 2) earlier.assign(carried.chunk.bytes.begin(), carried.chunk.bytes.end());
-    if (number == 3) std::ranges::copy(earlier, carried.chunk.bytes.begin());
+    if (number == 2) earlier.assign(carried.bytes.begin(), carried.bytes.end());
+    if (number == 3) std::ranges::copy(earlier, carried.bytes.begin());
   };
   expect_caught(stale, from, to);
 }
@@ -72,7 +72,7 @@ TEST(Checksums, CatchTheSameBetweenGpuAndHost) {
 
 TEST(Checksums, AreNotNeededToCatchAShortChunk) {
   const Coordinator coordinator;
-  Valve valve([](int, Carried& carried) { carried.chunk.bytes = carried.chunk.bytes.first(256); });
+  Valve valve([](int, Carried& carried) { carried.bytes = carried.bytes.first(256); });
   Pair pair({.sending = options_for(coordinator.address()), .receiver_tap = valve.tap()});
   const Placed request = pair.place("short", 4);
   pair.send(request);
@@ -111,7 +111,7 @@ TEST(Compression, IsOnIfEitherSideAsks) {
 
 TEST(Compression, AutoFollowsTheLinkAndTheCodec) {
   constexpr int64_t kChunk = 1 << 20;
-  engine::LinkGauge gauge(5e9);
+  core::LinkGauge gauge(5e9);
   core::Time now;
   const auto send_at = [&](double bytes_per_s) {
     for (int chunk = 0; chunk < 400; ++chunk) {

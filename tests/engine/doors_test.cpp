@@ -106,17 +106,28 @@ TEST(Doors, BadClientsAreDroppedWhileAGoodOneGoesOn) {
   pair.move("afterwards", 100);
 }
 
-TEST(Doors, NewerProtocolIsRefusedWithBothVersions) {
+TEST(Doors, ANodeOfTheFirstReleaseIsRefusedWithBothVersions) {
+  // What a receiver of that release sends first, as recorded from one.
+  const std::string hex =
+      "5c010000100000004b56465908000c000700080008000000000000021800000014003200040008001c000c00"
+      "240010001400180014000000010000000100000038000000f8000000fc000000080100006c8098d2b8396d74"
+      "00f2052a0100000000000000000012001800070008000c000000000010001400120000000000000110000000"
+      "18000000010000001c000000050000006c6c616d61000000060000006465636f646500000100000014000000"
+      "00000e001400040008000c00000010000e00000010000000140000000100000014000000020000006b760000"
+      "0000000000000000010000001400000000000e0020000400080014000c0010000e0000001c00000020000000"
+      "0100000024000000100000000000000000000000020000006b7600000600000075696e743136000001000000"
+      "0000000001000000000000000000000003000000000020000000000000000000060000006d61707065640000";
+  std::string hello;
+  for (size_t at = 0; at < hex.size(); at += 2) {
+    hello += static_cast<char>(std::stoi(hex.substr(at, 2), nullptr, 16));
+  }
   const Coordinator coordinator;
   Pair pair({options_for(coordinator.address())});
-  core::Hello hello =
-      engine::Settings(core::Role::kReceiver, pair.target.caches(), options_for("127.0.0.1:1"))
-          .node.hello;
-  hello.oldest_version = hello.newest_version = 2;
   for (const std::string& address : {coordinator.address(), address_of_sender(coordinator)}) {
-    RawSocket newer(address);
-    newer.write(frame_of(hello));
-    EXPECT_NE(newer.read_to_end().find("speaks 2 to 2, the other 1 to 1"), std::string::npos);
+    RawSocket older(address);
+    older.write(hello);
+    EXPECT_NE(older.read_to_end().find("one end speaks version 1, the other version 2"),
+              std::string::npos);
   }
 }
 
@@ -151,9 +162,24 @@ TEST(Doors, HealthFailsWhileTheProgressLoopIsStalled) {
   pair.target.expect(request.id, request.to);
 }
 
+TEST(Doors, AFaultOnOnePathMovesThePeerToTheNextAndIsCounted) {
+  const Coordinator coordinator;
+  Valve valve([&valve](int number, core::Carried&) {
+    if (number == 20) valve.break_channel();
+  });
+  PairSetup setup{.sending = options_for(coordinator.address()), .receiver_tap = valve.tap()};
+  const std::string address = setup.receiving.metrics = Coordinator().address();
+  Pair pair(setup);
+  EXPECT_TRUE(pair.move("broken off", 1000).path.starts_with("mapped/host+ucx/"));
+  EXPECT_TRUE(pair.move("the next", 100).path.starts_with("ucx/"));
+  RawSocket client(address);
+  client.write("GET /metrics HTTP/1.1\r\n\r\n");
+  EXPECT_NE(client.read_to_end().find("kvferry_path_fallbacks_total 1\n"), std::string::npos);
+}
+
 /// A hand-over from a sender whose signals are changed on their way out.
 void expect_forgery_refused(const std::function<void(transport::signal::BodyUnion&)>& forge,
-                            ErrorCode code, std::string_view words) {
+                            std::string_view words) {
   const Coordinator coordinator;
   Valve valve;
   valve.rewrite_signals([&](std::string& bytes) {
@@ -164,7 +190,7 @@ void expect_forgery_refused(const std::function<void(transport::signal::BodyUnio
   Pair pair({.sending = options_for(coordinator.address(), "mapped"), .sender_tap = valve.tap()});
   const Placed request = pair.place("forged", 4);
   pair.send(request);
-  EXPECT_TRUE(ends_with(pair.receive(request), code, {words}));
+  EXPECT_TRUE(ends_with(pair.receive(request), ErrorCode::kTransport, {words}));
 }
 
 TEST(Doors, SendersWordForAnAddressIsChecked) {
@@ -173,10 +199,10 @@ TEST(Doors, SendersWordForAnAddressIsChecked) {
         [&](auto& body) {
           if (auto* const ready = body.AsChunkReady()) ready->offset = offset;
         },
-        ErrorCode::kPeerLost, "outside its staging memory");
+        "outside its staging memory");
   }
   expect_forgery_refused([](auto& body) { body.AsMapOffer()->descriptor = 1; },
-                         ErrorCode::kTransport, "not on one machine");
+                         "not on one machine");
 }
 
 }  // namespace

@@ -67,8 +67,10 @@ bool eventually(const std::function<bool()>& condition) {
 Pair::Pair(const PairSetup& setup)
     : source(setup.model, {}, setup.source, 1),
       target(setup.model, {}, setup.target, 2),
-      sender(engine::Access::sender(source.caches(), setup.sending, setup.sender_tap)),
-      receiver(engine::Access::receiver(target.caches(), setup.receiving, setup.receiver_tap)) {}
+      sender(engine::Access::node(core::Role::kSender, source.caches(), setup.sending,
+                                  setup.sender_tap)),
+      receiver(engine::Access::node(core::Role::kReceiver, target.caches(), setup.receiving,
+                                    setup.receiver_tap)) {}
 
 Pair::~Pair() {
   receiver.close();

@@ -126,7 +126,7 @@ TEST_P(Ownership, ReceiverThatWakesAfterTheLeaseIsNeverDone) {
 }
 
 TEST_P(Ownership, BytesAreThereAtTheMomentOfDone) {
-  Valve slow([](int, transport::Carried&) { std::this_thread::sleep_for(100us); });
+  Valve slow([](int, core::Carried&) { std::this_thread::sleep_for(100us); });
   Pair pair({.sending = options, .receiver_tap = slow.tap(), .source = memory()});
   std::map<std::string, Placed> requests;
   for (const int tokens : {1000, 4, 4, 500, 4, 4}) {
@@ -188,23 +188,61 @@ TEST_P(Ownership, EveryPageComesBackFromAStormOfCancels) {
 }
 
 TEST_P(Ownership, TwoNodesThatSendToEachOtherNeverJam) {
-  Pair there({.sending = options, .source = memory(256)});
-  Sender back_sender(there.target.cache(), options);
-  Receiver back_receiver(there.source.cache(), options);
-  std::vector<Incoming> incoming;
-  for (int number = 0; number < 16; ++number) {
-    const Placed request = there.place("there " + std::to_string(number), 128);
-    there.target.expect(request.id, request.to);
-    const Placed reply{"back " + std::to_string(number), there.target.allocate(128),
-                       there.source.allocate(128)};
-    there.target.fill(reply.id, reply.from);
-    there.source.expect(reply.id, reply.to);
-    there.send(request);
-    back_sender.send(reply.id, views_of(reply.from));
-    incoming.push_back(there.receive(request));
-    incoming.push_back(back_receiver.receive(reply.id, views_of(reply.to)));
+  options.staging_bytes = 2 * engine::buffer_bytes(16 << 10);
+  std::array pools{TestPool(small_model(), {}, memory(256), 1),
+                   TestPool(small_model(), {}, memory(256), 2)};
+  std::array nodes{Node(pools[0].cache(), options), Node(pools[1].cache(), options)};
+  std::vector<Transfer> transfers;
+  std::vector<Placed> requests;
+  for (int number = 0; number < 32; ++number) {
+    const auto [from, to] = std::pair(number % 2, 1 - number % 2);
+    const Placed& request = requests.emplace_back(
+        Placed{std::to_string(number), pools[from].allocate(128), pools[to].allocate(128)});
+    pools[from].fill(request.id, request.from);
+    pools[to].expect(request.id, request.to);
   }
-  for (const Incoming& transfer : incoming) EXPECT_TRUE(is_done(transfer));
+  for (int number = 0; number < 32; ++number) {
+    const Placed& request = requests[number];
+    transfers.push_back(nodes[number % 2].send(request.id, views_of(request.from)));
+    transfers.push_back(nodes[1 - number % 2].receive(request.id, views_of(request.to)));
+  }
+  for (const Transfer& transfer : transfers) EXPECT_TRUE(is_done(transfer));
+  // Each may have the other's pool mapped, and still neither waits for the other.
+  for (Node& node : nodes) {
+    node.close();
+    EXPECT_FALSE(engine::Access::engine_of(node).still_lends_pools());
+  }
+  for (const TestPool& pool : pools) EXPECT_TRUE(is_right_and_free(pool));
+}
+
+TEST_P(Ownership, ARequestPassesSixteenFrozenRanksWhoseOwnThenArrivesWhole) {
+  options.lease = kPatience;
+  const Model model = Model::gqa(4, 16, 128);
+  Pair pair({.sending = options, .model = model, .source = memory(64)});
+  std::array<Valve, 16> valves;
+  std::list<TestPool> pools;
+  std::vector<Incoming> wide;
+  const SlotLists from = pair.source.allocate(256);
+  pair.source.fill("wide", from);
+  options.instance = "wide";
+  for (const Rank& rank : ranks_of(16, {4})) {
+    TestPool& pool = pools.emplace_back(model, rank, memory(32));
+    const SlotLists to = pool.allocate(256);
+    pool.expect("wide", to);
+    valves[rank.tp_rank].freeze_at(1);
+    wide.push_back(engine::Access::node(core::Role::kReceiver, pool.caches(), options,
+                                        valves[rank.tp_rank].tap())
+                       .receive("wide", views_of(to), {.timeout = kPatience}));
+  }
+  const Outgoing outgoing = pair.sender.send("wide", views_of(from), {.timeout = kPatience});
+  // Those that come later get a buffer only because earlier ones have lost theirs.
+  EXPECT_TRUE(eventually([&] { return std::ranges::all_of(valves, &Valve::frozen); }));
+  pair.move("healthy", 64);
+
+  for (Valve& valve : valves) valve.thaw();
+  EXPECT_TRUE(is_done(outgoing));
+  for (const Incoming& incoming : wide) EXPECT_TRUE(is_done(incoming));
+  for (const TestPool& pool : pools) EXPECT_TRUE(is_right_and_free(pool));
 }
 
 TEST_P(Ownership, SmallRequestPassesAHugeOneOrphansAndAFrozenPeer) {
@@ -212,7 +250,8 @@ TEST_P(Ownership, SmallRequestPassesAHugeOneOrphansAndAFrozenPeer) {
   Valve freezer;
   Pair pair({.sending = options, .receiver_tap = counter.tap(), .source = memory(512)});
   TestPool stalled_pool(small_model(), {}, memory());
-  Receiver stalled = engine::Access::receiver(stalled_pool.caches(), options, freezer.tap());
+  Receiver stalled =
+      engine::Access::node(core::Role::kReceiver, stalled_pool.caches(), options, freezer.tap());
   freezer.freeze_at(1);
   const SlotLists stalled_from = pair.source.allocate(1000);
   pair.sender.send("stalled", views_of(stalled_from));
@@ -244,7 +283,7 @@ TEST_P(Ownership, SmallRequestPassesAHugeOneOrphansAndAFrozenPeer) {
 }
 
 TEST_P(Ownership, OneRanksFailureReachesAllThatArePending) {
-  Valve breaker([](int number, transport::Carried& carried) { carried.whole = number != 3; });
+  Valve breaker([](int number, core::Carried& carried) { carried.whole = number < 3; });
   std::array<Valve, 4> holders;
   std::list<TestPool> pools;
   std::vector<Transfer> transfers;
@@ -257,7 +296,8 @@ TEST_P(Ownership, OneRanksFailureReachesAllThatArePending) {
     target.expect_anything(to);
     Valve& valve = rank.tp_rank == 2 ? breaker : holders[rank.tp_rank];
     transfers.push_back(
-        engine::Access::receiver(target.caches(), options, valve.tap()).receive("r", views_of(to)));
+        engine::Access::node(core::Role::kReceiver, target.caches(), options, valve.tap())
+            .receive("r", views_of(to)));
 
     options.instance = "prefill";
     TestPool& source = pools.emplace_back(small_model(), rank, memory());

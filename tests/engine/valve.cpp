@@ -16,11 +16,8 @@ class Valve::Channel final : public transport::Channel {
       : valve_(valve), outbox_(outbox), real_(open(inbox_)) {}
 
   void on_signal(std::string_view bytes) override { real_->on_signal(bytes); }
-  std::optional<core::Paths> paths() const override { return real_->paths(); }
-  std::string shortfall() const override { return real_->shortfall(); }
   std::shared_ptr<const transport::MappedPools> pools() const override { return real_->pools(); }
-  void send(const transport::Chunk& chunk) override { real_->send(chunk); }
-  void receive(const transport::Chunk& room) override { real_->receive(room); }
+  void carry(const transport::Chunk& chunk) override { real_->carry(chunk); }
   void withdraw(core::ChunkId id) override { real_->withdraw(id); }
   void consumed(core::ChunkId id) override { real_->consumed(id); }
   bool closed() const override {
@@ -39,9 +36,12 @@ class Valve::Channel final : public transport::Channel {
       if (valve_.rewrite_) valve_.rewrite_(signal);
       outbox_.signals.push_back(std::move(signal));
     }
+    if (news.paths) outbox_.paths = news.paths;
     if (news.fault) outbox_.fault = news.fault;
-    for (transport::Carried& carried : news.carried) {
-      if (carried.whole) {
+    if (!closing_ && valve_.breaks_.exchange(false)) outbox_.fault = "the valve has broken it";
+    for (core::Carried& carried : news.carried) {
+      const bool greeting = core::number(carried.id) > INT64_MAX;
+      if (carried.whole && !greeting) {
         held_.push_back(std::move(carried));
         ++valve_.held_;
       } else {
@@ -68,7 +68,7 @@ class Valve::Channel final : public transport::Channel {
   transport::Outbox& outbox_;
   transport::Outbox inbox_;
   std::unique_ptr<transport::Channel> real_;
-  std::deque<transport::Carried> held_;
+  std::deque<core::Carried> held_;
   bool closing_ = false;
 };
 
@@ -90,8 +90,8 @@ class Valve::Transport final : public transport::Transport {
 
 transport::Tap Valve::tap() {
   return [this](transport::Transports& transports) {
-    for (std::unique_ptr<transport::Transport>& real : transports.usable) {
-      if (real) real = std::make_unique<Transport>(*this, std::move(real));
+    for (auto& [name, real] : transports.usable) {
+      real = std::make_unique<Transport>(*this, std::move(real));
     }
   };
 }

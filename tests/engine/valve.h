@@ -13,7 +13,7 @@ namespace kvferry::test {
 class Valve {
  public:
   /// Runs on the node's thread for each whole chunk, numbered from 1, before the node hears of it.
-  using Meddle = std::function<void(int number, transport::Carried& carried)>;
+  using Meddle = std::function<void(int number, core::Carried& carried)>;
 
   explicit Valve(Meddle meddle = {}) : meddle_(std::move(meddle)) {}
 
@@ -33,6 +33,9 @@ class Valve {
   void thaw() { freeze_at_ = INT32_MAX; }
   bool frozen() const { return frozen_; }
 
+  /// The next channel that is polled reports a fault.
+  void break_channel() { breaks_ = true; }
+
  private:
   class Channel;
   class Transport;
@@ -44,6 +47,7 @@ class Valve {
   std::atomic<int> held_ = 0;
   std::atomic<int> passed_ = 0;
   std::atomic<bool> frozen_ = false;
+  std::atomic<bool> breaks_ = false;
 };
 
 }  // namespace kvferry::test

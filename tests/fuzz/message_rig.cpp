@@ -33,6 +33,7 @@ core::NodeConfig config_of(Role role) {
       test::shard_of(model, {}, role, role == Role::kSender ? "prefill" : "decode");
   config.hello.shard.groups[0].on_gpu = true;
   config.hello.lease = 1s;
+  config.hello.transports = {"first", "second"};
   config.hello.chunk_bytes.fill(kChunkBytes);
   return config;
 }
@@ -45,15 +46,15 @@ std::vector<int32_t> slots_of(core::ClaimId claim) {
   return slots;
 }
 
-core::LinkId link_of(const core::Node& node) {
+core::LinkId link_of(const core::NodeMachine& node) {
   return core::LinkId{core::number(node.hello().shard.role)};
 }
 
 }  // namespace
 
 MessageRig::MessageRig() {
-  sides_[0].node = std::make_unique<core::SenderMachine>(config_of(Role::kSender));
-  sides_[1].node = std::make_unique<core::ReceiverMachine>(config_of(Role::kReceiver));
+  sides_[0].node = std::make_unique<core::NodeMachine>(config_of(Role::kSender));
+  sides_[1].node = std::make_unique<core::NodeMachine>(config_of(Role::kReceiver));
 }
 
 void MessageRig::run(std::span<const uint8_t> input) {
@@ -83,30 +84,27 @@ void MessageRig::run(std::span<const uint8_t> input) {
 void MessageRig::receive(Op op, Side& side, const core::Message& message) {
   if (op == Op::kToCoordinator) return coordinator_.on_message(link_of(*side.node), message);
   if (op == Op::kFromCoordinator) {
-    if (std::holds_alternative<core::Heartbeat>(message)) side.node->on_coordinator_up();
-    return side.node->on_coordinator_message(message);
+    if (std::holds_alternative<core::Heartbeat>(message)) side.node->claims().on_coordinator_up();
+    return side.node->claims().on_coordinator_message(message);
   }
-  if (const auto* const established = std::get_if<core::Established>(&message)) {
-    side.paths = established->paths;
-  } else if (const auto* const theirs = std::get_if<core::Hello>(&message)) {
-    side.peer = theirs->node;
-    side.node->on_peer_up(*theirs, side.paths);
-  } else {
-    side.node->on_peer_message(side.peer, message);
+  if (std::holds_alternative<core::Hello>(message) && &side == sides_.data()) {
+    side.link = side.node->links().accept();
   }
+  side.node->links().on_message(side.link, message);
 }
 
 void MessageRig::act(Op op, Side& side) {
   switch (op) {
     case Op::kStart: return start(side);
     case Op::kPush: return push(side);
-    case Op::kCancel: return side.node->cancel(std::to_string(side.started));
+    case Op::kCancel: return side.node->claims().cancel(std::to_string(side.started));
     case Op::kAnswer: return answer(side, true);
     case Op::kAnswerBadly: return answer(side, false);
     case Op::kDeliver: return run(take_letter());
-    case Op::kLosePeer: return side.node->on_peer_down(side.peer, {ErrorCode::kPeerLost, "lost"});
+    case Op::kLosePeer:
+      return side.node->links().on_down(side.link, {ErrorCode::kPeerLost, "lost"});
     case Op::kLoseCoordinator:
-      side.node->on_coordinator_down("lost");
+      side.node->claims().on_coordinator_down("lost");
       return coordinator_.on_link_down(link_of(*side.node), "lost");
     default:
       now_ += 400ms;
@@ -127,20 +125,21 @@ void MessageRig::start(Side& side) {
   const bool odd = side.started % 2 == 1;
   side.pending.insert(claim);
   side.pushed_layers = 0;
-  if (auto* const sender = dynamic_cast<core::SenderMachine*>(side.node.get())) {
+  if (&side == sides_.data()) {
     const auto count = odd ? std::optional(kTokens) : std::nullopt;
-    sender->open(claim, {request, 2s, {count, count}, core::make_payload("payload"), !odd});
+    side.node->sending().open(claim,
+                              {request, 2s, {count, count}, core::make_payload("payload"), !odd});
   } else {
-    static_cast<core::ReceiverMachine&>(*side.node)
-        .reserve(claim, request, 2s, {slots_of(claim), slots_of(claim)});
+    side.node->receiving().reserve(claim, request, 2s, {slots_of(claim), slots_of(claim)});
   }
 }
 
 /// The caller's next step: a layer and then `finish`, or the end of a receiver's earlier work.
 void MessageRig::push(Side& side) {
   const core::ClaimId claim{side.started};
-  auto* const sender = dynamic_cast<core::SenderMachine*>(side.node.get());
-  if (sender == nullptr) return static_cast<core::ReceiverMachine&>(*side.node).on_writable(claim);
+  core::SendPipeline* const sender = &side.node->sending();
+  if (side.node->hello().shard.role == Role::kReceiver)
+    return side.node->receiving().on_writable(claim);
   const int32_t layer = side.pushed_layers++;
   if (layer >= kLayers) return sender->finish(claim, core::make_payload("payload"));
   for (int32_t group = 0; group <= layer; ++group) {
@@ -152,7 +151,7 @@ void MessageRig::answer(Side& side, bool well) {
   if (side.outstanding.empty()) return;
   const auto [key, copy] = side.outstanding.front();
   side.outstanding.pop_front();
-  if (!copy) return side.node->on_carried(key, well);
+  if (!copy) return side.node->channels().on_carried(key.channel, {key.id, well, {}, true});
   side.node->on_copied(
       key, {kChunkBytes,
             well ? std::nullopt : std::optional(core::Failure{ErrorCode::kCorrupt, "bad"})});
@@ -165,7 +164,7 @@ void MessageRig::check(const Side& side, const core::action::Copy& copy) {
     insist(slot >= 0 && std::count(own.begin(), own.end(), slot) == 1, "a copy keeps to its slots");
   }
   insist(std::ssize(copy.slots) == copy.tokens.count(), "each token has a slot");
-  insist(copy.staging.lane != core::Lane::kDirect || copy.peer_slots.size() == copy.slots.size(),
+  insist(copy.buffer.staging != core::Staging::kNone || copy.peer_slots.size() == copy.slots.size(),
          "each direct token has a source");
   int64_t bytes = 0;
   for (const core::Piece& piece : copy.pieces) {
@@ -177,35 +176,44 @@ void MessageRig::check(const Side& side, const core::action::Copy& copy) {
            "a piece lies in the cache");
     bytes += core::staged_bytes(piece, copy.tokens.count());
   }
-  insist(bytes > 0 && bytes <= kChunkBytes, "a chunk fits its staging slot");
+  insist(bytes > 0 && bytes <= kChunkBytes, "a chunk fits its buffer");
+}
+
+/// Says whether there was anything to do.
+bool MessageRig::perform(Side& side) {
+  namespace action = core::action;
+  const Role role = side.node->hello().shard.role;
+  const std::vector<core::Action> actions = side.node->take_actions();
+  for (const core::Action& next : actions) {
+    std::visit(
+        core::Overloaded{
+            [&](const action::ToCoordinator& a) { post(Op::kToCoordinator, role, a.message); },
+            [&](const action::Dial& a) { side.link = a.link; },
+            [&](const action::ToPeer& a) { post(Op::kFromPeer, core::opposite(role), a.message); },
+            [&](const action::OpenChannel& a) {
+              side.node->channels().on_opened(a.key, {{"host"}, {"pool", core::Staging::kNone}});
+            },
+            [&](const action::Carry& a) { side.outstanding.emplace_back(a.key, std::nullopt); },
+            [&](const action::Copy& a) {
+              check(side, a);
+              side.outstanding.emplace_back(a.key, a.claim);
+            },
+            [&](const action::End& a) {
+              insist(side.pending.erase(a.claim) == 1, "a transfer ends once");
+              for (const auto& [key, copy] : side.outstanding)
+                insist(copy != a.claim, "an end waits for its copies");
+              done_count_ += a.failure ? 0 : 1;
+            },
+            [](const auto&) {},
+        },
+        next);
+  }
+  return !actions.empty();
 }
 
 void MessageRig::collect() {
-  namespace action = core::action;
   for (Side& side : sides_) {
-    const Role role = side.node->hello().shard.role;
-    for (const core::Action& next : side.node->take_actions()) {
-      std::visit(
-          core::Overloaded{
-              [&](const action::ToCoordinator& a) { post(Op::kToCoordinator, role, a.message); },
-              [&](const action::ToPeer& a) {
-                post(Op::kFromPeer, core::opposite(role), a.message);
-              },
-              [&](const action::Carry& a) { side.outstanding.emplace_back(a.key, std::nullopt); },
-              [&](const action::Copy& a) {
-                check(side, a);
-                side.outstanding.emplace_back(a.key, a.claim);
-              },
-              [&](const action::End& a) {
-                insist(side.pending.erase(a.claim) == 1, "a transfer ends once");
-                for (const auto& [key, copy] : side.outstanding)
-                  insist(copy != a.claim, "an end waits for its copies");
-                done_count_ += a.failure ? 0 : 1;
-              },
-              [](const auto&) {},
-          },
-          next);
-    }
+    while (perform(side)) continue;
   }
   for (const core::Delivery& delivery : coordinator_.take_deliveries()) {
     if (delivery.message)
@@ -230,11 +238,11 @@ std::vector<uint8_t> MessageRig::take_letter() {
 void MessageRig::wind_up() {
   test::through_wire(coordinator_.status({}));
   for (Side& side : sides_) {
-    side.node->fail_all({});
+    side.node->claims().fail_all({});
     coordinator_.on_link_down(link_of(*side.node), "the end");
     for (collect(); !side.outstanding.empty(); collect()) answer(side, true);
-    insist(side.pending.empty() && side.node->pending_transfers() == 0, "every transfer ends");
-    insist(side.node->staging_in_use() == 0, "all staging comes back");
+    insist(side.pending.empty() && side.node->claims().size() == 0, "every transfer ends");
+    insist(side.node->buffers_in_use() == 0, "all staging comes back");
   }
   insist(coordinator_.pending_claims() == 0, "no claim outlives its node");
 }

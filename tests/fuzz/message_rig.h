@@ -11,15 +11,14 @@
 #include <vector>
 
 #include "core/protocol/coordinator_machine.h"
-#include "core/protocol/receiver_machine.h"
-#include "core/protocol/sender_machine.h"
+#include "core/protocol/node_machine.h"
 
 namespace kvferry::fuzz {
 
 /// An input is a run of these. Each is one byte, whose lowest bit chooses the sender (0) or the
 /// receiver (1). The first three are followed by a frame.
 enum class Op : uint8_t {
-  kFromPeer,  ///< A Hello makes a new link, with the paths of the last Established.
+  kFromPeer,  ///< On the latest link. A Hello to the sender makes a new one.
   kFromCoordinator,
   kToCoordinator,
   kStart,
@@ -57,9 +56,8 @@ class MessageRig {
 
  private:
   struct Side {
-    std::unique_ptr<core::Node> node;
-    core::NodeId peer{};
-    core::Paths paths;
+    std::unique_ptr<core::NodeMachine> node;
+    core::LinkId link{};
     uint64_t started = 0;
     /// Of the latest transfer.
     int32_t pushed_layers = 0;
@@ -74,6 +72,7 @@ class MessageRig {
   static void push(Side& side);
   static void answer(Side& side, bool well);
   void collect();
+  bool perform(Side& side);
   static void check(const Side& side, const core::action::Copy& copy);
   void post(Op op, core::Role role, const core::Message& message);
 

@@ -19,12 +19,8 @@ constexpr std::array kRoles{Role::kSender, Role::kReceiver};
 /// Plays an input as it writes it, so that the machines' own messages can become part of it.
 class Recording {
  public:
-  explicit Recording(const core::Paths& paths) {
-    for (const Role role : kRoles) {
-      add(Op::kToCoordinator, role, rig_.hello(role));
-      add(Op::kFromPeer, role, core::Established{paths});
-      add(Op::kFromPeer, role, rig_.hello(core::opposite(role)));
-    }
+  Recording() {
+    for (const Role role : kRoles) add(Op::kToCoordinator, role, rig_.hello(role));
   }
 
   void add(Op op, Role role, const core::Message& message) {
@@ -50,6 +46,8 @@ class Recording {
     }
   }
 
+  const core::Hello& hello(Role role) const { return rig_.hello(role); }
+
   void save(const std::filesystem::path& path) const {
     std::ofstream file(path, std::ios::binary);
     file.exceptions(std::ios::failbit | std::ios::badbit);
@@ -70,16 +68,15 @@ void write_seeds(const std::filesystem::path& folder) {
   std::filesystem::create_directories(folder);
   int count = 0;
   const auto next_path = [&] { return folder / ("seed-" + std::to_string(++count)); };
-  for (const core::Paths& paths : {core::Paths{{"host"}}, core::Paths{{"host", "", "direct"}}}) {
-    for (const bool spelt : {false, true}) {
-      Recording recording(paths);
-      recording.hand_over(spelt);
-      if (!spelt) recording.hand_over(spelt);
-      recording.save(next_path());
-    }
+  for (const bool spelt : {false, true}) {
+    Recording recording;
+    recording.hand_over(spelt);
+    if (!spelt) recording.hand_over(spelt);
+    recording.save(next_path());
   }
   for (const auto& [name, message] : test::sample_messages()) {
-    Recording recording(core::Paths{{"host"}});
+    Recording recording;
+    recording.add(Op::kFromPeer, Role::kSender, recording.hello(Role::kReceiver));
     for (const Op op : {Op::kFromPeer, Op::kFromCoordinator, Op::kToCoordinator}) {
       recording.add(op, Role::kSender, message);
     }

@@ -86,7 +86,7 @@ def test_a_forked_child_keeps_no_port_and_hides_no_death():
 def test_a_forked_child_is_refused_where_it_would_hang():
     run("""
         def child():
-            for call in (incoming.wait, incoming.cancel, receiver.poll, lambda: receiver.cancel("r")):
+            for call in (incoming.wait, incoming.cancel, receiver.poll):
                 assert "forked child" in str(error_of(call))
 
         coordinator = kf.Coordinator()

@@ -9,8 +9,7 @@
 #include <stdexcept>
 
 #include "core/protocol/coordinator_machine.h"
-#include "core/protocol/receiver_machine.h"
-#include "core/protocol/sender_machine.h"
+#include "core/protocol/node_machine.h"
 #include "support/shards.h"
 
 namespace kvferry::core {
@@ -26,34 +25,33 @@ NodeConfig config_of(Role role) {
   config.hello.node = NodeId{number(role) + 1U};
   config.hello.shard = test::shard_of(test::Model::gqa(kModelLayers, 8, 256), {}, role, "instance");
   config.hello.lease = 5s;
-  config.hello.chunk_bytes[Lane::kHost] = 1 << 20;
+  config.hello.transports = {"none"};
+  config.hello.chunk_bytes[Staging::kHost] = 1 << 20;
   return config;
 }
 
 class Trio {
  public:
   Trio() {
-    for (Node* const node : nodes_) {
+    for (NodeMachine* const node : nodes_) {
       coordinator_.on_message(LinkId{number(node->hello().node)}, node->hello());
-      node->on_coordinator_up();
+      node->claims().on_coordinator_up();
     }
-    sender_.on_peer_up(receiver_.hello(), {{"none"}});
-    receiver_.on_peer_up(sender_.hello(), {{"none"}});
   }
 
   /// All are paired before the first is pushed or cancelled.
   void hand_over(uint64_t first, uint64_t count, bool cancelled) {
     const std::vector<int32_t> slots = test::numbers(0, kTokens);
     for (uint64_t index = first; index < first + count; ++index) {
-      sender_.open(ClaimId{index}, {std::to_string(index), 30s, {kTokens}});
-      receiver_.reserve(ClaimId{index}, std::to_string(index), 30s, {slots});
-      receiver_.on_writable(ClaimId{index});
+      sender_.sending().open(ClaimId{index}, {std::to_string(index), 30s, {kTokens}});
+      receiver_.receiving().reserve(ClaimId{index}, std::to_string(index), 30s, {slots});
+      receiver_.receiving().on_writable(ClaimId{index});
       settle();
     }
     done_ = 0;
     for (uint64_t index = first; index < first + count; ++index) {
-      if (cancelled) receiver_.cancel(std::to_string(index));
-      sender_.push(ClaimId{index}, {0, RangeSet({0, kModelLayers}), 0, slots});
+      if (cancelled) receiver_.claims().cancel(std::to_string(index));
+      sender_.sending().push(ClaimId{index}, {0, RangeSet({0, kModelLayers}), 0, slots});
       settle();
     }
     if (done_ != (cancelled ? 0 : 2 * count) || coordinator_.pending_claims() > 0) {
@@ -64,7 +62,7 @@ class Trio {
  private:
   void settle() {
     for (bool busy = true; std::exchange(busy, false);) {
-      for (Node* const node : nodes_) {
+      for (NodeMachine* const node : nodes_) {
         for (const Action& action : node->take_actions()) {
           perform(*node, action);
           busy = true;
@@ -72,36 +70,44 @@ class Trio {
         if (node->next_timer() <= Time()) node->on_timer();
       }
       for (const Delivery& delivery : coordinator_.take_deliveries()) {
-        nodes_.at(number(delivery.link) - 1)->on_coordinator_message(delivery.message.value());
+        nodes_.at(number(delivery.link) - 1)
+            ->claims()
+            .on_coordinator_message(delivery.message.value());
         busy = true;
       }
     }
   }
 
-  void perform(Node& node, const Action& action) {
+  void perform(NodeMachine& node, const Action& action) {
     const NodeId id = node.hello().node;
-    std::visit(Overloaded{
-                   [&](const action::ToCoordinator& a) {
-                     coordinator_.on_message(LinkId{number(id)}, a.message);
-                   },
-                   [&](const action::ToPeer& a) {
-                     nodes_.at(number(a.peer) - 1)->on_peer_message(id, a.message);
-                   },
-                   [&](const action::Copy& a) { node.on_copied(a.key, {}); },
-                   [&](const action::Carry& a) {
-                     if (&node == &receiver_) return;
-                     receiver_.on_carried({id, a.key.chunk}, true);
-                     sender_.on_carried(a.key, true);
-                   },
-                   [&](const action::End& a) { done_ += a.failure ? 0 : 1; },
-                   [](const auto&) {},
-               },
-               action);
+    std::visit(
+        Overloaded{
+            [&](const action::ToCoordinator& a) {
+              coordinator_.on_message(LinkId{number(id)}, a.message);
+            },
+            // Their one link has the same number at both ends.
+            [&](const action::Dial&) { sender_.links().accept(); },
+            [&](const action::ToPeer& a) {
+              nodes_.at(2 - number(id))->links().on_message(a.link, a.message);
+            },
+            [&](const action::OpenChannel& a) { node.channels().on_opened(a.key, {{"none"}}); },
+            [&](const action::Copy& a) { node.on_copied(a.key, {}); },
+            [&](const action::Carry& a) {
+              if (&node == &receiver_) return;
+              const ChannelKey key = a.key.channel;
+              receiver_.channels().on_carried({key.link, Role::kReceiver, key.id},
+                                              {a.key.id, true, {}, true});
+              sender_.channels().on_carried(key, {a.key.id, true});
+            },
+            [&](const action::End& a) { done_ += a.failure ? 0 : 1; },
+            [](const auto&) {},
+        },
+        action);
   }
 
-  SenderMachine sender_{config_of(Role::kSender)};
-  ReceiverMachine receiver_{config_of(Role::kReceiver)};
-  std::array<Node*, 2> nodes_{&sender_, &receiver_};
+  NodeMachine sender_{config_of(Role::kSender)};
+  NodeMachine receiver_{config_of(Role::kReceiver)};
+  std::array<NodeMachine*, 2> nodes_{&sender_, &receiver_};
   CoordinatorMachine coordinator_;
   uint64_t done_ = 0;
 };

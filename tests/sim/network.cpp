@@ -11,11 +11,11 @@ namespace kvferry::sim {
 namespace {
 
 const char* type_of(const core::Message& message) {
-  constexpr std::array kTypes{"Heartbeat",   "Hello",  "Refusal", "Claim",   "Hold",
-                              "Outcome",     "Cancel", "Extend",  "Leave",   "Pair",
-                              "Unneeded",    "Fail",   "Query",   "Status",  "Signal",
-                              "Established", "Bind",   "Accept",  "Ready",   "Seal",
-                              "Grant",       "Landed", "Confirm", "Release", "Abort"};
+  constexpr std::array kTypes{"Heartbeat", "Hello",   "Refusal", "Claim",  "Hold",     "Outcome",
+                              "Cancel",    "Extend",  "Leave",   "Pair",   "Unneeded", "Fail",
+                              "Query",     "Status",  "Open",    "Signal", "Greet",    "Shut",
+                              "Bind",      "Accept",  "Ready",   "Seal",   "Grant",    "Landed",
+                              "Confirm",   "Release", "Abort"};
   static_assert(kTypes.size() == std::variant_size_v<core::Message>);
   return kTypes[message.index()];
 }

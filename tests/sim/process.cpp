@@ -27,19 +27,17 @@ Process::Process(World& world, int station)
       station_(scenario_.stations[station]) {
   core::NodeConfig config = station_.config;
   config.hello.node = core::NodeId{random_.next()};
-  for (const core::Lane lane : core::kEveryLane) staging_[lane].resize(config.staging_slots[lane]);
+  // The first of each is the greetings'.
+  for (const core::Staging staging : core::kEveryStaging)
+    staging_[staging].resize(config.buffers[staging] + 1);
   name = config.hello.shard.name();
-  if (station_.role() == Role::kSender) {
-    node_ = std::make_unique<core::SenderMachine>(std::move(config));
-  } else {
-    node_ = std::make_unique<core::ReceiverMachine>(std::move(config));
-  }
+  node_ = std::make_unique<core::NodeMachine>(std::move(config));
   network_.add(*this);
   join();
 }
 
 bool Process::idle() const {
-  return node_->pending_transfers() == 0 && node_->staging_in_use() == 0 && carries_.empty() &&
+  return node_->claims().size() == 0 && node_->buffers_in_use() == 0 && !pause_after_closing_ &&
          std::all_of(transfers_.begin(), transfers_.end(),
                      [](const Transfer& one) { return one.ended; });
 }
@@ -50,12 +48,12 @@ void Process::lose_memory() {
       for (const int32_t slot : slots) pages_.overwrite(slot, kForeign);
     }
   }
-  for (auto& lane : staging_) {
-    for (std::vector<Stamp>& slot : lane) slot.clear();
+  for (auto& buffers : staging_) {
+    for (std::vector<Stamp>& buffer : buffers) buffer.clear();
   }
 }
 
-core::Node& Process::node() {
+core::NodeMachine& Process::node() {
   node_->set_time(network_.clock_of(*this));
   return *node_;
 }
@@ -72,21 +70,28 @@ void Process::act() {
 }
 
 void Process::act_now() {
-  for (core::Action& next : node().take_actions()) {
-    std::visit([this](auto& action) { perform(action); }, next);
+  for (auto actions = node().take_actions(); !actions.empty(); actions = node().take_actions()) {
+    for (core::Action& next : actions) std::visit([this](auto& action) { perform(action); }, next);
   }
   network_.set_timer(*this, node_->next_timer());
+  if (!alive || !node_->closed()) return;
+  KVFERRY_INSIST(copies_.empty() && std::ranges::all_of(transfers_, &Transfer::ended),
+                 "{} closed with a transfer pending", name);
+  pool_freed_ = !node_->links().lends_pools();
+  world_.on_closed(*this, *pause_after_closing_);
 }
 
 // ---- Calls ----
 
 void Process::start(int request) {
-  if (std::any_of(transfers_.begin(), transfers_.end(),
+  if (pause_after_closing_ ||
+      std::any_of(transfers_.begin(), transfers_.end(),
                   [&](const Transfer& one) { return one.request == request; })) {
     return;
   }
   const Request& wish = scenario_.requests[request];
-  Transfer& started = transfers_.emplace_back(Transfer{request, {}, time_awake() + wish.timeout});
+  Transfer& started = transfers_.emplace_back(
+      Transfer{request, scenario_.role_in(index_, request), {}, time_awake() + wish.timeout});
   const core::ClaimId claim{transfers_.size()};
   if (network_.tracing())
     network_.trace(*this, fmt::format("claim {} is {}", transfers_.size(), wish.id));
@@ -95,7 +100,7 @@ void Process::start(int request) {
       slot = pages_.take(claim);
     }
   }
-  station_.role() == Role::kSender ? offer(claim) : reserve(claim);
+  started.role == Role::kSender ? offer(claim) : reserve(claim);
   world_.haunt(index_);
   act();
 }
@@ -181,13 +186,20 @@ void Process::cancel(int request) {
   for (Transfer& one : transfers_) {
     if (one.request == request) one.due = std::min(one.due, time_awake());
   }
-  node().cancel(scenario_.requests[request].id);
+  node().claims().cancel(scenario_.requests[request].id);
   act();
 }
 
 void Process::extend(int request, Duration duration) {
   allow_until(scenario_.requests[request].id, duration);
-  node().extend(scenario_.requests[request].id, duration);
+  node().claims().extend(scenario_.requests[request].id, duration);
+  act();
+}
+
+void Process::close(Duration drain, Duration pause) {
+  network_.trace(*this, "closes");
+  pause_after_closing_ = pause;
+  node().close(drain);
   act();
 }
 
@@ -250,6 +262,12 @@ void Process::perform(const action::LayersArrived& arrived) {
   }
 }
 
+void Process::perform(const action::Note& note) {
+  network_.trace(*this, note.text);
+  if (note.text.find("takes its staging back") != std::string::npos)
+    ++world_.tally().buffers_taken_back;
+}
+
 void Process::perform(const action::End& end) {
   Transfer& over = transfer(end.claim);
   const std::string& request = scenario_.requests[over.request].id;
@@ -259,7 +277,7 @@ void Process::perform(const action::End& end) {
   KVFERRY_INSIST(time_awake() <= over.due + kEndingTime, "{} held {} past its deadline", name,
                  request);
 
-  if (!end.failure && station_.role() == Role::kReceiver) {
+  if (!end.failure && over.role == Role::kReceiver) {
     int64_t bytes = 0;
     for (int layer = station_.rank.first_layer; layer < station_.rank.end_layer; ++layer) {
       bytes += check_layer(over, layer);

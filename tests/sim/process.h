@@ -6,8 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/protocol/receiver_machine.h"
-#include "core/protocol/sender_machine.h"
+#include "core/protocol/node_machine.h"
 #include "sim/network.h"
 #include "sim/pages.h"
 
@@ -15,15 +14,15 @@ namespace kvferry::sim {
 
 class World;
 
-/// One life of one rank: a production state machine, and stand-ins for the caller, the engine and
-/// the transport around it, which check every action.
+/// One life of one rank: the production machine, and stand-ins for the caller, the sockets, the
+/// copies and the transports around it, which check every action.
 class Process final : public Host {
  public:
   Process(World& world, int station);
 
   core::NodeId id() const { return node_->hello().node; }
   int station() const { return index_; }
-  /// It holds no transfer and no staging slot.
+  /// It holds no transfer and no buffer.
   bool idle() const;
   /// Its pool stays mapped in its peers, with nothing of use in it.
   void lose_memory();
@@ -32,6 +31,8 @@ class Process final : public Host {
   void start(int request);
   void cancel(int request);
   void extend(int request, Duration duration);
+  /// Its station is empty for `pause` afterwards.
+  void close(Duration drain, Duration pause);
   /// As a coordinator would that has mixed up its table.
   void pair_blindly(const Process& sender);
 
@@ -42,6 +43,7 @@ class Process final : public Host {
  private:
   struct Transfer {
     int request = 0;
+    Role role{};
     /// By the shard's groups, one for every token.
     std::vector<std::vector<int32_t>> slots;
     /// By when it must have ended, on a clock that stops while the process is paused.
@@ -56,24 +58,30 @@ class Process final : public Host {
   /// A Carry that has yet to be answered.
   struct Carrying {
     uint64_t serial = 0;
-    core::StagingSlot staging;
+    core::action::Carry request;
     bool begun = false;
     bool doomed = false;  // its answer is on the way, and is false
   };
 
-  /// What a sender's transport tells the receiver's, which then reads the slot.
+  /// What a sender's transport tells the receiver's, which then reads the buffer.
   struct Parcel {
     Process* sender = nullptr;
     core::NodeId receiver{};
-    core::ChunkId chunk{};
-    uint64_t serial = 0;
-    core::StagingSlot staging;
+    Carrying carrying;
+  };
+
+  struct Channel {
+    const Transport* transport = nullptr;
+    Process* peer = nullptr;
+    /// The copies that read the sender's pool through it.
+    int readers = 0;
+    bool closing = false;
   };
 
   // process.cpp: the caller
-  core::Node& node();
-  core::SenderMachine& sender() { return static_cast<core::SenderMachine&>(node()); }
-  core::ReceiverMachine& receiver() { return static_cast<core::ReceiverMachine&>(node()); }
+  core::NodeMachine& node();
+  core::SendPipeline& sender() { return node().sending(); }
+  core::ReceivePipeline& receiver() { return node().receiving(); }
   Transfer& transfer(core::ClaimId claim) { return transfers_.at(core::number(claim) - 1); }
   Duration time_awake() const { return network_.now() - time_paused; }
   void act();
@@ -86,32 +94,41 @@ class Process final : public Host {
   void perform(const core::action::Reserved& reserved);
   void perform(const core::action::LayersArrived& arrived);
   void perform(const core::action::End& end);
+  void perform(const core::action::Note& note);
 
   // process_links.cpp: the control links
   void join();
   void rejoin();
-  void on_dialled(Connection& connection, core::NodeId expected);
-  void link_up(Connection& connection);
-  void give_up_dial(core::NodeId peer, Connection& connection, const char* reason);
-  void drop_link(core::NodeId peer);
-  void check_route(const core::Message& message);
+  std::optional<core::LinkId> link_of(Connection& connection);
+  void check_route(const Process& other, const core::Message& message);
   void perform(core::action::ToCoordinator& action);
   void perform(const core::action::Reconnect& action);
-  void perform(core::action::ToPeer& action);
+  void perform(const core::action::StopListening& action);
   void perform(const core::action::Dial& dial);
-  void perform(const core::action::HangUp& hang_up);
+  void perform(core::action::ToPeer& action);
+  void perform(const core::action::CloseLink& close);
 
-  // process_chunks.cpp: copies and the data path
+  // process_chunks.cpp: copies and channels
   Duration work_time();
-  std::vector<Stamp>& staged(core::StagingSlot slot) { return staging_[slot.lane].at(slot.index); }
-  void move_cells(const core::action::Copy& copy);
+  std::vector<Stamp>& staged(core::BufferId buffer) {
+    return staging_[buffer.staging].at(buffer.index + 1);
+  }
+  bool move_cells(const core::action::Copy& copy, Process* lender);
+  void finish_copy(core::ChunkKey key, const core::Copied& copied);
   void on_parcel(const Parcel& parcel);
   void acknowledge(const Parcel& parcel);
-  void answer(core::ChunkKey key, uint64_t serial, bool whole);
-  void doom(core::ChunkKey key, Carrying& carrying);
+  void answer(core::ChunkKey key, uint64_t serial, const Parcel* arrived);
+  void doom(Carrying& carrying);
+  bool breaks(core::ChannelKey key);
+  void finish_closing(core::ChannelKey key);
+  void perform(const core::action::OpenChannel& open);
+  void perform(const core::action::ToChannel& /*signal*/) {}
+  void perform(const core::action::CloseChannel& close);
   void perform(core::action::Copy& copy);
+  void perform(const core::action::Recall& recall);
   void perform(const core::action::Carry& carry);
   void perform(const core::action::Withdraw& withdraw);
+  void perform(const core::action::Consumed& /*consumed*/) {}
 
   World& world_;
   Network& network_;
@@ -119,20 +136,23 @@ class Process final : public Host {
   const Scenario& scenario_;
   int index_;
   const Station& station_;
-  std::unique_ptr<core::Node> node_;
+  std::unique_ptr<core::NodeMachine> node_;
 
   Pages pages_;
   std::deque<Transfer> transfers_;  // by claim, from 1
-  core::ByLane<std::vector<std::vector<Stamp>>> staging_;
+  core::ByStaging<std::vector<std::vector<Stamp>>> staging_;
   std::map<core::ChunkKey, Carrying> carries_;
   uint64_t carries_begun_ = 0;
+  std::map<core::ChunkKey, core::action::Copy> copies_;
+  std::map<core::ChannelKey, Channel> channels_;
 
   Connection* coordinator_ = nullptr;
   bool welcomed_ = false;
-  std::map<core::NodeId, Connection*> links_;
-  std::map<core::NodeId, Connection*> dialling_;
-  /// Every peer that it has had: a mapping outlives its link.
-  std::map<core::NodeId, Process*> mapped_;
+  bool listening_ = true;
+  std::map<core::LinkId, Connection*> links_;
+  std::optional<Duration> pause_after_closing_;
+  /// It has closed, and told its caller that nobody maps its pool.
+  bool pool_freed_ = false;
 };
 
 }  // namespace kvferry::sim

@@ -12,6 +12,7 @@ namespace kvferry::sim {
 // ---- The coordinator ----
 
 void Process::join() {
+  if (!listening_) return;
   CoordinatorHost& host = world_.coordinator();
   Connection& connection = *(coordinator_ = &network_.connect(*this, host));
   network_.send(connection, *this, node_->hello());
@@ -38,7 +39,7 @@ void Process::pair_blindly(const Process& sender) {
   const auto any_claim = [&](const Process& process) {
     return core::ClaimId(random_.between(1, static_cast<int>(process.transfers_.size())));
   };
-  node().on_coordinator_message(core::Pair{
+  node().claims().on_coordinator_message(core::Pair{
       any_claim(*this), {sender.id(), any_claim(sender)}, sender.node_->hello().address});
   act();
 }
@@ -50,121 +51,91 @@ void Process::on_message(Connection& connection, const core::Message& message) {
     if (!welcomed_) {
       if (!std::holds_alternative<core::Heartbeat>(message)) return;
       act_now();
+      if (!listening_) return;
       welcomed_ = true;
-      node().on_coordinator_up();
+      node().claims().on_coordinator_up();
     }
     if (const auto* const extension = std::get_if<core::Extend>(&message)) {
       allow_until(extension->request, extension->duration);
     }
-    node().on_coordinator_message(message);
-  } else {
-    node().on_peer_message(static_cast<Process&>(connection.other(*this)).id(), message);
+    node().claims().on_coordinator_message(message);
+  } else if (const auto link = link_of(connection)) {
+    node().links().on_message(*link, message);
   }
   act();
 }
 
 void Process::on_closed(Connection& connection) {
   if (&connection == coordinator_) {
-    if (welcomed_) node().on_coordinator_down("the connection closed");
+    if (welcomed_) node().claims().on_coordinator_down("the connection closed");
     rejoin();
-    return act();
+  } else if (const auto link = link_of(connection)) {
+    node().links().on_down(*link, {ErrorCode::kPeerLost, "the connection closed"});
   }
-  const core::NodeId peer = static_cast<Process&>(connection.other(*this)).id();
-  if (const auto link = links_.find(peer); link != links_.end() && link->second == &connection) {
-    drop_link(peer);
-    node().on_peer_down(peer, {ErrorCode::kPeerLost, "the connection closed"});
-    act();
-  }
+  act();
 }
 
 // ---- Peers ----
 
+/// Accepts the connection if it is new.
+std::optional<core::LinkId> Process::link_of(Connection& connection) {
+  for (const auto& [link, known] : links_) {
+    if (known == &connection) return link;
+  }
+  if (connection.end_of(*this) == 0 || !connection.open[1]) return std::nullopt;
+  if (!listening_) {
+    network_.close(connection, *this);
+    return std::nullopt;
+  }
+  const bool crossed = std::ranges::any_of(
+      links_, [&](const auto& link) { return link.second->ends[1] == connection.ends[0]; });
+  world_.tally().crossed_dials += crossed ? 1 : 0;
+  return links_.emplace(node().links().accept(), &connection).first->first;
+}
+
+void Process::perform(const core::action::StopListening& /*action*/) {
+  listening_ = false;
+  rejoin();
+}
+
 void Process::perform(const core::action::Dial& dial) {
-  KVFERRY_INSIST(!links_.contains(dial.peer) && !dialling_.contains(dial.peer),
-                 "{} dialled a peer twice", name);
   Process& other = world_.process_at(std::stoi(dial.address));
-  Connection& connection = *(dialling_[dial.peer] = &network_.connect(*this, other));
-  network_.in_order(connection, *this, [&other, &connection, peer = dial.peer] {
-    other.on_dialled(connection, peer);
-  });
-  network_.after(other.alive ? kLease : kStep, this, [this, &connection, peer = dial.peer] {
-    give_up_dial(peer, connection, "no answer");
-  });
+  Connection& connection = *(links_[dial.link] = &network_.connect(*this, other));
+  if (!other.alive) network_.close(connection, other);
 }
 
-void Process::on_dialled(Connection& connection, core::NodeId expected) {
-  auto& caller = static_cast<Process&>(connection.other(*this));
-  if (expected == id()) link_up(connection);
-  network_.in_order(connection, *this, [&caller, &connection, expected, found = id()] {
-    if (found != expected) return caller.give_up_dial(expected, connection, "a stranger answered");
-    if (!connection.open[connection.end_of(caller)]) return;
-    caller.dialling_.erase(expected);
-    caller.link_up(connection);
-  });
-}
-
-void Process::give_up_dial(core::NodeId peer, Connection& connection, const char* reason) {
-  const auto dial = dialling_.find(peer);
-  if (dial == dialling_.end() || dial->second != &connection) return;
-  dialling_.erase(dial);
-  network_.close(connection, *this);
-  node().on_peer_down(peer, {ErrorCode::kPeerLost, reason});
-  act();
-}
-
-void Process::link_up(Connection& connection) {
-  auto& other = static_cast<Process&>(connection.other(*this));
-  act_now();
-  if (links_.contains(other.id())) {
-    drop_link(other.id());
-    node().on_peer_down(other.id(), {ErrorCode::kPeerLost, "it has connected again"});
-    act_now();
-  }
-  links_[other.id()] = &connection;
-  mapped_[other.id()] = &other;
-  node().on_peer_up(other.node_->hello(), scenario_.paths);
-  world_.haunt(index_);
-  act();
-}
-
-void Process::drop_link(core::NodeId peer) {
-  const auto link = links_.extract(peer);
-  if (link.empty()) return;
-  network_.close(*link.mapped(), *this);
-  for (auto& [key, carrying] : carries_) {
-    if (key.peer == peer) doom(key, carrying);
-  }
-}
-
-void Process::perform(const core::action::HangUp& hang_up) {
-  network_.trace(*this, hang_up.reason);
-  drop_link(hang_up.peer);
+void Process::perform(const core::action::CloseLink& close) {
+  network_.close(*links_.extract(close.link).mapped(), *this);
 }
 
 /// A sender must only ever accept a claim that asked this very process for this very claim.
-void Process::check_route(const core::Message& message) {
+void Process::check_route(const Process& other, const core::Message& message) {
   if (const auto* const bind = std::get_if<core::Bind>(&message)) {
     transfer(bind->route.from.claim).bound.push_back(bind->route.to);
   } else if (const auto* const accept = std::get_if<core::Accept>(&message)) {
     const core::Route& route = accept->route;
-    const std::vector<core::ClaimRef>& bound =
-        mapped_.at(route.to.node)->transfer(route.to.claim).bound;
-    KVFERRY_INSIST(std::count(bound.begin(), bound.end(), route.from) == 1,
+    const size_t index = core::number(route.to.claim) - 1;
+    KVFERRY_INSIST(index < other.transfers_.size() &&
+                       std::ranges::count(other.transfers_[index].bound, route.from) == 1,
                    "{} took up a hand-over that was meant for another process", name);
   }
 }
 
 void Process::perform(core::action::ToPeer& action) {
-  check_route(action.message);
-  const auto link = links_.find(action.peer);
-  if (link == links_.end()) return;
+  Connection& connection = *links_.at(action.link);
+  const auto& other = static_cast<Process&>(connection.other(*this));
+  check_route(other, action.message);
   if (core::route_of(action.message) != nullptr && random_.percent(scenario_.weather.stray)) {
-    world_.stray(*mapped_.at(action.peer), [from = id(), message = action.message](Process& there) {
-      there.node().on_peer_message(from, message);
-      there.act();
+    world_.stray(other, [from = id(), message = action.message](Process& there) {
+      for (const Role role : {Role::kSender, Role::kReceiver}) {
+        const core::PeerPtr peer = there.node().links().peer(from, role);
+        if (!peer) continue;
+        there.node().links().on_message(peer->link, message);
+        return there.act();
+      }
     });
   }
-  network_.send(*link->second, *this, std::move(action.message));
+  network_.send(connection, *this, std::move(action.message));
 }
 
 }  // namespace kvferry::sim

@@ -8,7 +8,7 @@ namespace kvferry::sim {
 namespace {
 
 /// Long enough to sit out every stalled neighbour and a lost coordinator.
-constexpr Duration kAmpleTimeout = 12 * kLease;
+constexpr Duration kAmpleTimeout = 20 * kLease;
 
 test::Model draw_small_model(Random& random) {
   test::Model model{random.between(1, kMostLayers), {}};
@@ -41,21 +41,45 @@ void add_instance(Scenario& scenario, Random& random, Role role, int instance, b
       station.groups.push_back(group.name == "full" ? 0 : 1);
       station.config.page_sizes.push_back(1);
     }
-    for (const core::Lane lane : core::kEveryLane) {
-      hello.chunk_bytes[lane] = random.pick({4096, 16384, 65536});
-      station.config.staging_slots[lane] = random.pick({1, 2, 4, 8});
+    hello.checksum = scenario.checksum;
+    for (const Transport& transport : scenario.transports) {
+      hello.transports.push_back(transport.name);
+      for (const core::Staging staging : core::kEveryStaging) {
+        if (!transport.offers[staging]) continue;
+        hello.chunk_bytes[staging] = random.pick({4096, 16384, 65536});
+        station.config.buffers[staging] = random.pick({role == Role::kBoth ? 2 : 1, 2, 4, 8});
+      }
     }
+    station.config.patience = {kLease, kLease, kLease / 16, kLease};
     scenario.stations.push_back(std::move(station));
   }
 }
 
-Request draw_request(const Scenario& scenario, Random& random, int senders, int receivers) {
+std::vector<Transport> draw_transports(Random& random, bool checksum) {
+  std::vector<Transport> transports(random.pick({1, 2, 2, 3}));
+  for (Transport& transport : transports) {
+    const bool last = &transport == &transports.back();
+    transport.name = last ? "last" : "t" + std::to_string(&transport - transports.data());
+    for (const core::Staging staging : core::kEveryStaging) {
+      transport.offers[staging] = staging == core::Staging::kHost || random.percent(50);
+      transport.dead[staging] = !last && random.percent(10);
+    }
+    transport.offers[core::Staging::kNone] &= !checksum;
+  }
+  return transports;
+}
+
+Request draw_request(const Scenario& scenario, Random& random, const std::vector<Role>& roles) {
   Request request{"r" + std::to_string(scenario.requests.size()), up_to(random, 15ms),
                   kAmpleTimeout};
-  request.instances = {random.between(0, senders - 1), senders + random.between(0, receivers - 1)};
-  const int rival = random.between(0, senders + receivers - 1);
-  if (rival != request.instances[0] && rival != request.instances[1] && random.percent(40)) {
-    request.instances.push_back(rival);
+  const auto try_to_add = [&](Role role) {
+    const int instance = random.between(0, static_cast<int>(roles.size()) - 1);
+    return core::plays(roles[instance], role) && request.instances.emplace(instance, role).second;
+  };
+  for (const Role role : {Role::kSender, Role::kReceiver}) {
+    while (!try_to_add(role)) continue;
+  }
+  if (random.percent(60) && try_to_add(random.pick({Role::kSender, Role::kReceiver}))) {
     request.promise = Promise::kOneWins;
   }
   for (const test::ModelGroup& group : scenario.model.groups) {
@@ -79,6 +103,7 @@ Request draw_request(const Scenario& scenario, Random& random, int senders, int 
 Weather draw_weather(Random& random) {
   Weather weather;
   if (random.percent(40)) weather.slow = random.pick({5, 30});
+  if (random.percent(30)) weather.faulty = random.pick({3, 20});
   if (random.percent(55)) return weather;
   for (int* const chance :
        {&weather.lost, &weather.stuck, &weather.given_up, &weather.failed_copy}) {
@@ -93,12 +118,12 @@ Weather draw_weather(Random& random) {
 Fault draw_fault(const Scenario& scenario, Random& random) {
   using enum Fault::Kind;
   Fault fault;
-  fault.kind = random.pick({kKill, kKill, kKill, kPowerLoss, kPause, kPartition, kCancel, kCancel,
-                            kCancel, kExtend, kWrongPair});
+  fault.kind = random.pick({kKill, kKill, kKill, kPowerLoss, kClose, kPause, kPartition, kCancel,
+                            kCancel, kCancel, kExtend, kWrongPair});
   fault.request = random.between(0, static_cast<int>(scenario.requests.size()) - 1);
   fault.start = scenario.requests[fault.request].start + up_to(random, random.pick({6ms, 12ms}));
   fault.length = up_to(random, random.pick<Duration>({2ms, kLease / 2, 2 * kLease}));
-  if (fault.kind <= kPartition && random.percent(30)) return fault;
+  if (fault.kind <= kPartition && fault.kind != kClose && random.percent(30)) return fault;
   do {
     fault.station = random.between(0, static_cast<int>(scenario.stations.size()) - 1);
   } while (!scenario.takes_part(*fault.station, fault.request) ||
@@ -128,26 +153,25 @@ Promise promise_for(const Scenario& scenario, int request) {
 }  // namespace
 
 bool Scenario::takes_part(int station, int request) const {
-  const std::vector<int>& instances = requests[request].instances;
-  return std::find(instances.begin(), instances.end(), stations[station].instance) !=
-         instances.end();
+  return requests[request].instances.contains(stations[station].instance);
 }
 
 Scenario draw_scenario(Random& random) {
   Scenario scenario;
   scenario.model = draw_small_model(random);
-  scenario.paths[core::Lane::kHost] = "host";
-  if (random.percent(50)) scenario.paths[core::Lane::kDevice] = "device";
-  if (random.percent(50)) scenario.paths[core::Lane::kDirect] = "direct";
+  scenario.checksum = random.percent(15);
+  scenario.transports = draw_transports(random, scenario.checksum);
 
-  const int senders = random.pick({1, 1, 1, 2});
-  const int receivers = random.pick({1, 1, 2});
-  for (int instance = 0; instance < senders + receivers; ++instance) {
-    add_instance(scenario, random, instance < senders ? Role::kSender : Role::kReceiver, instance,
-                 random.percent(80));
+  std::vector roles(random.pick({2, 2, 3}), Role::kBoth);
+  if (random.percent(65)) {
+    roles.assign(random.pick({1, 1, 1, 2}), Role::kSender);
+    roles.insert(roles.end(), random.pick({1, 1, 2}), Role::kReceiver);
+  }
+  for (int instance = 0; instance < std::ssize(roles); ++instance) {
+    add_instance(scenario, random, roles[instance], instance, random.percent(80));
   }
   for (int count = random.between(1, 4); count > 0; --count) {
-    scenario.requests.push_back(draw_request(scenario, random, senders, receivers));
+    scenario.requests.push_back(draw_request(scenario, random, roles));
   }
 
   scenario.weather = draw_weather(random);

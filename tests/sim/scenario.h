@@ -5,12 +5,13 @@
 #include <array>
 #include <chrono>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
-#include "core/protocol/node.h"
+#include "core/protocol/node_machine.h"
 #include "support/cases.h"
 
 // What one seed stands for: a fleet, its requests and what goes wrong.
@@ -57,10 +58,20 @@ struct Weather {
   int failed_copy = 0;
   /// A copy or a read takes many times as long as usual.
   int slow = 0;
+  /// A channel of any transport but the last reports a fault, on opening or for a chunk.
+  int faulty = 0;
 
   bool harmless() const {
     return lost + repeated + overtaken + stray + stuck + given_up + failed_copy == 0;
   }
+};
+
+/// What one transport offers. Only the last of a scenario's is sure to work.
+struct Transport {
+  std::string name;
+  core::ByStaging<bool> offers{};
+  /// Such a path looks fine, and nothing crosses it.
+  core::ByStaging<bool> dead{};
 };
 
 /// A rank and its address, which outlive the processes that serve them.
@@ -89,8 +100,8 @@ struct Request {
   std::string id;
   Duration start{};
   Duration timeout{};
-  /// The instances that take part, of both sides.
-  std::vector<int> instances;
+  /// The instances that take part, and on which side.
+  std::map<int, Role> instances;
   std::vector<test::Tokens> tokens;  // by group
   std::vector<test::Portion> pushes;
   bool adopts_count = false;
@@ -103,6 +114,7 @@ struct Fault {
   enum class Kind : uint8_t {
     kKill,       ///< Its connections close. It restarts after `length`.
     kPowerLoss,  ///< The same, but they only fall silent.
+    kClose,      ///< It closes in good order, and restarts after `length`.
     kPause,
     kPartition,
     kCancel,
@@ -121,11 +133,12 @@ struct Fault {
 struct Scenario {
   /// Its groups and their parts are sorted by name, and a group's parts are in the same layers.
   test::Model model;
-  core::Paths paths;
+  std::vector<Transport> transports;
   std::vector<Station> stations;
   std::vector<Request> requests;
   std::vector<Fault> faults;
   Weather weather;
+  bool checksum = false;
   /// Messages go through the wire format.
   bool framed = false;
   /// The chance in percent that a node takes further events before its actions are carried out.
@@ -133,6 +146,9 @@ struct Scenario {
   /// The coordinator may forget the receivers before an unneeded replica hears of them.
   bool forgetful = false;
 
+  Role role_in(int station, int request) const {
+    return requests[request].instances.at(stations[station].instance);
+  }
   bool takes_part(int station, int request) const;
 };
 

@@ -59,9 +59,12 @@ TEST(Simulator, NoPageIsWrongOrStrandedWhateverFails) {
   std::puts(summary.c_str());
 }
 
-TEST(Simulator, ItsRunsReachTheDirectLaneAndEveryKindOfLoss) {
+TEST(Simulator, ItsRunsReachEveryKindOfPathAndOfLoss) {
   const Tally tally = simulate({1, 1000});
-  EXPECT_GT(tally.done_directly, 0);
+  for (const int64_t count : {tally.done_directly, tally.done_after_fallback,
+                              tally.buffers_taken_back, tally.crossed_dials}) {
+    EXPECT_GT(count, 0);
+  }
   using enum ErrorCode;
   for (const ErrorCode code :
        {kCancelled, kTimeout, kDuplicate, kPeerLost, kUnreachable, kTransport, kProtocol}) {

@@ -8,7 +8,7 @@ namespace kvferry::sim {
 namespace {
 
 /// Past every deadline, extension, pause and lease of any scenario.
-constexpr Duration kHorizon = 40 * kLease;
+constexpr Duration kHorizon = 60 * kLease;
 
 }  // namespace
 
@@ -92,6 +92,12 @@ void World::restart(int station) {
   }
 }
 
+void World::on_closed(Process& process, Duration pause) {
+  network_.kill(process, true);
+  process.lose_memory();
+  script(pause, [this, station = process.station()] { restart(station); });
+}
+
 void World::inflict(const Fault& fault) {
   Host& host = fault.station ? static_cast<Host&>(process_at(*fault.station)) : coordinator();
   if (!host.alive) return;
@@ -104,6 +110,9 @@ void World::inflict(const Fault& fault) {
       return script(fault.length, [this, &fault] {
         fault.station ? restart(*fault.station) : void(coordinators_.emplace_back(network_));
       });
+    case Fault::Kind::kClose:
+      return call(*fault.station,
+                  [&fault](Process& process) { process.close(fault.length / 8, fault.length); });
     case Fault::Kind::kPause:
       if (host.paused_until > network_.now()) return;
       network_.trace(host, "pauses");
@@ -130,7 +139,10 @@ void World::inflict(const Fault& fault) {
 void World::on_end(int station, int request, const core::action::End& end) {
   const int code = end.failure ? core::number(end.failure->code) : 0;
   ++tally_.ends.at(code);
-  if (!end.failure && end.report.path == "direct") ++tally_.done_directly;
+  if (!end.failure && end.report.path.ends_with("/pool")) ++tally_.done_directly;
+  if (!end.failure && end.report.path.find("t0") != std::string::npos &&
+      end.report.path.find("last") != std::string::npos)
+    ++tally_.done_after_fallback;
   tally_.digest = test::mix(tally_.digest + network_.now().count()) + code;
   if (!end.failure) {
     done_[request][station] = true;
@@ -143,7 +155,7 @@ void World::on_end(int station, int request, const core::action::End& end) {
       // A sender that never had a receiver is an unneeded replica, or else that receiver fails too.
       allowed = scenario_.forgetful && end.failure->code == ErrorCode::kTimeout &&
                 end.failure->message.find("no receiver came") != std::string::npos &&
-                scenario_.stations[station].role() == Role::kSender;
+                scenario_.role_in(station, request) == Role::kSender;
       break;
     case Promise::kOneWins: allowed = end.failure->code == ErrorCode::kDuplicate; break;
     case Promise::kPrompt: allowed = end.failure->code == ErrorCode::kCancelled; break;
@@ -157,13 +169,11 @@ void World::check_promise(int request) const {
   const Request& wish = scenario_.requests[request];
   if (wish.promise != Promise::kDone && wish.promise != Promise::kOneWins) return;
   std::array<int, 2> winners{};  // by role
-  for (const int instance : wish.instances) {
+  for (const auto& [instance, role] : wish.instances) {
     int ranks = 0;
     int done = 0;
-    Role role{};
     for (int station = 0; station < std::ssize(current_); ++station) {
       if (scenario_.stations[station].instance != instance) continue;
-      role = scenario_.stations[station].role();
       ++ranks;
       done += done_[request][station] ? 1 : 0;
     }

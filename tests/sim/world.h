@@ -17,6 +17,9 @@ struct Tally {
   /// By ErrorCode; 0 is done.
   std::array<int64_t, 12> ends{};
   int64_t done_directly = 0;
+  int64_t done_after_fallback = 0;
+  int64_t buffers_taken_back = 0;
+  int64_t crossed_dials = 0;
   /// Changes with the time and the kind of every end.
   uint64_t digest = 0;
 };
@@ -30,6 +33,7 @@ class World {
   void run();
 
   const Scenario& scenario() const { return scenario_; }
+  Tally& tally() { return tally_; }
   Network& network() { return network_; }
   Random& random() { return random_; }
   /// The latest, which may be dead.
@@ -40,6 +44,8 @@ class World {
   void stray(const Process& addressee, const std::function<void(Process&)>& task);
   /// Repeats strays that were meant for a process's predecessors, at a moment that suits them.
   void haunt(int station);
+  /// The process exits, and another starts after `pause`.
+  void on_closed(Process& process, Duration pause);
   void on_end(int station, int request, const core::action::End& end);
 
  private:

@@ -52,7 +52,7 @@ namespace core {
 
 void to_json(nlohmann::json& json, const NodeStatus& node) {
   json = {{"id", to_hex(node.id)},
-          {"role", cli::role_name(node.role)},
+          {"role", core::to_string(node.role)},
           {"name", node.name},
           {"model", node.model},
           {"address", node.address},
@@ -63,7 +63,7 @@ void to_json(nlohmann::json& json, const NodeStatus& node) {
 void to_json(nlohmann::json& json, const ClaimStatus& claim) {
   json = {{"node", to_hex(claim.node)},
           {"node_name", claim.node_name},
-          {"role", cli::role_name(claim.role)},
+          {"role", core::to_string(claim.role)},
           {"state", claim.state},
           {"pages", nlohmann::json::object()}};
   for (const PageList& list : claim.pages) json["pages"][list.group] = list.pages;

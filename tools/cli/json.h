@@ -13,10 +13,6 @@
 
 namespace kvferry::cli {
 
-inline const char* role_name(core::Role role) {
-  return role == core::Role::kSender ? "sender" : "receiver";
-}
-
 /// In ASCII, so that users' text is safe on a terminal. Bytes that are not UTF-8 become U+FFFD.
 std::string to_json(const core::Status& status);
 std::string to_json(const bench::Results& results);

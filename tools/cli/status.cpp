@@ -44,7 +44,7 @@ std::string format_nodes(const core::Status& status) {
   if (status.nodes.empty()) return "No nodes.\n";
   std::vector<TableRow> rows{{"NODE", "ROLE", "MODEL", "ADDRESS", "PENDING", "PAGES HELD", "ID"}};
   for (const core::NodeStatus& node : status.nodes) {
-    rows.push_back({node.name, role_name(node.role), quote(node.model),
+    rows.push_back({node.name, core::to_string(node.role), quote(node.model),
                     node.address.empty() ? "-" : node.address, std::to_string(node.pending_claims),
                     std::to_string(node.held_pages), core::to_hex(node.id)});
   }

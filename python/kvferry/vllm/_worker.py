@@ -63,18 +63,13 @@ class WorkerSide:
         self._records: list[Record] = []
 
         caches = {str(index): group.cache for index, group in groups.items()}
-        number = rank * (settings.sends + settings.receives)
-        self._sender = self._receiver = None
-        if settings.sends:
-            self._sender = kf.Sender(caches, model=model, **settings.options_of_node(number))
-        if settings.receives:
-            options = settings.options_of_node(number + settings.sends)
-            self._receiver = kf.Receiver(caches, model=model, **options)
+        kind = kf.Sender if not settings.receives else kf.Node if settings.sends else kf.Receiver
+        self._node = node = kind(caches, model=model, **settings.options_of_node(rank))
+        self._sender = None if isinstance(node, kf.Receiver) else node
+        self._receiver = None if isinstance(node, kf.Sender) else node
 
     def close(self) -> None:
-        for node in (self._sender, self._receiver):
-            if node is not None:
-                node.close()
+        self._node.close()
 
     def start_offers(self, orders: Orders) -> None:
         if self._sender is None:
@@ -111,14 +106,15 @@ class WorkerSide:
             self._receiver.cancel(transfer_id)
 
     def take_ended(self) -> Ended:
-        for outgoing in self._sender.poll() if self._sender and self._offers else ():
-            offer = self._offers.pop(outgoing.request_id)
-            self._end_offer(offer, _record("send", outgoing), outgoing.error)
-        for incoming in self._receiver.poll() if self._receiver and self._loads else ():
-            load = self._loads.pop(incoming.request_id)
-            record = _record("receive", incoming)
-            error: object = incoming.error
-            if error is None and load.tokens and incoming.payload != load.digest:
+        for transfer in self._node.poll() if self._offers or self._loads else ():
+            error: object = transfer.error
+            if isinstance(transfer, kf.Outgoing):
+                offer = self._offers.pop(transfer.request_id)
+                self._end_offer(offer, _record("send", transfer), error)
+                continue
+            load = self._loads.pop(transfer.request_id)
+            record = _record("receive", transfer)
+            if error is None and load.tokens and transfer.payload != load.digest:
                 record = record._replace(outcome="mismatch")
                 error = "the prefill server was given another prompt, adapter or media"
             self._end_load(load, record, error)

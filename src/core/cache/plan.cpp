@@ -36,14 +36,20 @@ Range heads_between(TpRank sender, TpRank receiver, int32_t total_heads) {
   return source == sender.rank ? common : Range{};
 }
 
-Range heads_with(const Shard& own, TpRank peer, const PartShape& part) {
-  const TpRank self{own.tp_rank, own.tp_size};
+/// A rank as a sender or as a receiver.
+struct Side {
+  const Shard& shard;
+  Role role;
+};
+
+Range heads_with(Side own, TpRank peer, const PartShape& part) {
+  const TpRank self{own.shard.tp_rank, own.shard.tp_size};
   return own.role == Role::kSender ? heads_between(self, peer, part.total_heads)
                                    : heads_between(peer, self, part.total_heads);
 }
 
 /// The layers of a group in which `own` shares data with a tensor-parallel rank of the other side.
-RangeSet layers_with(const Shard& own, const GroupShape& group, TpRank peer) {
+RangeSet layers_with(Side own, const GroupShape& group, TpRank peer) {
   RangeSet layers;
   for (const PartShape& part : group.parts) {
     if (heads_with(own, peer, part).empty()) continue;
@@ -53,16 +59,16 @@ RangeSet layers_with(const Shard& own, const GroupShape& group, TpRank peer) {
 }
 
 /// Those of them that this very peer holds.
-RangeSet layers_with(const Shard& own, const GroupShape& group, const Shard& peer) {
+RangeSet layers_with(Side own, const GroupShape& group, const Shard& peer) {
   const GroupShape* const other = peer.find(group.name);
   if (other == nullptr) return {};
   const RangeSet layers = layers_with(own, group, TpRank{peer.tp_rank, peer.tp_size});
   return layers.without(layers.without(other->layers()));
 }
 
-int64_t count_shares(const Shard& own, int32_t peer_tp_size) {
+int64_t count_shares(Side own, int32_t peer_tp_size) {
   int64_t shares = 0;
-  for (const GroupShape& group : own.groups) {
+  for (const GroupShape& group : own.shard.groups) {
     for (int32_t rank = 0; rank < peer_tp_size; ++rank) {
       shares += layers_with(own, group, TpRank{rank, peer_tp_size}).count();
     }
@@ -70,9 +76,9 @@ int64_t count_shares(const Shard& own, int32_t peer_tp_size) {
   return shares;
 }
 
-void add_layer(Plan& plan, const Shard& own, TpRank peer, int32_t group, int32_t layer,
+void add_layer(Plan& plan, Side own, TpRank peer, int32_t group, int32_t layer,
                int64_t max_row_bytes) {
-  const std::vector<PartShape>& parts = own.groups[group].parts;
+  const std::vector<PartShape>& parts = own.shard.groups[group].parts;
   for (int32_t index = 0; index < std::ssize(parts); ++index) {
     const PartShape& part = parts[index];
     if (!part.layers.contains({layer, layer + 1})) continue;
@@ -88,11 +94,12 @@ void add_layer(Plan& plan, const Shard& own, TpRank peer, int32_t group, int32_t
 
 }  // namespace
 
-Plan make_plan(const Shard& own, const Shard& peer, int64_t max_row_bytes) {
+Plan make_plan(const Shard& shard, Role role, const Shard& peer, int64_t max_row_bytes) {
+  const Side own{shard, role};
   Plan plan;
   plan.total_shares = count_shares(own, peer.tp_size);
-  for (int32_t group = 0; group < std::ssize(own.groups); ++group) {
-    for (const Range layers : layers_with(own, own.groups[group], peer)) {
+  for (int32_t group = 0; group < std::ssize(own.shard.groups); ++group) {
+    for (const Range layers : layers_with(own, own.shard.groups[group], peer)) {
       plan.share += layers.size();
       for (int32_t layer = layers.begin; layer < layers.end; ++layer) {
         add_layer(plan, own, {peer.tp_rank, peer.tp_size}, group, layer, max_row_bytes);
@@ -104,12 +111,12 @@ Plan make_plan(const Shard& own, const Shard& peer, int64_t max_row_bytes) {
 
 bool share_data(const Shard& sender, const Shard& receiver) {
   return std::any_of(sender.groups.begin(), sender.groups.end(), [&](const GroupShape& group) {
-    return !layers_with(sender, group, receiver).empty();
+    return !layers_with({sender, Role::kSender}, group, receiver).empty();
   });
 }
 
 bool is_needed(const Shard& sender, int32_t receiver_tp_size) {
-  return count_shares(sender, receiver_tp_size) > 0;
+  return count_shares({sender, Role::kSender}, receiver_tp_size) > 0;
 }
 
 std::span<const Piece> Region::of(const Plan& plan) const {

@@ -35,9 +35,9 @@ struct Plan {
   int64_t total_shares = 0;
 };
 
-/// The plan between two shards without a mismatch. A piece is split where a row would pass
-/// `max_row_bytes`, though never inside a head.
-Plan make_plan(const Shard& own, const Shard& peer, int64_t max_row_bytes);
+/// The plan between a shard in that role and a peer without a mismatch. A piece is split where a
+/// row would pass `max_row_bytes`, though never inside a head.
+Plan make_plan(const Shard& shard, Role role, const Shard& peer, int64_t max_row_bytes);
 
 /// Whether their plan has any piece.
 bool share_data(const Shard& sender, const Shard& receiver);

@@ -136,7 +136,8 @@ Shard describe(const CacheGroups& caches, Role role, NodeId id, std::string mode
                   "exchange caches");
   const CacheLayout& first = caches.begin()->second.layout();
   const bool alone = instance.empty();
-  if (alone) instance = (role == Role::kSender ? "prefill-" : "decode-") + to_hex(id).substr(0, 10);
+  if (alone)
+    instance = std::array{"prefill-", "decode-", "node-"}[number(role)] + to_hex(id).substr(0, 10);
 
   Shard shard{role, std::move(model), std::move(instance), alone, first.tp_rank, first.tp_size, {}};
   for (const auto& [name, cache] : caches) {
@@ -152,7 +153,7 @@ Shard describe(const CacheGroups& caches, Role role, NodeId id, std::string mode
                       quote(part.name), printable(part.dtype));
     }
     Pool::of(cache).check_unmoved();
-    if (role == Role::kReceiver) Pool::of(cache).check_writable();
+    if (plays(role, Role::kReceiver)) Pool::of(cache).check_writable();
   }
   check_shard(shard);
 

@@ -3,11 +3,12 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
 
-#include "core/protocol/messages.h"
+#include "core/protocol/peer.h"
 #include "core/protocol/staging.h"
 #include "kvferry/transfer.h"
 
@@ -15,18 +16,27 @@
 
 namespace kvferry::core {
 
-struct ChunkKey {
-  NodeId peer{};
-  ChunkId chunk{};
-
-  friend auto operator<=>(const ChunkKey&, const ChunkKey&) = default;
-};
-
 /// The answer to a Copy.
 struct Copied {
   /// What the chunk takes on the wire, which checksums and compression change.
   int64_t wire_bytes = 0;
   std::optional<Failure> failure = {};
+  /// What a scatter found wrong with the chunk, such as "failed its checksum".
+  std::string_view damage = {};
+  /// How long the host worked on it. 0 on a GPU.
+  Seconds host_time{};
+};
+
+/// The answer to a Carry. From then on the channel leaves the buffer alone.
+struct Carried {
+  ChunkId id{};
+  /// To a sender, it means that the receiver has read the buffer or never will.
+  bool whole = false;
+  /// On a receiver, what has arrived. It need not lie in the buffer that was offered.
+  std::span<std::byte> bytes = {};
+  bool packed = false;
+  /// Keeps `bytes` mapped where they lie in the sender's memory.
+  std::shared_ptr<const void> mapping = {};
 };
 
 namespace action {
@@ -38,52 +48,99 @@ struct ToCoordinator {
 /// The coordinator has been silent for a lease: drop the link and make a new one.
 struct Reconnect {};
 
-struct ToPeer {
-  NodeId peer{};
-  Message message;
-};
+/// The node is closing: drop the coordinator's link, and accept no other.
+struct StopListening {};
 
-/// Answered by `on_peer_up` or `on_peer_down`.
+/// Whatever comes of it goes to `Links`. Messages for it wait until it has connected.
 struct Dial {
-  NodeId peer{};
+  LinkId link{};
   std::string address;
 };
 
-/// Drop the link and the data channel. The node has already taken the peer as down. Chunks on their
-/// way are still answered by `on_carried`.
-struct HangUp {
-  NodeId peer{};
-  std::string reason;
+struct ToPeer {
+  LinkId link{};
+  Message message;
+};
+
+/// What was sent still goes out.
+struct CloseLink {
+  LinkId link{};
+};
+
+/// Whatever comes of it goes to `Channels`.
+struct OpenChannel {
+  ChannelKey key;
+  std::string transport;
+  PeerPtr peer;
+};
+
+struct ToChannel {
+  ChannelKey key;
+  std::string signal;
+};
+
+/// Answered by `on_closed`, once every Carry has been and nothing of the peer's is mapped.
+struct CloseChannel {
+  ChannelKey key;
 };
 
 /// A sender's gather or a receiver's scatter. Answered by `on_copied`.
 struct Copy {
   ChunkKey key;
   ClaimId claim{};
-  StagingSlot staging;
-  /// All of one group. They lie in the staging slot one after another, `staged_bytes` each.
+  BufferId buffer;
+  /// All of one group. They lie in the buffer one after another, `staged_bytes` each.
   std::vector<Piece> pieces;
   RangeSet tokens;
   /// One for each of them.
   std::vector<int32_t> slots;
-  /// In the direct lane, where the same tokens lie in the sender's pool. The sender's word,
-  /// unchecked.
-  std::vector<int32_t> peer_slots;
+  Path path;
+  bool checksum = false;
+  /// No two chunks of one receiver have the same.
+  uint64_t nonce = 0;
+
+  bool compress = false;
+  Carried arrived = {};
+  /// Without staging, where the same tokens lie in the sender's pool. The sender's word, unchecked.
+  std::vector<int32_t> peer_slots = {};
 };
 
-/// A sender sends the slot's bytes; a receiver takes them into it. Answered by `on_carried`, after
-/// which nothing but this node touches the slot. To a sender, `whole` means that the receiver has
-/// read the slot or never will.
+/// The claim's end is decided: answer at once those of its copies that have not begun.
+struct Recall {
+  ClaimId claim{};
+};
+
+/// A sender sends the buffer's bytes; a receiver takes them into it. Answered by `on_carried`.
 struct Carry {
   ChunkKey key;
-  StagingSlot staging;
+  /// A greeting has the index `kGreetingBuffer`.
+  BufferId buffer;
   /// What a sender sends, or what a receiver expects if the chunk comes plain.
   int64_t bytes = 0;
+  /// It has a checksum or is compressed.
+  bool packed = false;
 };
 
-/// The receiver no longer wants a chunk: answer its Carry as soon as that is safe.
+/// A small buffer in each staging memory, whose bytes mean nothing. All greetings use it at once.
+inline constexpr int32_t kGreetingBuffer = -1;
+inline constexpr int64_t kGreetingBytes = 4096;
+
+/// The receiver no longer wants a chunk: answer its Carry now, unless it has begun to arrive.
 struct Withdraw {
   ChunkKey key;
+};
+
+/// The receiver has no more use for the bytes of a whole chunk.
+struct Consumed {
+  ChunkKey key;
+};
+
+/// For the log.
+struct Note {
+  enum class Kind : uint8_t { kInfo, kWarning, kFallback };
+
+  Kind kind{};
+  std::string text;
 };
 
 /// All of a sender's receivers have reserved.
@@ -107,8 +164,10 @@ struct End {
 
 }  // namespace action
 
-using Action = std::variant<action::ToCoordinator, action::Reconnect, action::ToPeer, action::Dial,
-                            action::HangUp, action::Copy, action::Carry, action::Withdraw,
+using Action = std::variant<action::ToCoordinator, action::Reconnect, action::StopListening,
+                            action::Dial, action::ToPeer, action::CloseLink, action::OpenChannel,
+                            action::ToChannel, action::CloseChannel, action::Copy, action::Recall,
+                            action::Carry, action::Withdraw, action::Consumed, action::Note,
                             action::Reserved, action::LayersArrived, action::End>;
 
 }  // namespace kvferry::core

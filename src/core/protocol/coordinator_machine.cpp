@@ -3,7 +3,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 
+#include "base/assert.h"
 #include "base/limits.h"
 #include "core/protocol/mismatch.h"
 
@@ -135,7 +137,7 @@ void CoordinatorMachine::send(LinkId link, Message message) {
 // ---- Claims ----
 
 void CoordinatorMachine::on_claim(LinkId link, Member& member, const Claim& claim) {
-  if (member.pending.contains(claim.claim)) return;
+  if (member.pending.contains(claim.claim) || !plays(member.node->shard.role, claim.role)) return;
   if (pending_claims_ == kMaxPendingClaims) {
     const std::string why = fmt::format(
         "the coordinator has reached its limit of {} pending claims", kMaxPendingClaims);
@@ -145,7 +147,7 @@ void CoordinatorMachine::on_claim(LinkId link, Member& member, const Claim& clai
   const auto request = find_or_add(claim.request);
   const bool seen = request->find(member.node->id, claim.claim) != nullptr;
   if (const std::optional<Failure> rival =
-          seen ? std::nullopt : find_rival(*request, *member.node)) {
+          seen ? std::nullopt : find_rival(*request, *member.node, claim.role)) {
     send(link, Fail{claim.claim, *rival, {}});
   } else if (request->failure) {
     send(link, Fail{claim.claim, *request->failure, request->lost});
@@ -157,19 +159,25 @@ void CoordinatorMachine::on_claim(LinkId link, Member& member, const Claim& clai
     }
     const Time deadline = now_ + claim.timeout;
     member.next_lapse = std::min(member.next_lapse, deadline + member.grace);
-    request->entries.push_back(
-        {member.node, claim.claim, link, Entry::State::kWaiting, claim.wants, {}, deadline});
+    request->entries.push_back({member.node,
+                                claim.claim,
+                                link,
+                                Entry::State::kWaiting,
+                                claim.wants,
+                                {},
+                                deadline,
+                                claim.role});
     match(*request, request->entries.back());
   }
   refile(request);
 }
 
-std::optional<Failure> CoordinatorMachine::find_rival(const Request& request,
-                                                      const Identity& node) const {
-  const char* const verb = node.shard.role == Role::kSender ? "offered" : "reserved";
+std::optional<Failure> CoordinatorMachine::find_rival(const Request& request, const Identity& node,
+                                                      Role role) const {
+  const char* const verb = role == Role::kSender ? "offered" : "reserved";
   for (const Entry& entry : request.entries) {
     const Shard& other = entry.node->shard;
-    if (other.role != node.shard.role) continue;
+    if (entry.role != role) continue;
     if (other.instance != node.shard.instance) {
       return Failure{ErrorCode::kDuplicate,
                      fmt::format("the id is already {} by {}, which is another instance than {}",
@@ -191,7 +199,7 @@ std::optional<Failure> CoordinatorMachine::find_rival(const Request& request,
 }
 
 void CoordinatorMachine::match(Request& request, Entry& entry) {
-  const Shard& first = request.first(entry.role())->node->shard;
+  const Shard& first = request.first(entry.role)->node->shard;
   if (first.tp_size != entry.node->shard.tp_size) {
     return fail(request, tp_size_mismatch(first, entry.node->shard));
   }
@@ -199,9 +207,9 @@ void CoordinatorMachine::match(Request& request, Entry& entry) {
   // Look for a mismatch with all before pairing with any, so that one leaves every pool untouched.
   std::vector<std::pair<Entry*, Entry*>> pairs;
   for (Entry& other : request.entries) {
-    if (other.role() == entry.role()) continue;
+    if (other.role == entry.role) continue;
     const auto pair =
-        entry.role() == Role::kSender ? std::pair(&entry, &other) : std::pair(&other, &entry);
+        entry.role == Role::kSender ? std::pair(&entry, &other) : std::pair(&other, &entry);
     if (const auto failure = find_mismatch(pair.first->node->shard, pair.second->node->shard)) {
       return fail(request, *failure);
     }
@@ -258,9 +266,11 @@ void CoordinatorMachine::on_outcome(Member& member, const Outcome& outcome) {
 
 void CoordinatorMachine::on_cancel(const Member& member, const Cancel& cancel) {
   const auto request = find_or_add(cancel.request);
-  const Entry* const holder = request->first(member.node->shard.role);
-  const bool ours =
-      holder == nullptr || holder->node->shard.instance == member.node->shard.instance;
+  const bool ours = std::ranges::any_of(std::array{Role::kSender, Role::kReceiver}, [&](Role role) {
+    const Entry* const holder = request->first(role);
+    return plays(cancel.role, role) &&
+           (holder == nullptr || holder->node->shard.instance == member.node->shard.instance);
+  });
   // That no claim is pending does not mean that all ranks have come; this one, at least, must have.
   const bool over =
       !request->active &&
@@ -292,10 +302,11 @@ void CoordinatorMachine::fail(Request& request, const Failure& failure,
 }
 
 void CoordinatorMachine::close_entry(Entry& entry, Entry::State state) {
+  KVFERRY_ASSERT(entry.pending());
   members_.at(entry.link).pending.erase(entry.claim);
   --pending_claims_;
   entry.state = state;
-  if (state != Entry::State::kDone || entry.role() == Role::kSender)
+  if (state != Entry::State::kDone || entry.role == Role::kSender)
     entry.pages = std::vector<PageList>();
 }
 
@@ -315,7 +326,7 @@ CoordinatorMachine::Entry* CoordinatorMachine::Request::find(NodeId node, ClaimI
 
 const CoordinatorMachine::Entry* CoordinatorMachine::Request::first(Role role) const {
   const auto it = std::find_if(entries.begin(), entries.end(),
-                               [&](const Entry& entry) { return entry.role() == role; });
+                               [&](const Entry& entry) { return entry.role == role; });
   return it == entries.end() ? nullptr : &*it;
 }
 

@@ -18,9 +18,6 @@
 
 namespace kvferry::core {
 
-/// Numbers the coordinator's connections.
-enum class LinkId : uint64_t {};
-
 /// A message for one link, or without one, the order to close it.
 struct Delivery {
   LinkId link{};
@@ -71,9 +68,9 @@ class CoordinatorMachine {
     std::vector<Want> wants;
     std::vector<PageList> pages;
     Time deadline;
+    Role role{};
 
     bool pending() const { return state == State::kWaiting || state == State::kPaired; }
-    Role role() const { return node->shard.role; }
     size_t page_count() const;
   };
 
@@ -112,7 +109,7 @@ class CoordinatorMachine {
   void remove(LinkId link, const std::optional<Failure>& failure);
 
   Requests::iterator find_or_add(const std::string& id);
-  std::optional<Failure> find_rival(const Request& request, const Identity& node) const;
+  std::optional<Failure> find_rival(const Request& request, const Identity& node, Role role) const;
   void match(Request& request, Entry& entry);
   void fail(Request& request, const Failure& failure, std::optional<NodeId> lost = std::nullopt);
   void close_entry(Entry& entry, Entry::State state);

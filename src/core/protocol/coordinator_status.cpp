@@ -36,8 +36,8 @@ PageList without_repeats(PageList list) {
 RequestStatus CoordinatorMachine::status_of(const Request& request) const {
   RequestStatus status{request.id, "", "", Seconds(now_ - request.created).count(), {}};
   for (const Entry& entry : request.entries) {
-    const bool sender = entry.role() == Role::kSender;
-    ClaimStatus claim{entry.node->id, entry.node->name, entry.role(), "released", {}};
+    const bool sender = entry.role == Role::kSender;
+    ClaimStatus claim{entry.node->id, entry.node->name, entry.role, "released", {}};
     if (entry.state == Entry::State::kWaiting) claim.state = sender ? "offered" : "reserved";
     if (entry.state == Entry::State::kPaired) claim.state = sender ? "sending" : "receiving";
     if (entry.state == Entry::State::kDone && !sender) claim.state = "owned";

@@ -14,6 +14,8 @@ class Lease {
   Lease(Duration own, Duration theirs, Time now)
       : patience_(own), interval_(theirs / 4), heard_(now), spoke_(now) {}
 
+  Duration patience() const { return patience_; }
+  void set_patience(Duration own) { patience_ = own; }
   void heard(Time now) { heard_ = now; }
   void spoke(Time now) { spoke_ = now; }
 

@@ -9,7 +9,7 @@
 #include "base/limits.h"
 #include "core/cache/plan.h"
 #include "core/cache/shard.h"
-#include "core/protocol/lane.h"
+#include "core/protocol/path.h"
 #include "core/protocol/payload.h"
 #include "core/protocol/status.h"
 #include "core/types.h"
@@ -19,8 +19,7 @@
 
 namespace kvferry::core {
 
-inline constexpr uint32_t kOldestVersion = 1;
-inline constexpr uint32_t kNewestVersion = 1;
+inline constexpr uint32_t kVersion = 2;
 
 /// What a receiver wants of one group.
 struct Want {
@@ -30,26 +29,27 @@ struct Want {
   int32_t skip_tokens = 0;
 };
 
-/// The numbers are part of the wire format.
+/// Of two nodes' settings, the later one here counts. The numbers are part of the wire format.
 enum class Compression : uint8_t { kAuto, kOff, kOn };
 
 // ---- On any link ----
 
-/// A node's first message. The two ends speak the newest version that both know.
+/// A node's first message. Of one in another version, only the version is read.
 struct Hello {
-  uint32_t oldest_version = kOldestVersion;
-  uint32_t newest_version = kNewestVersion;
+  uint32_t version = kVersion;
   NodeId node{};
   Shard shard;
   Duration lease{};
   /// Where a sender listens.
   std::string address;
-  /// The most that one of its chunks holds; 0 in a lane that it lacks.
-  ByLane<int64_t> chunk_bytes{};
-  /// What it was told to use, such as "auto".
-  std::string transport;
+  /// The most that one of its chunks holds; 0 for staging that it lacks.
+  ByStaging<int64_t> chunk_bytes{};
+  /// In the order in which it would try them. A single one is one that its user has named.
+  std::vector<std::string> transports;
   bool checksum = false;
   Compression compression = Compression::kAuto;
+  /// How many links it has dialled, which tells a new one from one that it has given up.
+  uint64_t dials = 0;
 };
 
 struct Heartbeat {};
@@ -68,6 +68,7 @@ struct Claim {
   std::vector<Want> wants;
   /// What is left until its deadline.
   Duration timeout = kMaxDuration;
+  Role role{};
 };
 
 /// More pages that a claim covers.
@@ -85,6 +86,8 @@ struct Outcome {
 struct Cancel {
   std::string request;
   Failure failure;
+  /// The side, or sides, for which the node speaks.
+  Role role{};
 };
 
 /// Goes to the coordinator, and from there to the request's other ranks.
@@ -93,7 +96,8 @@ struct Extend {
   Duration duration{};
 };
 
-/// The node is giving up this link, not dying: its claims are withdrawn and nothing fails.
+/// The node is giving up this link, not dying: its claims are withdrawn and nothing fails. After a
+/// Refusal between peers, it says that nothing of the other's is mapped any more.
 struct Leave {};
 
 /// Proposes a sender to a receiver.
@@ -123,15 +127,30 @@ struct Query {
 
 // ---- Between a sender and a receiver ----
 
-/// Between the two ends of one channel, and opaque to all else. The first one opens the channel.
+/// The receiver has opened its end of a channel, and asks for the sender's.
+struct Open {
+  ChannelId channel{};
+  std::string transport;
+};
+
+/// Between the two ends of one channel, and opaque to all else.
 struct Signal {
-  uint8_t channel = 0;
+  ChannelId channel{};
+  Role to{};
   std::string bytes;
 };
 
-/// The receiver has opened the channels that it will use. Both ends are now peers.
-struct Established {
-  Paths paths;
+/// Asks for a chunk of no content, which proves the channel's path with that staging.
+struct Greet {
+  ChannelId channel{};
+  Staging staging{};
+};
+
+/// One end of a channel has closed: for a fault, or else because it was idle or stalled.
+struct Shut {
+  ChannelId channel{};
+  Role to{};
+  std::optional<std::string> fault;
 };
 
 /// The two claims that a message is about.
@@ -146,6 +165,8 @@ struct Bind {
   std::vector<Want> wants;
   /// The sender compares it with its own, so that a wrong pairing moves no byte.
   std::string request;
+  /// It means to read the sender's pool, and so needs the sender's slots.
+  bool wants_slots = false;
 };
 
 /// The sender accepts too, and gives its payload if it has one. Sent once that is known.
@@ -170,30 +191,36 @@ struct Seal {
   int64_t ready_count = 0;
 };
 
-/// A credit: the receiver has set a staging slot aside for this region.
+/// A credit: the receiver has set a buffer aside for this region.
 struct Grant {
   Route route;
   ChunkId chunk{};
   Region region;
+  ChannelId channel{};
+  Staging staging{};
 };
 
 /// The chunk is in the receiver's pages.
 struct Landed {
   Route route;
   ChunkId chunk{};
+  // For the sender's report.
+  std::string path = {};
+  int64_t payload_bytes = 0;
+  int64_t wire_bytes = 0;
 };
 
 /// The sender still holds its pages, so it held them when the chunk was read.
 struct Confirm {
   Route route;
   ChunkId chunk{};
+  /// If not, it had taken the chunk's buffer back, and the region must be granted again.
+  bool intact = true;
 };
 
 /// The receiver needs nothing more from this sender.
 struct Release {
   Route route;
-  /// What it read straight from the sender's pool, for the sender's report.
-  int64_t direct_bytes = 0;
 };
 
 struct Abort {
@@ -202,8 +229,8 @@ struct Abort {
 };
 
 using Message = std::variant<Heartbeat, Hello, Refusal, Claim, Hold, Outcome, Cancel, Extend, Leave,
-                             Pair, Unneeded, Fail, Query, Status, Signal, Established, Bind, Accept,
-                             Ready, Seal, Grant, Landed, Confirm, Release, Abort>;
+                             Pair, Unneeded, Fail, Query, Status, Open, Signal, Greet, Shut, Bind,
+                             Accept, Ready, Seal, Grant, Landed, Confirm, Release, Abort>;
 
 /// The route of a message between peers; null for any other.
 inline const Route* route_of(const Message& message) {

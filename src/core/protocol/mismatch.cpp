@@ -164,14 +164,11 @@ Failure token_count_mismatch(const Shard& sender, const Shard& receiver, std::st
 }
 
 std::optional<Failure> find_version_mismatch(const Hello& hello) {
-  if (hello.oldest_version <= kNewestVersion && hello.newest_version >= kOldestVersion) {
-    return std::nullopt;
-  }
-  return Failure{
-      ErrorCode::kMismatch,
-      fmt::format("protocol version differs: one end speaks {} to {}, the other {} to {}; "
-                  "upgrade the older kvferry",
-                  hello.oldest_version, hello.newest_version, kOldestVersion, kNewestVersion)};
+  if (hello.version == kVersion) return std::nullopt;
+  return Failure{ErrorCode::kMismatch,
+                 fmt::format("protocol version differs: one end speaks version {}, the other "
+                             "version {}; upgrade the older kvferry",
+                             hello.version, kVersion)};
 }
 
 Failure tp_size_mismatch(const Shard& a, const Shard& b) {

@@ -14,7 +14,7 @@ std::optional<Failure> find_mismatch(const Shard& sender, const Shard& receiver)
 Failure token_count_mismatch(const Shard& sender, const Shard& receiver, std::string_view group,
                              int64_t sent, int64_t reserved);
 
-/// Set if this build and the node that sent `hello` have no version in common.
+/// Set if the node that sent `hello` speaks another version than this build.
 std::optional<Failure> find_version_mismatch(const Hello& hello);
 
 /// Two ranks of one instance whose `tp_size` differs.

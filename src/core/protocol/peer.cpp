@@ -9,44 +9,71 @@
 #include "core/protocol/mismatch.h"
 
 namespace kvferry::core {
+namespace {
 
-std::shared_ptr<const Peer> meet(const Hello& own, const Hello& theirs, Paths paths) {
-  auto peer = std::make_shared<Peer>();
-  peer->id = theirs.node;
-  peer->shard = theirs.shard;
-  peer->name = theirs.shard.name();
-  peer->paths = std::move(paths);
-  if (own.shard.role == theirs.shard.role) {
-    peer->mismatch = {ErrorCode::kProtocol,
-                      fmt::format("{} and {} are on the same side", own.shard.name(), peer->name)};
-    return peer;
-  }
-  peer->mismatch = own.shard.role == Role::kSender ? find_mismatch(own.shard, theirs.shard)
-                                                   : find_mismatch(theirs.shard, own.shard);
-  if (peer->mismatch) return peer;
+std::string list_transports(const Hello& hello) {
+  std::string text;
+  for (const std::string& name : hello.transports)
+    text += (text.empty() ? "" : " or ") + quote(name);
+  return text;
+}
 
-  int64_t max_row_bytes = kMaxChunkBytes;
-  for (const Lane lane : kEveryLane) {
-    if (peer->paths[lane].empty()) continue;
-    peer->chunk_bytes[lane] = std::min(own.chunk_bytes[lane], theirs.chunk_bytes[lane]);
-    max_row_bytes = std::min(max_row_bytes, peer->chunk_bytes[lane]);
-  }
+/// Returns the least that a chunk between the two holds.
+int64_t agree_on_staging(Peer& peer, const Hello& own) {
+  const Hello& theirs = peer.hello;
   for (const GroupShape& group : own.shard.groups) {
     const GroupShape* const other = theirs.shard.find(group.name);
-    peer->lanes.push_back(
-        choose_lane(peer->paths, group.on_gpu && other != nullptr && other->on_gpu));
+    peer.between_gpus.push_back(group.on_gpu && other != nullptr && other->on_gpu);
   }
-  peer->plan = make_plan(own.shard, theirs.shard, max_row_bytes);
-  for (const Piece& piece : peer->plan.pieces) {
-    const int64_t room = peer->chunk_bytes[peer->lanes[piece.group]];
-    if (piece.row_bytes <= room) continue;
-    peer->mismatch = {ErrorCode::kMismatch,
-                      fmt::format("a head of part {} has {} bytes, but a chunk between {} and {} "
-                                  "holds {}; give both more staging_bytes",
-                                  quote(own.shard.groups[piece.group].parts[piece.part].name),
-                                  piece.row_bytes, own.shard.name(), peer->name, room)};
-    break;
+  const bool joins_gpus = std::ranges::count(peer.between_gpus, true) > 0;
+  // Reading a pool in place leaves no room for either.
+  const bool packs = peer.checksum || own.compression == Compression::kOn ||
+                     theirs.compression == Compression::kOn;
+
+  int64_t least = kMaxChunkBytes;
+  for (const Staging staging : kEveryStaging) {
+    if ((staging != Staging::kHost && !joins_gpus) || (staging == Staging::kNone && packs))
+      continue;
+    peer.chunk_bytes[staging] = std::min(own.chunk_bytes[staging], theirs.chunk_bytes[staging]);
+    if (peer.chunk_bytes[staging] > 0) least = std::min(least, peer.chunk_bytes[staging]);
   }
+  return least;
+}
+
+std::optional<Failure> make_agreement(Peer& peer, const Hello& own) {
+  const bool sends = peer.role == Role::kSender;
+  const Hello& sender = sends ? own : peer.hello;
+  const Hello& receiver = sends ? peer.hello : own;
+  for (const std::string& name : receiver.transports) {
+    if (std::ranges::count(sender.transports, name) > 0) peer.transports.push_back(name);
+  }
+  const int64_t room = agree_on_staging(peer, own);
+  if (auto mismatch = find_mismatch(sender.shard, receiver.shard)) return mismatch;
+  if (peer.transports.empty()) {
+    return Failure{
+        ErrorCode::kMismatch,
+        fmt::format("transport differs: {} uses {}, {} uses {}; start both with the same",
+                    sender.shard.name(), list_transports(sender), receiver.shard.name(),
+                    list_transports(receiver))};
+  }
+
+  peer.plan = make_plan(own.shard, peer.role, peer.hello.shard, room);
+  const auto large = std::ranges::find_if(
+      peer.plan.pieces, [&](const Piece& piece) { return piece.row_bytes > room; });
+  if (large == peer.plan.pieces.end()) return std::nullopt;
+  return Failure{ErrorCode::kMismatch,
+                 fmt::format("a head of part {} has {} bytes, but a chunk between {} and {} "
+                             "holds {}; give both more staging_bytes",
+                             quote(own.shard.groups[large->group].parts[large->part].name),
+                             large->row_bytes, own.shard.name(), peer.name, room)};
+}
+
+}  // namespace
+
+PeerPtr meet(const Hello& own, Role role, const Hello& theirs, LinkId link) {
+  auto peer = std::make_shared<Peer>(Peer{link, role, theirs, theirs.shard.name()});
+  peer->checksum = own.checksum || theirs.checksum;
+  peer->mismatch = make_agreement(*peer, own);
   return peer;
 }
 

@@ -10,23 +10,32 @@
 
 namespace kvferry::core {
 
-/// What is known of a peer for as long as one link to it lasts.
+/// Another node as one half of this node knows it, for as long as one link to it lasts.
 struct Peer {
-  NodeId id{};
-  Shard shard;
+  LinkId link{};
+  /// This node's.
+  Role role{};
+  Hello hello;
   std::string name;
-  Paths paths;
-  ByLane<int64_t> chunk_bytes{};
+  /// Those that both have, in the receiver's order.
+  std::vector<std::string> transports;
+  /// 0 for staging that the two cannot use.
+  ByStaging<int64_t> chunk_bytes{};
+  bool checksum = false;
   /// If set, there is no plan.
   std::optional<Failure> mismatch;
   Plan plan;
-  /// By this node's groups. Both ends work out the same.
-  std::vector<Lane> lanes;
+  /// By this node's groups, whether both hold it on a GPU.
+  std::vector<bool> between_gpus;
 
-  Lane lane_of(int32_t piece) const { return lanes[plan.pieces[piece].group]; }
+  bool suits(Staging staging, int32_t group) const {
+    return chunk_bytes[staging] > 0 && (staging == Staging::kHost || between_gpus[group]);
+  }
 };
 
+using PeerPtr = std::shared_ptr<const Peer>;
+
 /// Compares two nodes and makes their plan.
-std::shared_ptr<const Peer> meet(const Hello& own, const Hello& theirs, Paths paths);
+PeerPtr meet(const Hello& own, Role role, const Hello& theirs, LinkId link);
 
 }  // namespace kvferry::core

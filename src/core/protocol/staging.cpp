@@ -2,36 +2,52 @@
 
 #include <algorithm>
 
+#include "base/assert.h"
+
 namespace kvferry::core {
 
-StagingSlots::StagingSlots(const ByLane<int32_t>& counts) {
-  for (size_t kind = 0; kind < counts.size(); ++kind) {
-    kinds_.at(kind).count = counts.at(kind);
-    for (int32_t index = counts.at(kind); index-- > 0;) kinds_.at(kind).free.push_back(index);
+StagingBuffers::StagingBuffers(const ByStaging<int32_t>& counts, Role node) {
+  for (const Staging staging : kEveryStaging) {
+    Kind& kind = kinds_[staging];
+    kind.count = kind.left_to_receive = counts[staging];
+    for (int32_t index = kind.count; index-- > 0;) kind.free.push_back(index);
+    // A receive waits for a buffer of its sender's, and a send for none. Two nodes that could
+    // spend all of theirs on receiving would wait for each other.
+    if (node == Role::kBoth && staging != Staging::kNone)
+      kind.left_to_receive -= (kind.count + 3) / 4;
   }
 }
 
-int32_t StagingSlots::most_per_peer(Lane lane) const {
-  return std::min((kinds_[lane].count + 1) / 2, kMaxPerPeer);
+int32_t StagingBuffers::most_per_channel(Staging staging) const {
+  return std::min((kinds_[staging].count + 1) / 2, kMaxPerChannel);
 }
 
-std::optional<StagingSlot> StagingSlots::take(Lane lane, NodeId peer) {
-  Kind& kind = kinds_[lane];
-  const auto it = kind.held.find(peer);
+std::optional<BufferId> StagingBuffers::take(Staging staging, ChannelKey holder) {
+  Kind& kind = kinds_[staging];
+  const auto it = kind.held.find(holder);
   const int32_t held = it == kind.held.end() ? 0 : it->second;
-  if (held >= std::min(static_cast<int32_t>(kind.free.size()), kMaxPerPeer)) return std::nullopt;
+  const bool receives = holder.role == Role::kReceiver;
+  auto available = static_cast<int32_t>(kind.free.size());
+  if (receives && kind.left_to_receive == 0) available = 0;
+  if (held >= std::min(available, kMaxPerChannel)) {
+    shortages_[staging] |= held == 0;
+    return std::nullopt;
+  }
 
-  ++kind.held[peer];
+  ++kind.held[holder];
   ++in_use_;
-  const StagingSlot slot{lane, kind.free.back()};
+  kind.left_to_receive -= receives ? 1 : 0;
+  const BufferId buffer{staging, kind.free.back()};
   kind.free.pop_back();
-  return slot;
+  return buffer;
 }
 
-void StagingSlots::give_back(StagingSlot slot, NodeId peer) {
-  Kind& kind = kinds_[slot.lane];
-  kind.free.push_back(slot.index);
-  if (--kind.held.at(peer) == 0) kind.held.erase(peer);
+void StagingBuffers::give_back(BufferId buffer, ChannelKey holder) {
+  Kind& kind = kinds_[buffer.staging];
+  KVFERRY_ASSERT(std::ranges::count(kind.free, buffer.index) == 0);
+  kind.free.push_back(buffer.index);
+  kind.left_to_receive += holder.role == Role::kReceiver ? 1 : 0;
+  if (--kind.held.at(holder) == 0) kind.held.erase(holder);
   --in_use_;
 }
 

@@ -1,47 +1,50 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
-#include <unordered_map>
+#include <utility>
 #include <vector>
 
-#include "core/protocol/lane.h"
-#include "core/types.h"
+#include "core/protocol/path.h"
 
 namespace kvferry::core {
 
-/// Room for one chunk. In the direct lane there is no memory behind it, only the right to launch.
-struct StagingSlot {
-  Lane lane{};
+/// Room for one chunk. Without staging there is no memory behind it, only the right to launch.
+struct BufferId {
+  Staging staging{};
   int32_t index = 0;
 };
 
-/// Shares a node's staging slots among its peers.
+/// Shares a node's buffers among its channels.
 ///
-/// A peer gets another slot only while it holds fewer than are free. Alone it can have half, and
-/// each peer that stalls takes at most half of what the earlier ones left.
-class StagingSlots {
+/// A channel gets another only while it holds fewer than are free, so alone it can have half.
+class StagingBuffers {
  public:
-  /// The most that one peer holds in one lane: enough to keep gather, wire and scatter busy.
-  static constexpr int32_t kMaxPerPeer = 8;
+  /// The most that one channel holds of one kind: enough to keep gather, wire and scatter busy.
+  static constexpr int32_t kMaxPerChannel = 8;
 
-  explicit StagingSlots(const ByLane<int32_t>& counts);
+  StagingBuffers(const ByStaging<int32_t>& counts, Role node);
 
-  std::optional<StagingSlot> take(Lane lane, NodeId peer);
-  void give_back(StagingSlot slot, NodeId peer);
+  std::optional<BufferId> take(Staging staging, ChannelKey holder);
+  void give_back(BufferId buffer, ChannelKey holder);
 
-  /// What a peer can hold when it is alone.
-  int32_t most_per_peer(Lane lane) const;
+  /// What a channel can hold when it is alone.
+  int32_t most_per_channel(Staging staging) const;
   int32_t in_use() const { return in_use_; }
+  /// The kinds of which, since the last call, a channel that held none was refused one.
+  ByStaging<bool> take_shortages() { return std::exchange(shortages_, {}); }
 
  private:
   struct Kind {
     int32_t count = 0;
-    std::vector<int32_t> free;  // a stack, so that the slots in use stay in the cache
-    std::unordered_map<NodeId, int32_t> held;
+    int32_t left_to_receive = 0;
+    std::vector<int32_t> free;  // a stack, so that the buffers in use stay in the cache
+    std::map<ChannelKey, int32_t> held;
   };
 
-  ByLane<Kind> kinds_;
+  ByStaging<Kind> kinds_;
+  ByStaging<bool> shortages_{};
   int32_t in_use_ = 0;
 };
 

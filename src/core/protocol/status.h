@@ -22,7 +22,7 @@ struct NodeStatus {
   /// Such as "prefill-0/tp1".
   std::string name;
   std::string model;
-  /// Where peers reach it; empty for a receiver, which only dials.
+  /// Where peers reach it; empty for a mere receiver, which only dials.
   std::string address;
   int64_t pending_claims = 0;
   /// Pages that its pending claims cover, counted once per claim.

@@ -18,18 +18,17 @@ Value within(std::string_view what, Value value, int64_t least, int64_t most) {
   return value;
 }
 
-Role role_of(bool receiver) { return receiver ? Role::kReceiver : Role::kSender; }
+template <typename Enum>
+Enum up_to(Enum last, std::string_view what, uint8_t value) {
+  return Enum{within(what, value, 0, number(last))};
+}
+
+Role role_of(uint8_t role) { return up_to(Role::kBoth, "a role", role); }
+Role half_of(uint8_t role) { return up_to(Role::kReceiver, "a side", role); }
+Staging staging_of(uint8_t staging) { return up_to(Staging::kNone, "a kind of staging", staging); }
 
 Duration duration_of(int64_t nanoseconds, Duration least) {
   return Duration(within("a duration", nanoseconds, least.count(), Duration(kMaxDuration).count()));
-}
-
-/// Lanes that the peer does not know stay empty, and those that this build does not are dropped.
-template <typename Value, typename Item>
-ByLane<Value> by_lane(const std::vector<Item>& items) {
-  ByLane<Value> values{};
-  std::copy_n(items.begin(), std::min(items.size(), values.size()), values.begin());
-  return values;
 }
 
 /// Copies a verified buffer out. Offsets can point at one string or list many times over, so what
@@ -97,7 +96,7 @@ class Decoder {
   }
 
   Failure get(const wire::Failure* m) {
-    // A newer peer's code that this build does not know is still a failure.
+    // A Refusal of another version may have a code that this one lacks.
     const bool known = m->code() >= 1 && m->code() <= static_cast<uint8_t>(ErrorCode::kCorrupt);
     return {known ? ErrorCode{m->code()} : ErrorCode::kProtocol,
             printable(get(m->message(), kMaxFailureBytes))};
@@ -117,7 +116,6 @@ class Decoder {
   GroupShape get(const wire::Group* m) {
     GroupShape group{get(m->name()), get(m->format()), m->total_layers(), m->on_gpu(),
                      all(m->parts())};
-    if (m->aliases() == nullptr) return group;
     spend(m->aliases()->size() * sizeof(wire::Alias));
     for (const wire::Alias* const alias : *m->aliases()) {
       group.aliases[{alias->part(), alias->layer()}] = {alias->first_part(), alias->first_layer()};
@@ -125,39 +123,45 @@ class Decoder {
     return group;
   }
   Shard get(const wire::Shard* m) {
-    Shard shard{role_of(m->receiver()), get(m->model()), get(m->instance()), m->alone(),
-                m->tp_rank(),           m->tp_size(),    all(m->groups())};
+    Shard shard{role_of(m->role()), get(m->model()), get(m->instance()), m->alone(),
+                m->tp_rank(),       m->tp_size(),    all(m->groups())};
     check_shard(shard);
     return shard;
   }
 
   Hello get(const wire::Hello* m) {
-    const auto chunk_bytes = by_lane<int64_t>(get(m->chunk_bytes()));
+    ByStaging<int64_t> chunk_bytes{};
+    within("the number of chunk sizes", m->chunk_bytes()->size(), chunk_bytes.size(),
+           chunk_bytes.size());
+    within("the number of transports", m->transports()->size(), 0, kMaxGroups);
+    std::ranges::copy(get(m->chunk_bytes()), chunk_bytes.begin());
     for (const int64_t bytes : chunk_bytes) {
       KVFERRY_REQUIRE(bytes >= 0 && bytes <= kMaxChunkBytes && bytes % kMinChunkBytes == 0,
                       "{} is not a chunk size", bytes);
     }
-    return {m->oldest_version(),
-            m->newest_version(),
+    return {m->version(),
             NodeId{m->node()},
             get(m->shard()),
             duration_of(m->lease_ns(), kMinLease),
             get(m->address()),
             chunk_bytes,
-            get(m->transport()),
+            all(m->transports()),
             m->checksum(),
-            Compression{within("compression", m->compression(), 0, number(Compression::kOn))}};
+            up_to(Compression::kOn, "compression", m->compression()),
+            m->dials()};
   }
   Refusal get(const wire::Refusal* m) { return {get(m->failure())}; }
 
   Claim get(const wire::Claim* m) {
     within("the number of groups", m->wants()->size(), 0, kMaxGroups);
     return {ClaimId{m->claim()}, get(m->request()), all(m->wants()),
-            duration_of(m->timeout_ns(), Duration::zero())};
+            duration_of(m->timeout_ns(), Duration::zero()), half_of(m->role())};
   }
   Hold get(const wire::Hold* m) { return {ClaimId{m->claim()}, get(m->pages())}; }
   Outcome get(const wire::Outcome* m) { return {ClaimId{m->claim()}, maybe(m->failure())}; }
-  Cancel get(const wire::Cancel* m) { return {get(m->request()), get(m->failure())}; }
+  Cancel get(const wire::Cancel* m) {
+    return {get(m->request()), get(m->failure()), role_of(m->role())};
+  }
   Extend get(const wire::Extend* m) {
     return {get(m->request()), duration_of(m->duration_ns(), Duration::zero())};
   }
@@ -172,12 +176,12 @@ class Decoder {
   Query get(const wire::Query* m) { return {maybe(m->request())}; }
 
   NodeStatus get(const wire::NodeStatus* m) {
-    return {NodeId{m->id()}, role_of(m->receiver()), get(m->name(), kMaxFailureBytes),
-            get(m->model()), get(m->address()),      m->pending_claims(),
+    return {NodeId{m->id()}, role_of(m->role()), get(m->name(), kMaxFailureBytes),
+            get(m->model()), get(m->address()),  m->pending_claims(),
             m->held_pages()};
   }
   ClaimStatus get(const wire::ClaimStatus* m) {
-    return {NodeId{m->node()}, get(m->node_name(), kMaxFailureBytes), role_of(m->receiver()),
+    return {NodeId{m->node()}, get(m->node_name(), kMaxFailureBytes), role_of(m->role()),
             get(m->state()), all(m->pages())};
   }
   RequestStatus get(const wire::RequestStatus* m) {
@@ -188,14 +192,20 @@ class Decoder {
     return {all(m->nodes()), all(m->requests()), m->omitted_requests()};
   }
 
-  Signal get(const wire::Signal* m) { return {m->channel(), get(m->bytes(), kMaxMessageBytes)}; }
-  Established get(const wire::Established* m) {
-    Established established{by_lane<std::string>(all(m->paths()))};
-    for (std::string& path : established.paths) path = printable(path);
-    return established;
+  Open get(const wire::Open* m) { return {ChannelId{m->channel()}, get(m->transport())}; }
+  Signal get(const wire::Signal* m) {
+    return {ChannelId{m->channel()}, half_of(m->to()), get(m->bytes(), kMaxMessageBytes)};
+  }
+  static Greet get(const wire::Greet* m) {
+    return {ChannelId{m->channel()}, staging_of(m->staging())};
+  }
+  Shut get(const wire::Shut* m) {
+    return {ChannelId{m->channel()}, half_of(m->to()), maybe(m->fault(), kMaxFailureBytes)};
   }
 
-  Bind get(const wire::Bind* m) { return {get(m->route()), all(m->wants()), get(m->request())}; }
+  Bind get(const wire::Bind* m) {
+    return {get(m->route()), all(m->wants()), get(m->request()), m->wants_slots()};
+  }
   Accept get(const wire::Accept* m) {
     const std::optional<std::string> payload = maybe(m->payload(), kMaxPayloadBytes);
     return {get(m->route()), payload ? make_payload(*payload) : nullptr};
@@ -205,13 +215,18 @@ class Decoder {
   }
   Seal get(const wire::Seal* m) { return {get(m->route()), m->ready_count()}; }
   Grant get(const wire::Grant* m) {
-    return {get(m->route()), ChunkId{m->chunk()}, Region{get(m->pieces()), get(m->tokens())}};
+    return {get(m->route()), ChunkId{m->chunk()}, Region{get(m->pieces()), get(m->tokens())},
+            ChannelId{m->channel()}, staging_of(m->staging())};
   }
-  Landed get(const wire::Landed* m) { return {get(m->route()), ChunkId{m->chunk()}}; }
-  Confirm get(const wire::Confirm* m) { return {get(m->route()), ChunkId{m->chunk()}}; }
-  Release get(const wire::Release* m) {
-    return {get(m->route()), within("a byte count", m->direct_bytes(), 0, INT64_MAX / kMaxPlanes)};
+  Landed get(const wire::Landed* m) {
+    return {get(m->route()), ChunkId{m->chunk()}, printable(get(m->path(), kMaxPathBytes)),
+            within("a byte count", m->payload_bytes(), 0, kMaxChunkBytes),
+            within("a byte count", m->wire_bytes(), 0, 2 * kMaxChunkBytes)};
   }
+  Confirm get(const wire::Confirm* m) {
+    return {get(m->route()), ChunkId{m->chunk()}, m->intact()};
+  }
+  Release get(const wire::Release* m) { return {get(m->route())}; }
   Abort get(const wire::Abort* m) { return {get(m->route()), get(m->failure())}; }
 
  public:
@@ -235,7 +250,9 @@ class Decoder {
       case wire::Body::Query: return get(m.body_as_Query());
       case wire::Body::Status: return get(m.body_as_Status());
       case wire::Body::Signal: return get(m.body_as_Signal());
-      case wire::Body::Established: return get(m.body_as_Established());
+      case wire::Body::Open: return get(m.body_as_Open());
+      case wire::Body::Greet: return get(m.body_as_Greet());
+      case wire::Body::Shut: return get(m.body_as_Shut());
       case wire::Body::Bind: return get(m.body_as_Bind());
       case wire::Body::Accept: return get(m.body_as_Accept());
       case wire::Body::Ready: return get(m.body_as_Ready());
@@ -252,6 +269,17 @@ class Decoder {
   }
 };
 
+/// This build's, unless the frame is a Hello that names another.
+uint32_t version_of(std::span<const uint8_t> frame) {
+  flatbuffers::Verifier verifier(frame.data(), frame.size());
+  if (!verifier.VerifySizePrefixedBuffer<wire::Preamble>(wire::EnvelopeIdentifier()))
+    return kVersion;
+  const auto* const preamble = flatbuffers::GetSizePrefixedRoot<wire::Preamble>(frame.data());
+  const bool hello =
+      preamble->body_type() == number(wire::Body::Hello) && preamble->hello() != nullptr;
+  return hello ? preamble->hello()->version() : kVersion;
+}
+
 }  // namespace
 
 size_t frame_bytes(std::span<const uint8_t, kFrameHeaderBytes> header) {
@@ -262,8 +290,10 @@ size_t frame_bytes(std::span<const uint8_t, kFrameHeaderBytes> header) {
 
 Message decode_frame(std::span<const uint8_t> frame) {
   constexpr size_t kLeastBytes = kFrameHeaderBytes + 8;  // the root's offset and the identifier
+  KVFERRY_REQUIRE(frame.size() >= kLeastBytes, "the bytes are not a kvferry message");
+  if (const uint32_t version = version_of(frame); version != kVersion) return Hello{version};
   flatbuffers::Verifier verifier(frame.data(), frame.size());
-  KVFERRY_REQUIRE(frame.size() >= kLeastBytes && wire::VerifySizePrefixedEnvelopeBuffer(verifier),
+  KVFERRY_REQUIRE(wire::VerifySizePrefixedEnvelopeBuffer(verifier),
                   "the bytes are not a kvferry message");
   return Decoder(frame.size()).decode(*wire::GetSizePrefixedEnvelope(frame.data()));
 }

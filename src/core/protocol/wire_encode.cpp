@@ -58,32 +58,33 @@ class Encoder {
       aliases.emplace_back(alias.part, alias.layer, first.part, first.layer);
     }
     return wire::CreateGroup(out_, put(m.name), put(m.format), m.total_layers, m.on_gpu,
-                             all(m.parts),
-                             aliases.empty() ? 0 : out_.CreateVectorOfStructs(aliases));
+                             all(m.parts), out_.CreateVectorOfStructs(aliases));
   }
   auto put(const Shard& m) {
-    return wire::CreateShard(out_, m.role == Role::kReceiver, put(m.model), put(m.instance),
-                             m.alone, m.tp_rank, m.tp_size, all(m.groups));
+    return wire::CreateShard(out_, number(m.role), put(m.model), put(m.instance), m.alone,
+                             m.tp_rank, m.tp_size, all(m.groups));
   }
 
   auto put(const Heartbeat&) { return wire::CreateHeartbeat(out_); }
   auto put(const Hello& m) {
     const std::vector<int32_t> chunk_bytes(m.chunk_bytes.begin(), m.chunk_bytes.end());
-    return wire::CreateHello(out_, m.oldest_version, m.newest_version, number(m.node), put(m.shard),
-                             m.lease.count(), put(m.address), out_.CreateVector(chunk_bytes),
-                             put(m.transport), m.checksum, number(m.compression));
+    return wire::CreateHello(out_, m.version, number(m.node), put(m.shard), m.lease.count(),
+                             put(m.address), out_.CreateVector(chunk_bytes), all(m.transports),
+                             m.checksum, number(m.compression), m.dials);
   }
   auto put(const Refusal& m) { return wire::CreateRefusal(out_, put(m.failure)); }
 
   auto put(const Claim& m) {
-    return wire::CreateClaim(out_, number(m.claim), put(m.request), all(m.wants),
-                             m.timeout.count());
+    return wire::CreateClaim(out_, number(m.claim), put(m.request), all(m.wants), m.timeout.count(),
+                             number(m.role));
   }
   auto put(const Hold& m) { return wire::CreateHold(out_, number(m.claim), put(m.pages)); }
   auto put(const Outcome& m) {
     return wire::CreateOutcome(out_, number(m.claim), maybe(m.failure));
   }
-  auto put(const Cancel& m) { return wire::CreateCancel(out_, put(m.request), put(m.failure)); }
+  auto put(const Cancel& m) {
+    return wire::CreateCancel(out_, put(m.request), put(m.failure), number(m.role));
+  }
   auto put(const Extend& m) { return wire::CreateExtend(out_, put(m.request), m.duration.count()); }
   auto put(const Leave&) { return wire::CreateLeave(out_); }
   auto put(const Pair& m) {
@@ -97,12 +98,12 @@ class Encoder {
   auto put(const Query& m) { return wire::CreateQuery(out_, maybe(m.request)); }
 
   auto put(const NodeStatus& m) {
-    return wire::CreateNodeStatus(out_, number(m.id), m.role == Role::kReceiver, put(m.name),
-                                  put(m.model), put(m.address), m.pending_claims, m.held_pages);
+    return wire::CreateNodeStatus(out_, number(m.id), number(m.role), put(m.name), put(m.model),
+                                  put(m.address), m.pending_claims, m.held_pages);
   }
   auto put(const ClaimStatus& m) {
-    return wire::CreateClaimStatus(out_, number(m.node), put(m.node_name),
-                                   m.role == Role::kReceiver, put(m.state), all(m.pages));
+    return wire::CreateClaimStatus(out_, number(m.node), put(m.node_name), number(m.role),
+                                   put(m.state), all(m.pages));
   }
   auto put(const RequestStatus& m) {
     return wire::CreateRequestStatus(out_, put(m.id), put(m.state), put(m.error), m.age_s,
@@ -112,13 +113,18 @@ class Encoder {
     return wire::CreateStatus(out_, all(m.nodes), all(m.requests), m.omitted_requests);
   }
 
-  auto put(const Signal& m) { return wire::CreateSignal(out_, m.channel, put(m.bytes)); }
-  auto put(const Established& m) {
-    return wire::CreateEstablished(out_, all(std::vector(m.paths.begin(), m.paths.end())));
+  auto put(const Open& m) { return wire::CreateOpen(out_, number(m.channel), put(m.transport)); }
+  auto put(const Signal& m) {
+    return wire::CreateSignal(out_, number(m.channel), number(m.to), put(m.bytes));
+  }
+  auto put(const Greet& m) { return wire::CreateGreet(out_, number(m.channel), number(m.staging)); }
+  auto put(const Shut& m) {
+    return wire::CreateShut(out_, number(m.channel), number(m.to),
+                            m.fault ? put(m.fault->substr(0, kMaxFailureBytes)) : 0);
   }
 
   auto put(const Bind& m) {
-    return wire::CreateBind(out_, at(packed(m.route)), all(m.wants), put(m.request));
+    return wire::CreateBind(out_, at(packed(m.route)), all(m.wants), put(m.request), m.wants_slots);
   }
   auto put(const Accept& m) {
     return wire::CreateAccept(out_, at(packed(m.route)), m.payload ? put(*m.payload) : 0);
@@ -130,17 +136,17 @@ class Encoder {
   auto put(const Seal& m) { return wire::CreateSeal(out_, at(packed(m.route)), m.ready_count); }
   auto put(const Grant& m) {
     return wire::CreateGrant(out_, at(packed(m.route)), number(m.chunk),
-                             at(packed(m.region.pieces)), put(m.region.tokens));
+                             at(packed(m.region.pieces)), put(m.region.tokens), number(m.channel),
+                             number(m.staging));
   }
   auto put(const Landed& m) {
-    return wire::CreateLanded(out_, at(packed(m.route)), number(m.chunk));
+    return wire::CreateLanded(out_, at(packed(m.route)), number(m.chunk), put(m.path),
+                              m.payload_bytes, m.wire_bytes);
   }
   auto put(const Confirm& m) {
-    return wire::CreateConfirm(out_, at(packed(m.route)), number(m.chunk));
+    return wire::CreateConfirm(out_, at(packed(m.route)), number(m.chunk), m.intact);
   }
-  auto put(const Release& m) {
-    return wire::CreateRelease(out_, at(packed(m.route)), m.direct_bytes);
-  }
+  auto put(const Release& m) { return wire::CreateRelease(out_, at(packed(m.route))); }
   auto put(const Abort& m) { return wire::CreateAbort(out_, at(packed(m.route)), put(m.failure)); }
 
   template <typename Table>

@@ -1,6 +1,8 @@
 // Within one machine, the receiver reads the sender's memory: on the GPU its pool, and on the host
 // its staging, which leaves nothing to carry but word of where a chunk lies.
 
+#include "transport/channel.h"
+
 #include <unistd.h>
 
 #include <future>
@@ -11,13 +13,28 @@
 #include "transport/mapped/shared_memory.h"
 #include "transport/outstanding.h"
 #include "transport/signals.h"
-#include "transport/transports.h"
 
 namespace kvferry::transport {
 namespace {
 
 using core::ChunkId;
-using core::Lane;
+using core::Staging;
+
+/// These take no memory. They bound how long a cancel or another request waits, and each costs the
+/// node's thread about as long as a GPU takes for 100 MB.
+constexpr ChunkSizes kUnstagedChunks{int64_t{512} << 20, int64_t{512} << 20};
+
+std::vector<core::Path> paths_of(bool reads_pool) {
+  std::vector<core::Path> paths{{.name = "mapped/host", .local = true, .in_place = true}};
+  if (reads_pool) {
+    paths.push_back({.name = "mapped/gpu",
+                     .staging = Staging::kNone,
+                     .local = true,
+                     .in_place = true,
+                     .max_sms = 0});
+  }
+  return paths;
+}
 
 [[noreturn]] void refuse_signal() {
   throw std::runtime_error("the peer sent a signal out of turn");
@@ -25,31 +42,26 @@ using core::Lane;
 
 class MappedSender final : public Channel {
  public:
-  MappedSender(const NodeResources& node, bool direct, Outbox& outbox)
-      : node_(node), direct_(direct), outbox_(outbox), lent_(outbox) {}
+  MappedSender(const NodeResources& node, bool reads_pool, Outbox& outbox)
+      : node_(node), reads_pool_(reads_pool), outbox_(outbox), lent_(outbox) {
+    offer();
+  }
 
   void on_signal(std::string_view bytes) override {
     const signal::BodyUnion body = signal::decode(bytes);
-    if (body.AsMapRequest() != nullptr) return offer();
     if (body.AsChunkFreed() == nullptr) refuse_signal();
     lent_.answer(ChunkId{body.AsChunkFreed()->chunk}, true);
   }
 
-  std::optional<core::Paths> paths() const override { return std::nullopt; }
-
-  void send(const Chunk& chunk) override {
+  void carry(const Chunk& chunk) override {
     lent_.add(chunk);
     outbox_.signals.push_back(signal::encode(
         signal::ChunkReadyT{.chunk = core::number(chunk.id),
-                            .offset = chunk.bytes.data() - node_.staging[Lane::kHost].data(),
+                            .offset = chunk.bytes.data() - node_.staging[Staging::kHost].data(),
                             .bytes = std::ssize(chunk.bytes),
                             .packed = chunk.packed}));
   }
 
-  void receive(const Chunk& /*room*/) override {
-    throw std::logic_error("a sender cannot receive");
-  }
-  void withdraw(ChunkId /*id*/) override {}
   Activity poll() override { return Activity::kIdle; }
   void close() override { lent_.fail_all(); }
   bool closed() const override { return true; }
@@ -58,25 +70,28 @@ class MappedSender final : public Channel {
   void offer() {
     signal::MapOfferT offer{.process = getpid(), .descriptor = *node_.staging_descriptor};
     try {
-      if (direct_) export_pools(node_, offer);
+      if (reads_pool_) export_pools(node_, offer);
     } catch (const std::runtime_error& error) {
       offer.shortfall = std::string(error.what()) + "; only memory from cudaMalloc can be mapped";
     }
+    outbox_.paths = paths_of(reads_pool_);
     outbox_.signals.push_back(signal::encode(std::move(offer)));
   }
 
   const NodeResources& node_;
-  bool direct_;
+  bool reads_pool_;
   Outbox& outbox_;
   Outstanding lent_;
 };
 
 class MappedReceiver final : public Channel {
  public:
-  MappedReceiver(const NodeResources& node, core::Hello peer, bool direct, Outbox& outbox)
-      : node_(node), peer_(std::move(peer)), direct_(direct), outbox_(outbox), expected_(outbox) {
-    outbox_.signals.push_back(signal::encode(signal::MapRequestT{}));
-  }
+  MappedReceiver(const NodeResources& node, core::Hello peer, bool reads_pool, Outbox& outbox)
+      : node_(node),
+        peer_(std::move(peer)),
+        reads_pool_(reads_pool),
+        outbox_(outbox),
+        expected_(outbox) {}
 
   void on_signal(std::string_view bytes) override {
     const signal::BodyUnion body = signal::decode(bytes);
@@ -85,19 +100,9 @@ class MappedReceiver final : public Channel {
     on_ready(*body.AsChunkReady());
   }
 
-  std::optional<core::Paths> paths() const override {
-    if (!staging_) return std::nullopt;
-    core::Paths paths;
-    paths[Lane::kHost] = "mapped/host";
-    if (pools_) paths[Lane::kDirect] = "mapped/gpu";
-    return paths;
-  }
-
-  std::string shortfall() const override { return shortfall_; }
   std::shared_ptr<const MappedPools> pools() const override { return pools_; }
 
-  void send(const Chunk& /*chunk*/) override { throw std::logic_error("a receiver cannot send"); }
-  void receive(const Chunk& room) override { expected_.add(room); }
+  void carry(const Chunk& room) override { expected_.add(room); }
   void withdraw(ChunkId id) override { expected_.answer(id, false); }
 
   void consumed(ChunkId id) override {
@@ -127,10 +132,11 @@ class MappedReceiver final : public Channel {
     if (node_.device.is_cuda()) staging = staging.registered();
     staging_ = std::make_shared<gpu::Buffer>(std::move(staging));
     try {
-      if (direct_) pools_ = map_pools(offer);
+      if (reads_pool_) pools_ = map_pools(offer);
     } catch (const std::runtime_error& error) {
-      shortfall_ = error.what();
+      outbox_.shortfall = error.what();
     }
+    outbox_.paths = paths_of(pools_ != nullptr);
   }
 
   /// CUDA may wait for all of the GPU's work before it unmaps, which the node's thread must not.
@@ -162,47 +168,68 @@ class MappedReceiver final : public Channel {
     }
     std::optional<Chunk> chunk = expected_.take(ChunkId{ready.chunk});
     if (!chunk) return consumed(ChunkId{ready.chunk});
-    chunk->bytes = {staging_->data() + ready.offset, static_cast<size_t>(ready.bytes)};
-    chunk->packed = ready.packed;
-    outbox_.carried.push_back({*chunk, true, staging_});
+    outbox_.carried.push_back({chunk->id,
+                               false,
+                               {staging_->data() + ready.offset, static_cast<size_t>(ready.bytes)},
+                               ready.packed,
+                               staging_});
+    if (chunk->staging == Staging::kNone) touch_pools(chunk->bytes);
+    outbox_.carried.back().whole = true;
+  }
+
+  void touch_pools(std::span<std::byte> room) const {
+    const gpu::OwnedStream stream;
+    for (const auto& [group, layout] : *pools_) {
+      for (const Part& part : layout.parts) {
+        if (!part.planes.empty())
+          gpu::memcpy_async(room.data(), part.planes.begin()->second.base, 1, stream.get());
+      }
+    }
+    gpu::synchronize(stream.get());
   }
 
   const NodeResources& node_;
   core::Hello peer_;
-  bool direct_;
+  bool reads_pool_;
   Outbox& outbox_;
   Outstanding expected_;
   std::shared_ptr<gpu::Buffer> staging_;
   std::shared_ptr<const MappedPools> pools_;
   bool closing_ = false;
   std::future<void> unmapping_;
-  std::string shortfall_;
 };
 
 class MappedTransport final : public Transport {
  public:
   explicit MappedTransport(const NodeResources& node) : node_(node) {
-    if (!sends()) return;
+    if (!core::plays(node.hello.shard.role, core::Role::kSender)) return;
     if (!node.staging_descriptor) throw std::runtime_error("this system has no shared memory");
     listing_ = share_pools_in_process(node);
   }
 
   std::unique_ptr<Channel> open(const ChannelSetup& setup, Outbox& outbox) override {
-    if (sends()) return std::make_unique<MappedSender>(node_, setup.direct, outbox);
-    return std::make_unique<MappedReceiver>(node_, setup.peer, setup.direct, outbox);
+    const bool reads_pool = setup.peer->chunk_bytes[Staging::kNone] > 0;
+    if (setup.sends()) return std::make_unique<MappedSender>(node_, reads_pool, outbox);
+    return std::make_unique<MappedReceiver>(node_, setup.peer->hello, reads_pool, outbox);
   }
 
  private:
-  bool sends() const { return node_.hello.shard.role == core::Role::kSender; }
-
   const NodeResources& node_;
   std::shared_ptr<void> listing_;
 };
 
 }  // namespace
 
-std::unique_ptr<Transport> make_mapped_transport(const NodeResources& node) {
-  return std::make_unique<MappedTransport>(node);
+TransportKind mapped_transport() {
+  return {.name = "mapped",
+          .maps_staging = true,
+          .chunk_sizes =
+              [](Device, bool) {
+                return core::ByStaging<ChunkSizes>{{kHostChunks, {}, kUnstagedChunks}};
+              },
+          .start = [](const NodeResources& node) -> std::unique_ptr<Transport> {
+            return std::make_unique<MappedTransport>(node);
+          }};
 }
 
 }  // namespace kvferry::transport

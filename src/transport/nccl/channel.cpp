@@ -5,31 +5,31 @@
 // and says so; and the sender posts its sends in the order of those answers. Whatever is posted
 // then runs to its end, even after a cancel, or the communicator is aborted.
 
+#include "transport/channel.h"
+
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <deque>
 #include <stdexcept>
-#include <thread>
 #include <utility>
 
 #include "base/log.h"
+#include "base/thread.h"
 #include "transport/nccl/library.h"
 #include "transport/outstanding.h"
 #include "transport/signals.h"
-#include "transport/transports.h"
 
 namespace kvferry::transport {
 namespace {
 
 using core::ChunkId;
-using core::Lane;
+using core::Staging;
 
 constexpr int kSenderRank = 0;
 constexpr int kReceiverRank = 1;
 /// Fills several 400 Gb/s links.
 constexpr int kDefaultBlocks = 8;
-constexpr size_t kGreetingBytes = 256;
 
 /// A communicator and all the memory that its kernels may touch, which therefore outlives a node
 /// that has stopped waiting for the abort.
@@ -37,20 +37,19 @@ struct Communicator {
   ncclComm_t handle = nullptr;
   Device device;
   gpu::OwnedStream stream;
-  gpu::Buffer greeting;
-  core::ByLane<gpu::Buffer> staging;
+  core::ByStaging<gpu::Buffer> staging;
 };
 
 class NcclChannel final : public Channel {
  public:
-  NcclChannel(const NodeResources& node, Outbox& outbox)
+  NcclChannel(const NodeResources& node, bool sends, Outbox& outbox)
       : nccl_(NcclLibrary::get()),
-        sends_(node.hello.shard.role == core::Role::kSender),
+        sends_(sends),
         max_blocks_(node.max_sms > 0 ? node.max_sms : kDefaultBlocks),
         outbox_(outbox),
         unposted_(outbox),
         communicator_(new Communicator{nullptr, node.device, gpu::OwnedStream(),
-                                       gpu::Buffer::on(node.device, kGreetingBytes),
+
                                        node.staging}) {
     if (sends_) return;
     ncclUniqueId id{};
@@ -83,21 +82,14 @@ class NcclChannel final : public Channel {
     }
   }
 
-  std::optional<core::Paths> paths() const override {
-    if (!greeted_) return std::nullopt;
-    core::Paths paths;
-    paths[Lane::kHost] = paths[Lane::kDevice] = "nccl";
-    return paths;
-  }
-
-  void send(const Chunk& chunk) override {
+  void carry(const Chunk& chunk) override {
     unposted_.add(chunk);
+    if (!sends_) return;
     outbox_.signals.push_back(signal::encode(signal::ChunkReadyT{.chunk = core::number(chunk.id),
                                                                  .bytes = std::ssize(chunk.bytes),
                                                                  .packed = chunk.packed}));
   }
 
-  void receive(const Chunk& room) override { unposted_.add(room); }
   void withdraw(ChunkId id) override { unposted_.answer(id, false); }
 
   Activity poll() override {
@@ -115,8 +107,9 @@ class NcclChannel final : public Channel {
     unposted_.fail_all();
     aborted_ = std::make_shared<std::atomic<bool>>(false);
     // The abort may wait for other work on the GPU, which the node's thread must not.
-    std::thread([&nccl = nccl_, communicator = std::move(communicator_),
-                 aborted = aborted_]() mutable {
+    start_thread("kvferry abort", [&nccl = nccl_,
+                                   communicator = std::shared_ptr(std::move(communicator_)),
+                                   aborted = aborted_]() mutable {
       try {
         const gpu::DeviceScope scope(communicator->device);
         if (communicator->handle != nullptr) {
@@ -139,7 +132,6 @@ class NcclChannel final : public Channel {
 
  private:
   struct Operation {
-    /// In the direct lane, which NCCL does not serve, it is the greeting.
     Chunk chunk;
     bool posted = false;
     /// Recorded once NCCL has queued the kernel.
@@ -154,8 +146,9 @@ class NcclChannel final : public Channel {
     nccl_.check(nccl_.ncclCommInitRankConfig(&communicator_->handle, 2, id,
                                              sends_ ? kSenderRank : kReceiverRank, &config),
                 "joining a communicator");
-    // NCCL connects at the first use, which no request should have to wait for.
-    operations_.push_back({{{}, Lane::kDirect, {communicator_->greeting.data(), kGreetingBytes}}});
+    // NCCL connects at the first use, which is the greeting.
+    outbox_.paths = {{.name = "nccl", .max_sms = kDefaultBlocks},
+                     {.name = "nccl", .staging = Staging::kGpu, .max_sms = kDefaultBlocks}};
   }
 
   void on_ready(const signal::ChunkReadyT& ready) {
@@ -167,7 +160,7 @@ class NcclChannel final : public Channel {
       outbox_.signals.push_back(signal::encode(signal::ChunkWantedT{.chunk = ready.chunk}));
       return;
     }
-    if (room) outbox_.carried.push_back({*room, false});
+    if (room) outbox_.carried.push_back(room->carried(false));
     outbox_.signals.push_back(signal::encode(signal::ChunkFreedT{.chunk = ready.chunk}));
   }
 
@@ -175,7 +168,7 @@ class NcclChannel final : public Channel {
   bool is_ready() const {
     ncclResult_t state = ncclSuccess;
     nccl_.check(nccl_.ncclCommGetAsyncError(communicator_->handle, &state), "asking for its state");
-    nccl_.check(state, greeted_ ? "moving a chunk" : "connecting");
+    nccl_.check(state, connected_ ? "moving a chunk" : "connecting");
     return state == ncclSuccess;
   }
 
@@ -200,13 +193,9 @@ class NcclChannel final : public Channel {
   }
 
   void finish_first(bool whole = true) {
-    const Chunk chunk = operations_.front().chunk;
+    connected_ |= whole;
+    outbox_.carried.push_back(operations_.front().chunk.carried(whole));
     operations_.pop_front();
-    if (chunk.lane == Lane::kDirect) {
-      greeted_ = whole;
-    } else {
-      outbox_.carried.push_back({chunk, whole});
-    }
   }
 
   Activity poll_closing() {
@@ -222,19 +211,22 @@ class NcclChannel final : public Channel {
   Outstanding unposted_;
   std::deque<Operation> operations_;  // in the order that both ends share
   std::unique_ptr<Communicator> communicator_;
-  bool greeted_ = false;
+  bool connected_ = false;
   std::shared_ptr<std::atomic<bool>> aborted_;  // null until closing; true once that is over
 };
 
 class NcclTransport final : public Transport {
  public:
-  explicit NcclTransport(const NodeResources& node) : node_(node) {}
+  explicit NcclTransport(const NodeResources& node) : node_(node) {
+    if (!node.device.is_cuda()) throw std::runtime_error("it needs a cache on a GPU");
+    NcclLibrary::get();
+  }
 
   std::unique_ptr<Channel> open(const ChannelSetup& setup, Outbox& outbox) override {
     // NCCL has no other way to be confined. It reads this once for the whole process, so the choice
     // of a serving engine that has started NCCL stands, and so does the user's.
     setenv("NCCL_SOCKET_IFNAME", ("=" + setup.interface.name).c_str(), 0);
-    return std::make_unique<NcclChannel>(node_, outbox);
+    return std::make_unique<NcclChannel>(node_, setup.sends(), outbox);
   }
 
  private:
@@ -243,10 +235,17 @@ class NcclTransport final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> make_nccl_transport(const NodeResources& node) {
-  if (!node.device.is_cuda()) throw std::runtime_error("it needs a cache on a GPU");
-  NcclLibrary::get();
-  return std::make_unique<NcclTransport>(node);
+TransportKind nccl_transport() {
+  return {.name = "nccl",
+          .automatic = false,
+          .opening_time = std::chrono::seconds(60),
+          .chunk_sizes =
+              [](Device, bool) {
+                return core::ByStaging<ChunkSizes>{{kHostChunks, kGpuChunks}};
+              },
+          .start = [](const NodeResources& node) -> std::unique_ptr<Transport> {
+            return std::make_unique<NcclTransport>(node);
+          }};
 }
 
 }  // namespace kvferry::transport

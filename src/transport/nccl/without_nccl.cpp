@@ -2,13 +2,19 @@
 
 #include <stdexcept>
 
-#include "transport/transports.h"
+#include "transport/channel.h"
 
 namespace kvferry::transport {
 
-std::unique_ptr<Transport> make_nccl_transport(const NodeResources& /*node*/) {
-  throw std::runtime_error(
-      "this build of kvferry has no NCCL support; build it again with nvcc and nccl.h installed");
+TransportKind nccl_transport() {
+  return {.name = "nccl",
+          .automatic = false,
+          .chunk_sizes = [](Device, bool) { return core::ByStaging<ChunkSizes>{{kHostChunks}}; },
+          .start = [](const NodeResources&) -> std::unique_ptr<Transport> {
+            throw std::runtime_error(
+                "this build of kvferry has no NCCL support; build it again with nvcc and nccl.h "
+                "installed");
+          }};
 }
 
 }  // namespace kvferry::transport

@@ -1,6 +1,8 @@
 // Chunks as UCX active messages. Each is a rendezvous, so the receiver decides whether it moves and
 // where to.
 
+#include "transport/channel.h"
+
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -13,7 +15,6 @@
 #include "net/event_loop.h"
 #include "transport/outstanding.h"
 #include "transport/signals.h"
-#include "transport/transports.h"
 #include "transport/ucx/context.h"
 #include "transport/ucx/ipc_gate.h"
 
@@ -21,7 +22,7 @@ namespace kvferry::transport {
 namespace {
 
 using core::ChunkId;
-using core::Lane;
+using core::Staging;
 
 constexpr unsigned kChunkMessage = 1;
 /// How long a closed endpoint may take to give up its requests before its worker goes regardless.
@@ -41,10 +42,10 @@ struct Header {
 /// the worker is a sure end to all that UCX does on its behalf.
 class UcxChannel final : public Channel {
  public:
-  UcxChannel(const UcxContext& context, net::EventLoop& loop, bool sends, Outbox& outbox)
+  UcxChannel(const UcxContext& context, const ChannelSetup& setup, Outbox& outbox)
       : context_(context),
         ucx_(context.library()),
-        sends_(sends),
+        sends_(setup.sends()),
         outbox_(outbox),
         expected_(outbox) {
     const ucp_worker_params_t parameters{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
@@ -62,7 +63,7 @@ class UcxChannel final : public Channel {
     ucx_.check(ucx_.ucp_worker_set_am_recv_handler(worker, &handler), "setting a handler");
     int descriptor = -1;
     ucx_.check(ucx_.ucp_worker_get_efd(worker, &descriptor), "asking for its descriptor");
-    watch_.emplace(loop, descriptor);
+    watch_.emplace(setup.loop, descriptor, setup.wake);
     signal_address();
   }
 
@@ -84,19 +85,20 @@ class UcxChannel final : public Channel {
         .err_handler = {on_error, this}};
     ucx_.check(ucx_.ucp_ep_create(worker_.get(), &parameters, &endpoint_),
                "connecting (can each side reach the other's `listen` address?)");
-    paths_ = context_.paths_to(endpoint_);
-    deaf_ = peer->network != network_namespace() && stays_in_machine((*paths_)[Lane::kHost]);
+    const UcxContext::Routes routes = context_.routes_to(endpoint_);
+    deaf_ = peer->network != network_namespace() && routes.host.local;
     has_written_ = true;
-    if (!peer->gpu_staging || !context_.has_gpu_staging()) (*paths_)[Lane::kDevice].clear();
-    if ((*paths_)[Lane::kDevice] == "ucx/cuda_ipc") gate_ = IpcGate::to_process(peer->process);
+    outbox_.paths = {routes.host};
+    if (!routes.gpu || !peer->gpu_staging || !context_.has_gpu_staging()) return;
+    outbox_.paths->push_back(*routes.gpu);
+    if (routes.gpu->local) gate_ = IpcGate::to_process(peer->process);
   }
 
-  std::optional<core::Paths> paths() const override { return paths_; }
-
-  void send(const Chunk& chunk) override {
+  void carry(const Chunk& chunk) override {
+    if (!sends_) return expected_.add(chunk);
     Operation& operation =
         operations_.emplace_back(Operation{chunk, {chunk.id, chunk.packed ? 1U : 0U}});
-    ucp_request_param_t parameters = context_.describe(chunk.lane);
+    ucp_request_param_t parameters = context_.describe(chunk.staging);
     parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
     parameters.flags = UCP_AM_SEND_FLAG_RNDV;
     operation.request =
@@ -107,7 +109,6 @@ class UcxChannel final : public Channel {
     touched_ = has_written_ = true;
   }
 
-  void receive(const Chunk& room) override { expected_.add(room); }
   void withdraw(ChunkId id) override { expected_.answer(id, false); }
 
   Activity poll() override {
@@ -176,10 +177,10 @@ class UcxChannel final : public Channel {
   void fetch(const Header& header, void* descriptor, size_t bytes) {
     std::optional<Chunk> room = expected_.take(header.chunk);
     if (!room) return;
-    if (bytes > room->bytes.size()) return outbox_.carried.push_back({*room, false});
+    if (bytes > room->bytes.size()) return outbox_.carried.push_back(room->carried(false));
     room->bytes = room->bytes.first(bytes);
     room->packed = header.packed != 0;
-    const ucp_request_param_t parameters = context_.describe(room->lane);
+    const ucp_request_param_t parameters = context_.describe(room->staging);
     operations_.push_back({*room, header,
                            ucx_.ucp_am_recv_data_nbx(worker_.get(), descriptor, room->bytes.data(),
                                                      bytes, &parameters)});
@@ -212,7 +213,7 @@ class UcxChannel final : public Channel {
     if (status == UCS_INPROGRESS) return false;
     free_request(operation.request);
     if (status != UCS_OK) on_error(this, nullptr, status);
-    outbox_.carried.push_back({operation.chunk, status == UCS_OK});
+    outbox_.carried.push_back(operation.chunk.carried(status == UCS_OK));
     return true;
   }
 
@@ -223,7 +224,7 @@ class UcxChannel final : public Channel {
 
   bool is_fetching_on_gpu() const {
     return !sends_ && std::ranges::any_of(operations_, [](const Operation& operation) {
-      return operation.chunk.lane == Lane::kDevice;
+      return operation.chunk.staging == Staging::kGpu;
     });
   }
 
@@ -251,7 +252,7 @@ class UcxChannel final : public Channel {
       return keep_polling(Activity::kWaiting);
     destroy_worker();
     for (const Operation& operation : operations_)
-      outbox_.carried.push_back({operation.chunk, false});
+      outbox_.carried.push_back(operation.chunk.carried(false));
     operations_.clear();
     return Activity::kIdle;
   }
@@ -274,8 +275,7 @@ class UcxChannel final : public Channel {
   UcxOwned<ucp_worker_h> worker_;
   std::optional<net::Watch> watch_;
   ucp_ep_h endpoint_ = nullptr;  // the worker's to destroy, if it is never closed
-  std::optional<core::Paths> paths_;
-  bool touched_ = true;  // the worker has work that its descriptor will not announce
+  bool touched_ = true;          // the worker has work that its descriptor will not announce
   // Over shared memory UCX wakes its peer by a socket that does not reach into another network
   // namespace, such as another container's. Then a signal does.
   bool deaf_ = false;
@@ -287,15 +287,23 @@ class UcxChannel final : public Channel {
   std::optional<core::Time> close_deadline_;
 };
 
+/// Over cuda_ipc the two processes may share a GPU, which takes some 150 us to change between them.
+/// A larger GPU moves more in that time, and has more memory to spare.
+core::ByStaging<ChunkSizes> chunk_sizes(Device device, bool confined) {
+  if (!confined || !device.is_cuda()) return {{kHostChunks, kGpuChunks}};
+  constexpr int64_t kStep = int64_t{16} << 20;
+  const int64_t share = gpu::memory_bytes(device) / 1024 / kStep * kStep;
+  return {{kHostChunks, {std::clamp(share, kGpuChunks.usual, 8 * kStep), kGpuChunks.most}}};
+}
+
 class UcxTransport final : public Transport {
  public:
-  explicit UcxTransport(const NodeResources& node)
-      : node_(node), sends_(node.hello.shard.role == core::Role::kSender) {
+  explicit UcxTransport(const NodeResources& node) : node_(node) {
     context_on(node.interface.value_or(net::Interface{}));
   }
 
   std::unique_ptr<Channel> open(const ChannelSetup& setup, Outbox& outbox) override {
-    return std::make_unique<UcxChannel>(context_on(setup.interface), setup.loop, sends_, outbox);
+    return std::make_unique<UcxChannel>(context_on(setup.interface), setup, outbox);
   }
 
  private:
@@ -305,14 +313,17 @@ class UcxTransport final : public Transport {
   }
 
   const NodeResources& node_;
-  bool sends_;
   std::map<std::pair<std::string, bool>, UcxContext> contexts_;
 };
 
 }  // namespace
 
-std::unique_ptr<Transport> make_ucx_transport(const NodeResources& node) {
-  return std::make_unique<UcxTransport>(node);
+TransportKind ucx_transport() {
+  return {.name = "ucx",
+          .chunk_sizes = chunk_sizes,
+          .start = [](const NodeResources& node) -> std::unique_ptr<Transport> {
+            return std::make_unique<UcxTransport>(node);
+          }};
 }
 
 }  // namespace kvferry::transport

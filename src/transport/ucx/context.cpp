@@ -8,7 +8,7 @@
 namespace kvferry::transport {
 namespace {
 
-using core::Lane;
+using core::Staging;
 
 struct Setting {
   const char* name;
@@ -59,8 +59,8 @@ std::string network_devices(const net::Interface& interface,
   return list;
 }
 
-ucs_memory_type_t memory_of(Lane lane) {
-  return lane == Lane::kDevice ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
+ucs_memory_type_t memory_of(Staging staging) {
+  return staging == Staging::kGpu ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
 }
 
 const UcxLibrary& load_for_this_thread() {
@@ -100,48 +100,50 @@ UcxContext::UcxContext(const NodeResources& node, const net::Interface& interfac
              "starting");
   context_ = {context, ucx_.ucp_cleanup};
 
-  register_staging(Lane::kHost, node.staging[Lane::kHost]);
+  register_staging(Staging::kHost, node.staging[Staging::kHost]);
   ucp_context_attr_t attributes{.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
   ucx_.check(ucx_.ucp_context_query(context, &attributes), "asking what memory it knows");
-  if (node.staging[Lane::kDevice].size() > 0 &&
+  if (node.staging[Staging::kGpu].size() > 0 &&
       (attributes.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA)) != 0) {
-    register_staging(Lane::kDevice, node.staging[Lane::kDevice]);
+    register_staging(Staging::kGpu, node.staging[Staging::kGpu]);
   }
 }
 
-void UcxContext::register_staging(Lane lane, const gpu::Buffer& staging) {
+void UcxContext::register_staging(Staging staging, const gpu::Buffer& memory) {
   const ucp_mem_map_params_t parameters{.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS |
                                                       UCP_MEM_MAP_PARAM_FIELD_LENGTH |
                                                       UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
-                                        .address = staging.data(),
-                                        .length = staging.size(),
-                                        .memory_type = memory_of(lane)};
+                                        .address = memory.data(),
+                                        .length = memory.size(),
+                                        .memory_type = memory_of(staging)};
   ucp_mem_h handle = nullptr;
   ucx_.check(ucx_.ucp_mem_map(get(), &parameters, &handle), "registering the staging memory");
-  registrations_[lane] = {handle, [this](ucp_mem_h registration) {
-                            static_cast<void>(ucx_.ucp_mem_unmap(get(), registration));
-                          }};
+  registrations_[staging] = {handle, [this](ucp_mem_h registration) {
+                               static_cast<void>(ucx_.ucp_mem_unmap(get(), registration));
+                             }};
 }
 
-ucp_request_param_t UcxContext::describe(Lane lane) const {
+ucp_request_param_t UcxContext::describe(Staging staging) const {
   return {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_MEMH,
-          .memory_type = memory_of(lane),
-          .memh = registrations_[lane].get()};
+          .memory_type = memory_of(staging),
+          .memh = registrations_[staging].get()};
 }
 
-core::Paths UcxContext::paths_to(ucp_ep_h endpoint) const {
+UcxContext::Routes UcxContext::routes_to(ucp_ep_h endpoint) const {
   std::array<ucp_transport_entry_t, 64> entries{};
   ucp_ep_attr_t attributes{.field_mask = UCP_EP_ATTR_FIELD_TRANSPORTS};
   attributes.transports = {entries.data(), entries.size(), sizeof(ucp_transport_entry_t)};
   ucx_.check(ucx_.ucp_ep_query(endpoint, &attributes), "asking what reaches the peer");
 
   // UCX lists lanes without their uses. Bulk data takes the fastest that suits its memory.
-  core::Paths paths;
+  Routes routes;
   int host_rank = -1;
   for (const ucp_transport_entry_t& entry :
        std::span(entries).first(attributes.transports.num_entries)) {
     const std::string transport = entry.transport_name;
-    if (transport == "cuda_ipc" && !sender_may_write()) paths[Lane::kDevice] = "ucx/cuda_ipc";
+    if (transport == "cuda_ipc" && !sender_may_write()) {
+      routes.gpu = {.name = "ucx/cuda_ipc", .staging = Staging::kGpu, .local = true, .max_sms = 0};
+    }
     if (transport.starts_with("cuda")) continue;
     const auto device =
         std::ranges::find(devices_, std::string(entry.device_name), &UcxDevice::name);
@@ -150,13 +152,13 @@ core::Paths UcxContext::paths_to(ucp_ep_h endpoint) const {
     const int rank = transport == "tcp" || datagram ? 0 : rdma ? 2 : 1;
     if (rank > host_rank) {
       host_rank = rank;
-      paths[Lane::kHost] = "ucx/" + transport;
+      routes.host = {.name = "ucx/" + transport, .local = rank == 1};
     }
-    if (rank == 2 && device->reaches_gpu && paths[Lane::kDevice].empty()) {
-      paths[Lane::kDevice] = "ucx/" + transport;
+    if (rank == 2 && device->reaches_gpu && !routes.gpu) {
+      routes.gpu = {.name = "ucx/" + transport, .staging = Staging::kGpu};
     }
   }
-  return paths;
+  return routes;
 }
 
 }  // namespace kvferry::transport

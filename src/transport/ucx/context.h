@@ -24,21 +24,26 @@ class UcxContext {
   ucp_context_h get() const { return context_.get(); }
 
   /// Whether this end can have chunks in GPU memory.
-  bool has_gpu_staging() const { return registrations_[core::Lane::kDevice] != nullptr; }
-  /// The fields that tell UCX what memory a chunk of this lane is in.
-  ucp_request_param_t describe(core::Lane lane) const;
+  bool has_gpu_staging() const { return registrations_[core::Staging::kGpu] != nullptr; }
+  /// The fields that tell UCX what memory a chunk with this staging is in.
+  ucp_request_param_t describe(core::Staging staging) const;
 
-  /// What would carry each lane to an endpoint. UCX can move GPU memory over anything, but by a
-  /// synchronous copy for every few KiB, so that lane is only served where it is not copied.
-  core::Paths paths_to(ucp_ep_h endpoint) const;
+  struct Routes {
+    core::Path host;
+    std::optional<core::Path> gpu;
+  };
+
+  /// What would carry chunks to an endpoint. UCX can move GPU memory over anything, but by a
+  /// synchronous copy for every few KiB, so that has a path only where it is not copied.
+  Routes routes_to(ucp_ep_h endpoint) const;
 
  private:
-  void register_staging(core::Lane lane, const gpu::Buffer& staging);
+  void register_staging(core::Staging staging, const gpu::Buffer& memory);
 
   const UcxLibrary& ucx_;
   std::vector<UcxDevice> devices_;
   UcxOwned<ucp_context_h> context_;
-  core::ByLane<UcxOwned<ucp_mem_h>> registrations_;
+  core::ByStaging<UcxOwned<ucp_mem_h>> registrations_;
 };
 
 }  // namespace kvferry::transport

@@ -6,7 +6,7 @@
 #include "core/types.h"
 #include "kvferry/options.h"
 
-namespace kvferry::engine {
+namespace kvferry::core {
 
 /// Decides for compression="auto" whether the link to one receiver is slower than the codec. Until
 /// it has measured the link, it says no.
@@ -20,8 +20,8 @@ class LinkGauge {
   bool should_compress() const;
 
   // A link is timed only while it has a chunk, so a slow gather or a quiet hour does not count.
-  void on_sending(core::Time now);
-  void on_sent(core::Time now, int64_t wire_bytes);
+  void on_sending(Time now);
+  void on_sent(Time now, int64_t wire_bytes);
   void on_compressed(int64_t payload_bytes, Seconds time);
 
  private:
@@ -30,9 +30,9 @@ class LinkGauge {
   std::optional<double> link_bytes_per_s_;
 
   int chunks_out_ = 0;
-  core::Time since_;
+  Time since_;
   int64_t sample_bytes_ = 0;
   Seconds sample_time_{};
 };
 
-}  // namespace kvferry::engine
+}  // namespace kvferry::core

@@ -1,9 +1,9 @@
-#include "engine/link_gauge.h"
+#include "core/protocol/link_gauge.h"
 
 #include <algorithm>
 #include <cmath>
 
-namespace kvferry::engine {
+namespace kvferry::core {
 namespace {
 
 /// More than socket buffers take at once.
@@ -19,11 +19,11 @@ bool LinkGauge::should_compress() const {
   return link_bytes_per_s_ && *link_bytes_per_s_ < kMargin * codec_bytes_per_s_;
 }
 
-void LinkGauge::on_sending(core::Time now) {
+void LinkGauge::on_sending(Time now) {
   if (chunks_out_++ == 0) since_ = now;
 }
 
-void LinkGauge::on_sent(core::Time now, int64_t wire_bytes) {
+void LinkGauge::on_sent(Time now, int64_t wire_bytes) {
   if (chunks_out_ == 0) return;  // it went out on an earlier link to the same peer
   --chunks_out_;
   const Seconds time = now - since_;
@@ -49,4 +49,4 @@ void LinkGauge::on_compressed(int64_t payload_bytes, Seconds time) {
                                 best_codec_bytes_per_s_);
 }
 
-}  // namespace kvferry::engine
+}  // namespace kvferry::core
