@@ -20,8 +20,8 @@ struct Options {
   std::string model = {};
   /// The name that the ranks of one replica share. Required when there are several.
   std::string instance = {};
-  /// "ucx", "nccl", "mapped" (one machine), or "auto": mapped where that works, else UCX, or
-  /// whichever of those two the peer asks for.
+  /// "mapped" (one machine), "ucx", "tcp", "nccl", or "auto": the fastest of the first three that
+  /// works, or the one of them that the peer asks for.
   std::string transport = "auto";
   /// The address at which peers reach this node; port 0 takes a free one. Data travels through the
   /// same network interface.
@@ -44,6 +44,10 @@ struct Options {
   bool insecure = false;
   /// Where to serve /metrics and /healthz over HTTP, to anyone who can reach it. Empty is nowhere.
   std::string metrics = {};
+  /// Where peers are to dial, if not at `listen`, as behind NAT. Port 0 stands for `listen`'s.
+  std::string advertise = {};
+  /// With a token, whether "tcp" encrypts cache bytes too. On unless both sides say no.
+  bool encrypt = true;
 };
 
 }  // namespace kvferry

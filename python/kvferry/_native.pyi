@@ -89,6 +89,8 @@ class Options:
         token: str,
         insecure: bool,
         metrics: str,
+        advertise: str,
+        encrypt: bool,
     ) -> None: ...
 
 class Node:

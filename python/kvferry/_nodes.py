@@ -94,12 +94,14 @@ class _Node(_Closing, Generic[_TransferT]):
         instance: str | None = None,
         transport: str = "auto",
         listen: str = _ANY_LOOPBACK_PORT,
+        advertise: str | None = None,
         lease: float = 5.0,
         staging_bytes: int | None = None,
         max_sms: int | None = None,
         checksum: bool = False,
         compression: str = "auto",
         token: str | None = None,
+        encrypt: bool = True,
         insecure: bool = False,
         metrics: str | None = None,
     ) -> None:
@@ -109,9 +111,10 @@ class _Node(_Closing, Generic[_TransferT]):
             coordinator: Its address, or those of it and its standbys. It need not be up yet.
             model: Must be equal on both sides. Name the weights, not only the architecture.
             instance: The name that the ranks of one replica share. Required when there are several.
-            transport: "ucx", "nccl", "mapped" (one machine), or "auto": mapped where that works,
-                else UCX.
+            transport: "mapped" (one machine), "ucx", "tcp", "nccl", or "auto": the fastest of the
+                first three that works.
             listen: Where peers reach this node. Data travels through the same network interface.
+            advertise: Where peers are to dial, if not at `listen`. Port 0 stands for `listen`'s.
             lease: A peer that stays silent for this many seconds is lost.
             staging_bytes: The most staging memory to take of each kind, host and GPU.
             max_sms: The most multiprocessors that one gather or scatter occupies.
@@ -120,6 +123,7 @@ class _Node(_Closing, Generic[_TransferT]):
                 compresses where the link proves slower than the codec.
             token: Authenticates and encrypts the control links. By default KVFERRY_TOKEN, or what
                 the file named by KVFERRY_TOKEN_FILE holds.
+            encrypt: With a token, whether "tcp" encrypts cache bytes too. On unless both say no.
             insecure: Without a token, lets in other users and allows listening beyond loopback.
             metrics: Where to serve /metrics and /healthz over HTTP, to anyone who can reach it.
         """
@@ -137,6 +141,8 @@ class _Node(_Closing, Generic[_TransferT]):
             instance=_optional("instance", instance),
             transport=text("transport", transport),
             listen=text("listen", listen),
+            advertise=_optional("advertise", advertise),
+            encrypt=flag("encrypt", encrypt),
             lease=duration("lease", lease, positive=True),
             staging_bytes=integer("staging_bytes", staging_bytes or 0, bits=63),
             max_sms=integer("max_sms", max_sms or 0),

@@ -148,7 +148,7 @@ void bind_incoming(nb::module_& module) {
 void make_options(Options* self, std::string coordinator, std::string model, std::string instance,
                   std::string transport, std::string listen, double lease, int64_t staging_bytes,
                   int max_sms, bool checksum, std::string compression, std::string token,
-                  bool insecure, std::string metrics) {
+                  bool insecure, std::string metrics, std::string advertise, bool encrypt) {
   new (self) Options{.coordinator = std::move(coordinator),
                      .model = std::move(model),
                      .instance = std::move(instance),
@@ -161,7 +161,9 @@ void make_options(Options* self, std::string coordinator, std::string model, std
                      .compression = std::move(compression),
                      .token = std::move(token),
                      .insecure = insecure,
-                     .metrics = std::move(metrics)};
+                     .metrics = std::move(metrics),
+                     .advertise = std::move(advertise),
+                     .encrypt = encrypt};
 }
 
 void make_node(Node* self, bool sends, bool receives, const CacheGroups& caches,
@@ -221,7 +223,7 @@ void bind_engine(nb::module_& module) {
   nb::class_<Options>(module, "Options")
       .def("__init__", &make_options, "coordinator"_a, "model"_a, "instance"_a, "transport"_a,
            "listen"_a, "lease"_a, "staging_bytes"_a, "max_sms"_a, "checksum"_a, "compression"_a,
-           "token"_a, "insecure"_a, "metrics"_a);
+           "token"_a, "insecure"_a, "metrics"_a, "advertise"_a, "encrypt"_a);
 
   nb::class_<Node>(module, "Node")
       .def("__init__", &make_node, "sends"_a, "receives"_a, "caches"_a, "options"_a, Blocking())

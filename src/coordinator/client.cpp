@@ -47,7 +47,8 @@ void Client::dial() {
 /// the wildcard stays, and stands for the coordinator's machine.
 void Client::greet() {
   core::Hello hello = node_.hello();
-  if (!link_->local().is_loopback()) hello.address = completed(hello.address, link_->local());
+  if (!link_->way().local.is_loopback())
+    hello.address = completed(hello.address, link_->way().local);
   link_->send(hello);
 }
 
@@ -71,7 +72,7 @@ void Client::on_message(const core::Message& message) {
   }
   if (const auto* const pair = std::get_if<core::Pair>(&message)) {
     return node_.claims().on_coordinator_message(
-        core::Pair{pair->claim, pair->sender, completed(pair->address, link_->remote())});
+        core::Pair{pair->claim, pair->sender, completed(pair->address, link_->way().remote)});
   }
   node_.claims().on_coordinator_message(message);
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/copy_job.h"
 #include "engine/resources.h"
 
 namespace kvferry::engine {
@@ -26,9 +27,13 @@ void ChannelTable::call(core::ChannelKey key, Call method) {
   }
 }
 
-void ChannelTable::open(const core::action::OpenChannel& request, const net::Address& local) {
-  entries_.emplace(request.key, Entry{request, local});
+void ChannelTable::open(const core::action::OpenChannel& request, const net::Way& way) {
+  entries_.emplace(request.key, Entry{request, way});
   unopened_.push_back(request.key);
+}
+
+void ChannelTable::accept(net::Socket& socket) {
+  for (const auto& [name, transport] : transports_.usable) transport->accept(socket);
 }
 
 /// Opening can take tens of milliseconds, in which the node sends no heartbeat. So one opens a
@@ -41,9 +46,10 @@ void ChannelTable::open_next() {
   try {
     if (!transports_.usable.contains(name)) throw std::runtime_error(transports_.reasons.at(name));
     const net::Interface interface =
-        node_.interface ? *node_.interface : entry.local.interface().value();
+        node_.interface ? *node_.interface : entry.way.local.interface().value();
     entry.channel = transports_.usable.at(name)->open(
-        {loop_, entry.request.peer, interface, [this, key] { schedule(key); }}, entry.outbox);
+        {loop_, entry.request.peer, interface, entry.way, [this, key] { schedule(key); }},
+        entry.outbox);
     for (const std::string& signal : std::exchange(entry.early_signals, {}))
       entry.channel->on_signal(signal);
   } catch (const std::exception& error) {
@@ -61,6 +67,11 @@ void ChannelTable::perform(const core::action::Carry& carry) {
   transport::Chunk chunk{carry.key.id, carry.buffer.staging, memory_of(node_, carry.buffer),
                          carry.packed};
   if (carry.key.channel.role == core::Role::kSender) chunk.bytes = chunk.bytes.first(carry.bytes);
+  if (carry.pages) {
+    const core::GroupShape& shape = node_.hello.shard.groups[carry.pages->pieces.front().group];
+    chunk.pages = runs_of(*carry.pages, shape, node_.caches.at(shape.name).layout(), chunk.bytes);
+    metrics_.chunks += 1;
+  }
   if (carry.buffer.index != core::action::kGreetingBuffer) {
     entries_.at(carry.key.channel).wire_timers.try_emplace(chunk.id, metrics_, Stage::kWire);
   }

@@ -23,8 +23,8 @@ class ChannelTable {
         machine_(machine),
         metrics_(metrics) {}
 
-  /// `local` is this end of the link to its peer.
-  void open(const core::action::OpenChannel& request, const net::Address& local);
+  void open(const core::action::OpenChannel& request, const net::Way& way);
+  void accept(net::Socket& socket);
   void perform(core::action::ToChannel& signal);
   void perform(const core::action::Carry& carry);
   void perform(const core::action::Withdraw& withdraw);
@@ -40,7 +40,7 @@ class ChannelTable {
  private:
   struct Entry {
     core::action::OpenChannel request;
-    net::Address local;
+    net::Way way;
     transport::Outbox outbox = {};
     /// Null until its turn to open, and if that fails.
     std::unique_ptr<transport::Channel> channel = {};

@@ -1,6 +1,7 @@
 #include "engine/copy_job.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "base/limits.h"
 
@@ -138,6 +139,34 @@ std::string_view damage_of(kernels::Verdict verdict) {
 }
 
 }  // namespace
+
+std::vector<std::span<std::byte>> runs_of(const core::action::Copy& copy,
+                                          const core::GroupShape& shape, const CacheLayout& pool,
+                                          std::span<std::byte> buffer) {
+  std::vector<std::span<std::byte>> runs;
+  const auto add = [&](std::byte* start, size_t bytes) {
+    if (runs.empty() || runs.back().data() + runs.back().size() != start)
+      runs.emplace_back(start, 0);
+    runs.back() = {runs.back().data(), runs.back().size() + bytes};
+  };
+  Locator locator(pool, shape);
+  const auto tokens = static_cast<int32_t>(copy.slots.size());
+  for (const Piece& piece : copy.pieces) {
+    const auto& [part, plane] = locator.locate(piece);
+    const auto page_size = static_cast<int32_t>(part.page_size);
+    for (int32_t first = 0, end = 1; first < tokens; first = end++) {
+      const auto [page, offset] = std::div(copy.slots[first], page_size);
+      const int32_t limit = std::min<int64_t>(tokens, int64_t{first} + page_size - offset);
+      while (end < limit && copy.slots[end] == copy.slots[end - 1] + 1) ++end;
+      add(static_cast<std::byte*>(plane.base) + page * plane.page_stride +
+              offset * plane.token_stride,
+          (end - first) * piece.row_bytes);
+    }
+    const int64_t padding = core::staged_bytes(piece, tokens) - tokens * piece.row_bytes;
+    if (padding > 0) add(buffer.data(), padding);
+  }
+  return runs;
+}
 
 bool CopyJob::has_valid_peer_slots() const {
   int64_t capacity = kMaxSlots;

@@ -34,6 +34,12 @@ struct CopyJob {
   void run_on_host();
 };
 
+/// Where the bytes of a chunk lie in a pool with dense rows, in the order of the wire. Its padding
+/// lies in `buffer`.
+std::vector<std::span<std::byte>> runs_of(const core::action::Copy& copy,
+                                          const core::GroupShape& shape, const CacheLayout& pool,
+                                          std::span<std::byte> buffer);
+
 /// What one job needs while it runs on the current GPU. Used for one after another.
 class GpuLauncher {
  public:

@@ -201,12 +201,14 @@ void NodeThread::perform(core::Action& action, std::vector<action::End>& ends) {
               link->second.send(send.message);
           },
           [&](action::CloseLink& close) { links_.erase(close.link); },
-          [&](action::OpenChannel& open) {
-            channels_.open(open, links_.at(open.key.link).local());
-          },
+          [&](action::OpenChannel& open) { channels_.open(open, links_.at(open.key.link).way()); },
           [&](action::Copy& copy) {
             waiting_.erase(copy.claim);
             copies_.perform(copy);
+          },
+          [&](action::Carry& carry) {
+            if (carry.pages) waiting_.erase(carry.pages->claim);
+            channels_.perform(carry);
           },
           [&](action::Recall& recall) { copies_.perform(recall); },
           [&](action::Note& note) {
@@ -256,7 +258,12 @@ net::Link::Callbacks NodeThread::callbacks_for(core::LinkId link) {
 
 void NodeThread::accept(net::Link link) {
   const core::LinkId id = machine().links().accept();
-  links_.emplace(id, std::move(link)).first->second.start(callbacks_for(id));
+  net::Link::Callbacks callbacks = callbacks_for(id);
+  callbacks.on_transports_socket = [this, id](net::Socket& socket) {
+    machine().links().forget(id);
+    channels_.accept(socket);
+  };
+  links_.emplace(id, std::move(link)).first->second.start(std::move(callbacks));
 }
 
 void NodeThread::dial(const action::Dial& request) {

@@ -50,7 +50,9 @@ transport::NodeResources take_resources(const Settings& settings, uint16_t port)
                                 .device = settings.device,
                                 .interface = settings.listen.interface(),
                                 .max_sms = settings.max_sms};
-  if (settings.sends()) node.hello.address = net::Address{settings.listen.host, port}.to_string();
+  net::Address address = settings.advertise.value_or(net::Address{settings.listen.host});
+  if (address.port == 0) address.port = port;
+  if (settings.sends()) node.hello.address = address.to_string();
   take_host_staging(settings, node);
   try {
     node.staging[Staging::kGpu] =

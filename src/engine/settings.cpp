@@ -56,6 +56,15 @@ int64_t largest_head_bytes(const core::Shard& shard) {
   return bytes;
 }
 
+int64_t dense_row_bytes(const Part& part) {
+  const int64_t bytes = part.heads * part.head_bytes;
+  const bool dense = std::ranges::all_of(part.planes, [&](const auto& layer) {
+    return (part.heads == 1 || layer.second.head_stride == part.head_bytes) &&
+           (part.page_size == 1 || layer.second.token_stride == bytes);
+  });
+  return dense ? bytes : 0;
+}
+
 /// A budget too small for the usual number of buffers of one head each makes fewer.
 void size_buffers(core::NodeConfig& node, Staging staging, ChunkSizes sizes, int64_t budget) {
   constexpr int64_t kUnit = kMinChunkBytes;
@@ -121,8 +130,17 @@ Settings::Settings(core::Role role, CacheGroups groups, const Options& options)
     node.patience.opening = std::max(node.patience.opening, kind.opening_time);
   }
   size_staging(*this, options.staging_bytes);
-  for (const auto& [name, cache] : caches) {
-    node.page_sizes.push_back(cache.layout().parts.front().page_size);
+  if (!options.advertise.empty()) advertise = net::Address::parse(options.advertise, "advertise");
+  node.hello.encrypt = key.tls && options.encrypt;
+  for (const core::GroupShape& group : node.hello.shard.groups) {
+    const CacheLayout& layout = caches.at(group.name).layout();
+    node.page_sizes.push_back(layout.parts.front().page_size);
+    std::vector<int64_t>& row_bytes = node.dense_row_bytes.emplace_back();
+    for (const core::PartShape& part : group.parts) {
+      row_bytes.push_back(
+          group.on_gpu ? 0
+                       : dense_row_bytes(*std::ranges::find(layout.parts, part.name, &Part::name)));
+    }
   }
 }
 

@@ -30,6 +30,8 @@ struct Settings {
   std::vector<net::Address> coordinators;
   /// Numeric, and perhaps a wildcard.
   net::Address listen;
+  /// Where peers are to dial instead. Port 0 stands for the listener's.
+  std::optional<net::Address> advertise;
   net::Key key;
   int max_sms = 0;
   std::string metrics;

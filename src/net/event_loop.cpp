@@ -108,9 +108,9 @@ void EventLoop::linger() {
   while (lingering_.use_count() > 1 && core::Time::clock::now() < deadline) wait_until(deadline);
 }
 
-bool has_cores_to_spin() {
+size_t count_cores() {
   cpu_set_t cores{};
-  return sched_getaffinity(0, sizeof cores, &cores) != 0 || CPU_COUNT(&cores) > 4;
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
 }
 
 struct Watch::State {

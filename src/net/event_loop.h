@@ -56,9 +56,12 @@ class EventLoop {
   std::vector<std::function<void()>> unflushed_;
 };
 
+/// Those that the calling thread may run on.
+size_t count_cores();
+
 /// An answer often comes sooner than a sleeping thread could be woken for it. With few cores,
-/// though, spinning takes one from whoever is to answer. This is about the calling thread's cores.
-bool has_cores_to_spin();
+/// though, spinning takes one from whoever is to answer.
+inline bool has_cores_to_spin() { return count_cores() > 4; }
 
 /// Has a loop call back when a descriptor that belongs to someone else becomes readable.
 class Watch {

@@ -2,6 +2,7 @@
 
 #include <asio/post.hpp>
 #include <asio/write.hpp>
+#include <netinet/tcp.h>
 
 #include <algorithm>
 #include <atomic>
@@ -32,7 +33,7 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
         socket_(std::move(socket)),
         close_timer_(loop.context()),
         framing_(key, side),
-        dialled_(side == Tls::Side::kClient),
+        way_{.dialled = side == Tls::Side::kClient},
         checks_user_(!key.tls && !key.any_user) {}
 
   void set_callbacks(Callbacks callbacks) { callbacks_ = std::move(callbacks); }
@@ -64,13 +65,19 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
     connected_ = true;
     std::error_code error;  // these fail only where the first read will too
     socket_.set_option(tcp::no_delay(true), error);
-    local = address_of(socket_.local_endpoint(error));
-    remote = address_of(socket_.remote_endpoint(error));
+    way_.local = address_of(socket_.local_endpoint(error));
+    way_.remote = address_of(socket_.remote_endpoint(error));
+    // So far it has measured the handshake alone, which no program's delays are in.
+    tcp_info facts{};
+    socklen_t length = sizeof facts;
+    if (getsockopt(socket_.native_handle(), IPPROTO_TCP, TCP_INFO, &facts, &length) == 0) {
+      way_.round_trip = std::chrono::microseconds(facts.tcpi_rtt);
+    }
     // Whoever names another machine without a token has chosen to trust it.
-    if (dialled_ && !remote.is_loopback()) checks_user_ = false;
+    if (way_.dialled && !way_.remote.is_loopback()) checks_user_ = false;
     if (callbacks_.on_connected) callbacks_.on_connected();
     write();
-    read();
+    look();
   }
 
   void send(const core::Message& message) {
@@ -101,8 +108,7 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
     lingering_.reset();
   }
 
-  Address local;
-  Address remote;
+  const Way& way() const { return way_; }
 
  private:
   /// From the last address to the first.
@@ -121,18 +127,43 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
     socket_.async_connect(endpoint, std::move(next));
   }
 
-  /// Called when the other end has spoken, since until then it may not have been accepted.
+  /// Looks at the first byte, and leaves it to be read. Only once the other end has spoken is it
+  /// sure to have been accepted, and so to have an owner.
+  void look() {
+    socket_.async_receive(
+        asio::buffer(reading_, 1), Socket::message_peek,
+        [self = shared_from_this()](std::error_code error, size_t) {
+          if (error || self->closed_) return self->read();
+          if (self->reading_[0] == kTransportMark && self->callbacks_.on_transports_socket) {
+            self->callbacks_.on_transports_socket(self->socket_);
+            self->closed_ = true;
+            return self->drop();
+          }
+          self->checks_user_ ? self->check_user() : self->read();
+        });
+  }
+
   void check_user() {
-    const std::optional<uid_t> user = find_peers_user(socket_);
-    if (!user)
-      throw TransferError(ErrorCode::kPeerLost,
-                          "it has gone, or /proc/net does not show whose it is");
-    if (user == geteuid()) return;
-    const std::string why =
-        "the two ends run as different users, and without a token only one gets in; give both the "
-        "same token";
-    framing_.put(core::Refusal{{ErrorCode::kRefused, why}});
-    throw TransferError(ErrorCode::kRefused, why);
+    loop_.offload([way = way_, weak = weak_from_this()]() -> std::function<void()> {
+      return [weak, user = find_peers_user(way.local, way.remote)] {
+        const auto self = weak.lock();
+        if (!self) return;
+        if (!self->closed_ && user != geteuid()) self->turn_away(user.has_value());
+        self->read();
+      };
+    });
+  }
+
+  void turn_away(bool known) {
+    const core::Failure failure =
+        known ? core::Failure{ErrorCode::kRefused,
+                              "the two ends run as different users, and without a token only one "
+                              "gets in; give both the same token"}
+              : core::Failure{ErrorCode::kPeerLost,
+                              "it has gone, or /proc/net does not show whose it is"};
+    framing_.put(core::Refusal{failure});
+    close();
+    callbacks_.on_down(failure);
   }
 
   void write() {
@@ -167,7 +198,6 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
   void deliver(size_t bytes) {
     try {
       framing_.feed(std::span(reading_).first(bytes));
-      if (std::exchange(checks_user_, false)) check_user();
       while (!closed_) {
         const std::optional<core::Message> message = framing_.next(callbacks_.max_message_bytes);
         if (!message) break;
@@ -190,7 +220,7 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
   Socket socket_;
   asio::steady_timer close_timer_;
   Framing framing_;
-  bool dialled_;
+  Way way_;
   bool checks_user_;
   Callbacks callbacks_;
   std::shared_ptr<void> lingering_;
@@ -224,9 +254,7 @@ void Link::start(Callbacks callbacks) {
 
 void Link::send(const core::Message& message) { stream_->send(message); }
 
-const Address& Link::local() const { return stream_->local; }
-
-const Address& Link::remote() const { return stream_->remote; }
+const Way& Link::way() const { return stream_->way(); }
 
 Listener::Listener(EventLoop& loop, const Address& resolved, const Key& key,
                    const std::function<void(Link)>& on_link) {

@@ -12,6 +12,20 @@
 namespace kvferry::net {
 
 class Acceptor;
+class Socket;
+
+/// What a transport's own connection to a node's port begins with. No control link does: the length
+/// of a frame is a multiple of 4, and TLS has 0x16.
+inline constexpr uint8_t kTransportMark = 0x6b;
+
+/// What a link tells of the way to its peer.
+struct Way {
+  // Numeric.
+  Address local;
+  Address remote;
+  bool dialled = false;
+  core::Duration round_trip{};
+};
 
 /// A control link: messages in order over TCP, to a peer that the key lets in. It belongs to its
 /// loop's thread. Destroying it, even from one of its own callbacks, closes it: what was sent still
@@ -26,6 +40,8 @@ class Link {
     size_t max_message_bytes = kMaxMessageBytes;
     /// For a link that was dialled.
     std::function<void()> on_connected = {};
+    /// For one that was accepted and begins with `kTransportMark`. No other callback follows.
+    std::function<void(Socket&)> on_transports_socket = {};
   };
 
   /// Messages may be sent at once; they wait for the connection. A name is resolved each time.
@@ -39,9 +55,8 @@ class Link {
   void start(Callbacks callbacks);
   void send(const core::Message& message);
 
-  // Numeric, once it has connected.
-  const Address& local() const;
-  const Address& remote() const;
+  /// Once it has connected.
+  const Way& way() const;
 
  private:
   friend class Listener;

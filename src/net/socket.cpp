@@ -17,8 +17,8 @@ namespace {
 using asio::ip::tcp;
 
 /// As /proc/net/tcp spells it, or tcp6. An IPv6 address has no spelling in the former.
-std::string spell(const tcp::endpoint& endpoint, bool v6) {
-  const asio::ip::address host = endpoint.address();
+std::string spell(const Address& end, bool v6) {
+  const asio::ip::address host = asio::ip::make_address(end.host);
   const asio::ip::address_v6 wide =
       host.is_v6() ? host.to_v6() : make_address_v6(asio::ip::v4_mapped, host.to_v4());
   std::array<uint32_t, 4> words{};
@@ -27,7 +27,7 @@ std::string spell(const tcp::endpoint& endpoint, bool v6) {
   for (size_t word = v6 || !wide.is_v4_mapped() ? 0 : 3; word < words.size(); ++word) {
     text += fmt::format("{:08X}", words[word]);
   }
-  return fmt::format("{}:{:04X}", text, endpoint.port());
+  return fmt::format("{}:{:04X}", text, end.port);
 }
 
 }  // namespace
@@ -55,6 +55,13 @@ std::error_code Socket::create(tcp protocol) {
 void Socket::shut() {
   std::error_code ignored;  // the descriptor is gone either way
   if (is_open()) close_unshared(native_handle(), [&] { close(ignored); });
+}
+
+Socket Socket::moved_to(const executor_type& executor) {
+  Socket moved(executor);
+  const tcp protocol = local_endpoint().protocol();
+  moved.assign(protocol, release());
+  return moved;
 }
 
 Address address_of(const tcp::endpoint& endpoint) {
@@ -104,15 +111,12 @@ void Acceptor::accept() {
   });
 }
 
-std::optional<uid_t> find_peers_user(const Socket& socket) {
-  std::error_code error;
-  const tcp::endpoint own = socket.local_endpoint(error);
-  const tcp::endpoint theirs = socket.remote_endpoint(error);
+std::optional<uid_t> find_peers_user(const Address& own, const Address& theirs) {
   // Twice, because the kernel may skip a line when another socket closes during the read.
   for (const bool v6 : {false, true, false, true}) {
     const std::string ends = fmt::format(" {} {} ", spell(theirs, v6), spell(own, v6));
     std::ifstream table(v6 ? "/proc/net/tcp6" : "/proc/net/tcp");
-    for (std::string line; !error && std::getline(table, line);) {
+    for (std::string line; std::getline(table, line);) {
       const size_t at = line.find(ends);
       if (at == std::string::npos) continue;
       std::istringstream fields(line.substr(at + ends.size()));

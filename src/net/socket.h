@@ -24,6 +24,8 @@ class Socket : public asio::ip::tcp::socket {
   std::error_code adopt(asio::ip::tcp protocol, const std::function<int()>& open);
   std::error_code create(asio::ip::tcp protocol);
   void shut();
+  /// The same connection, for another thread's loop. This one is left closed.
+  Socket moved_to(const executor_type& executor);
 };
 
 /// With an IPv4 address that has come over an IPv6 socket as IPv4.
@@ -50,7 +52,8 @@ class Acceptor {
   std::shared_ptr<char> alive_ = std::make_shared<char>();
 };
 
-/// Who owns the other end of a connection within this machine. Empty if that end has closed.
-std::optional<uid_t> find_peers_user(const Socket& socket);
+/// Who owns the other end of a connection within this machine. Empty if that end has closed. It
+/// reads the kernel's whole table, which takes milliseconds.
+std::optional<uid_t> find_peers_user(const Address& own, const Address& theirs);
 
 }  // namespace kvferry::net

@@ -12,18 +12,11 @@ namespace kvferry::net {
 namespace {
 
 constexpr std::string_view kIdentity = "kvferry";
-constexpr size_t kKeyBytes = 32;
 // Slows down guessing a weak token from a recorded handshake, at a few milliseconds per start.
 constexpr int kKeyRounds = 20'000;
 
 const unsigned char* bytes_of(std::string_view text) {
   return reinterpret_cast<const unsigned char*>(text.data());
-}
-
-[[noreturn]] void throw_last_error() {
-  const char* const reason = ERR_reason_error_string(ERR_get_error());
-  ERR_clear_error();
-  throw TlsError(reason != nullptr ? reason : "TLS failed");
 }
 
 SSL_SESSION* make_session(SSL* ssl) {
@@ -54,15 +47,30 @@ int find_key(SSL* ssl, const unsigned char* /*identity*/, size_t /*length*/,
   return *session != nullptr ? 1 : 0;
 }
 
+std::vector<uint8_t> stretch(const std::string& token) {
+  std::vector<uint8_t> key(TlsKey::kBytes);
+  if (PKCS5_PBKDF2_HMAC(token.data(), static_cast<int>(token.size()), bytes_of(kIdentity),
+                        kIdentity.size(), kKeyRounds, EVP_sha256(), TlsKey::kBytes,
+                        key.data()) != 1) {
+    throw_last_error();
+  }
+  return key;
+}
+
 }  // namespace
 
-TlsKey::TlsKey(const std::string& token)
-    : key_(kKeyBytes), context_(SSL_CTX_new(TLS_method()), &SSL_CTX_free) {
+void throw_last_error() {
+  const char* const reason = ERR_reason_error_string(ERR_get_error());
+  ERR_clear_error();
+  throw TlsError(reason != nullptr ? reason : "TLS failed");
+}
+
+TlsKey::TlsKey(const std::string& token) : TlsKey(stretch(token)) {}
+
+TlsKey::TlsKey(std::vector<uint8_t> key)
+    : key_(std::move(key)), context_(SSL_CTX_new(TLS_method()), &SSL_CTX_free) {
   SSL_CTX* const context = context_.get();
-  if (context == nullptr ||
-      PKCS5_PBKDF2_HMAC(token.data(), static_cast<int>(token.size()), bytes_of(kIdentity),
-                        kIdentity.size(), kKeyRounds, EVP_sha256(), kKeyBytes, key_.data()) != 1 ||
-      SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) != 1 ||
+  if (context == nullptr || SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) != 1 ||
       SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256") != 1 ||
       SSL_CTX_set_num_tickets(context, 0) != 1 || SSL_CTX_set_app_data(context, &key_) != 1) {
     throw_last_error();
@@ -74,19 +82,26 @@ TlsKey::TlsKey(const std::string& token)
 
 TlsKey::~TlsKey() { OPENSSL_cleanse(key_.data(), key_.size()); }
 
+TlsKey::Session TlsKey::start_session(Side side) const {
+  Session session(SSL_new(context_.get()), &SSL_free);
+  if (!session) throw_last_error();
+  if (side == Side::kServer) {
+    SSL_set_accept_state(session.get());  // without a certificate, it can only finish with the key
+  } else {
+    // No certificate is trusted, so a server that shows one in place of the key is turned down.
+    SSL_set_verify(session.get(), SSL_VERIFY_PEER, nullptr);
+    SSL_set_connect_state(session.get());
+  }
+  return session;
+}
+
 Tls::Tls(std::shared_ptr<const TlsKey> key, Side side)
-    : key_(std::move(key)), session_(SSL_new(key_->context_.get()), &SSL_free) {
+    : key_(std::move(key)), session_(key_->start_session(side)) {
   SSL* const ssl = session_.get();
-  if (ssl == nullptr) throw_last_error();
   SSL_set_bio(ssl, BIO_new(BIO_s_mem()), BIO_new(BIO_s_mem()));
   if (SSL_get_rbio(ssl) == nullptr || SSL_get_wbio(ssl) == nullptr) throw_last_error();
-  if (side == Side::kServer) {
-    SSL_set_accept_state(ssl);  // without a certificate, it can only finish with the key
-    return;
-  }
-  // No certificate is trusted, so a server that shows one in place of the key is turned down.
-  SSL_set_verify(ssl, SSL_VERIFY_PEER, nullptr);
-  if (SSL_get_error(ssl, SSL_connect(ssl)) != SSL_ERROR_WANT_READ) throw_last_error();
+  if (side == Side::kClient && SSL_get_error(ssl, SSL_do_handshake(ssl)) != SSL_ERROR_WANT_READ)
+    throw_last_error();
 }
 
 void Tls::receive(std::span<const uint8_t> received, std::vector<uint8_t>& plain) {

@@ -5,11 +5,11 @@ add_custom_command(
           ${CMAKE_CURRENT_SOURCE_DIR}/signals.fbs
   DEPENDS signals.fbs)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp mapped/*.cpp ucx/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp mapped/*.cpp tcp/*.cpp ucx/*.cpp)
 kvferry_layer(transport
   SOURCES ${sources} ${generated}/signals_generated.h
   USES kvferry_gpu kvferry_net third_party::flatbuffers
-  PRIVATE third_party::ucx)
+  PRIVATE third_party::asio third_party::ucx OpenSSL::SSL)
 target_include_directories(kvferry_transport SYSTEM PUBLIC ${generated})
 set_source_files_properties(ucx/library.cpp PROPERTIES COMPILE_DEFINITIONS
                             KVFERRY_UCX_LIBRARY_DIR="${KVFERRY_UCX_LIBRARY_DIR}")

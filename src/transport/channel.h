@@ -14,8 +14,7 @@
 #include "core/protocol/actions.h"
 #include "gpu/device.h"
 #include "kvferry/cache.h"
-#include "net/address.h"
-#include "net/event_loop.h"
+#include "net/link.h"
 
 // All that the engine knows of a transport. A new one is a folder that implements this, and a line
 // in transports.cpp.
@@ -29,13 +28,16 @@ struct Chunk {
   std::span<std::byte> bytes;
   /// It has a checksum or is compressed.
   bool packed = false;
+  /// If there are any, the same bytes in order, for a path that takes pages. A receiver uses them
+  /// unless the chunk comes packed.
+  std::vector<std::span<std::byte>> pages = {};
 
   core::Carried carried(bool whole) const { return {id, whole, bytes, packed}; }
 };
 
 /// What a channel has to tell its owner, who empties it after each call.
 struct Outbox {
-  /// Once, when it is ready to be greeted.
+  /// Once, when it is ready to be greeted. With none, it declines without a fault.
   std::optional<std::vector<core::Path>> paths;
   /// Why it lacks a path that it might have had.
   std::string shortfall;
@@ -69,7 +71,8 @@ class Channel {
   /// Sends a chunk, or takes one in. Answered exactly once. A greeting for a path without staging
   /// comes with host memory, and must read the sender's pool.
   virtual void carry(const Chunk& chunk) = 0;
-  /// On a receiver, answers now unless the chunk has begun to arrive.
+  /// Answers without waiting for the peer if the chunk has pages, and on a receiver also if it has
+  /// not begun to arrive.
   virtual void withdraw(core::ChunkId /*id*/) {}
   /// The receiver has no more use for the bytes of a whole chunk.
   virtual void consumed(core::ChunkId /*id*/) {}
@@ -102,6 +105,8 @@ struct ChannelSetup {
   net::EventLoop& loop;
   core::PeerPtr peer;
   net::Interface interface;
+  /// Of the control link.
+  net::Way way;
   /// On the node's thread, asks for a poll.
   std::function<void()> wake;
 
@@ -115,6 +120,8 @@ class Transport {
 
   /// The receiver's end is opened first.
   virtual std::unique_ptr<Channel> open(const ChannelSetup& setup, Outbox& outbox) = 0;
+  /// May take a connection to the node's port that is no control link.
+  virtual void accept(net::Socket& /*socket*/) {}
 };
 
 /// Chunks of the usual size, unless `staging_bytes` calls for others. 0 where there are none.

@@ -9,12 +9,14 @@ namespace kvferry::transport {
 // Each is defined in the folder of its name.
 TransportKind mapped_transport();
 TransportKind ucx_transport();
+TransportKind tcp_transport();
 TransportKind nccl_transport();
 
 std::vector<TransportKind> find_transports(const std::string& setting) {
   std::vector<TransportKind> kinds;
   std::string names;
-  for (const TransportKind& kind : {mapped_transport(), ucx_transport(), nccl_transport()}) {
+  for (const TransportKind& kind :
+       {mapped_transport(), ucx_transport(), tcp_transport(), nccl_transport()}) {
     if (setting == kind.name || (setting == "auto" && kind.automatic)) kinds.push_back(kind);
     names += quote(kind.name) + ", ";
   }

@@ -57,7 +57,21 @@ TEST(Paths, OneThatNoGreetingCrossesIsNeverUsedOrReported) {
   receiver.receive("r", 20);
   cluster.advance(core::Patience().opening);
   EXPECT_EQ(path_of(sender, "r") + " " + path_of(receiver, "r"), "spare spare");
-  EXPECT_TRUE(says(receiver.warnings.at(0), "by spare; staged: no greeting crossed it in time"));
+  EXPECT_TRUE(says(receiver.warnings.at(0),
+                   "by spare, in the clear; staged: no greeting crossed it in time"));
+
+  // It is tried again beside the requests that follow, which do not wait for that.
+  const auto hand_over = [&](const std::string& request) {
+    sender.send(request, 4);
+    receiver.receive(request, 4);
+    return path_of(receiver, request);
+  };
+  EXPECT_EQ(hand_over("still deaf"), "spare");
+  cluster.advance(10 * kLease);
+  receiver.deaf_to.clear();
+  hand_over("meanwhile");
+  EXPECT_EQ(hand_over("back"), "staged");
+  EXPECT_EQ(receiver.warnings.size(), 1);
 }
 
 TEST(Paths, AFaultAtEitherEndMovesThePeerToTheNextAndLosesNoTransfer) {

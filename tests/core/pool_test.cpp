@@ -194,13 +194,13 @@ TEST(Staging, EachChannelTakesAtMostHalfOfWhatIsLeft) {
   std::vector<int> taken(7);
   for (uint64_t link = 0; link < taken.size(); ++link) {
     EXPECT_FALSE(buffers.take_shortages()[Staging::kHost]);
-    while (buffers.take(Staging::kHost, {core::LinkId{link}})) ++taken[link];
+    while (buffers.take({}, {core::LinkId{link}})) ++taken[link];
   }
   EXPECT_EQ(taken, (std::vector{8, 8, 4, 2, 1, 1, 0}));
   EXPECT_TRUE(buffers.take_shortages()[Staging::kHost]);
-  EXPECT_FALSE(buffers.take(Staging::kGpu, {}));
+  EXPECT_FALSE(buffers.take({.staging = Staging::kGpu}, {}));
   buffers.give_back({Staging::kHost, 3}, {});
-  EXPECT_EQ(buffers.take(Staging::kHost, {core::LinkId{9}}).value().index, 3);
+  EXPECT_EQ(buffers.take({}, {core::LinkId{9}}).value().index, 3);
 }
 
 }  // namespace

@@ -48,8 +48,8 @@ auto fields_of(const T& m) {
     const auto& [a, b, c, d, e, f, g] = m;
     return std::tie(a, b, c, d, e, f, g);
   } else if constexpr (kOneOf<T, Hello>) {
-    const auto& [a, b, c, d, e, f, g, h, i, j] = m;
-    return std::tie(a, b, c, d, e, f, g, h, i, j);
+    const auto& [a, b, c, d, e, f, g, h, i, j, k] = m;
+    return std::tie(a, b, c, d, e, f, g, h, i, j, k);
   } else {
     const auto& [a, b] = m;
     return std::tie(a, b);

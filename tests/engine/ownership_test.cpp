@@ -17,6 +17,9 @@ struct Route {
   const char* name;
   const char* transport;
   bool on_gpu;
+  const char* token = "";
+  /// The system's own calls then touch the pages.
+  bool unstaged = false;
 };
 
 class Ownership : public testing::TestWithParam<Route> {
@@ -25,21 +28,25 @@ class Ownership : public testing::TestWithParam<Route> {
     if (GetParam().on_gpu) {
       KVFERRY_SKIP_WITHOUT_GPU();
     }
+    options.token = GetParam().token;
   }
+
+  static bool can_snare() { return !GetParam().on_gpu && !GetParam().unstaged; }
 
   static Memory memory(int pages = 128) {
     return {.num_pages = pages, .device = GetParam().on_gpu ? Device::cuda() : Device::host()};
   }
 
-  Coordinator coordinator;
+  Coordinator coordinator{{.token = GetParam().token}};
   Options options = options_for(coordinator.address(), GetParam().transport);
 };
 
-INSTANTIATE_TEST_SUITE_P(, Ownership,
-                         testing::Values(Route{"Mapped", "mapped", false},
-                                         Route{"Ucx", "ucx", false},
-                                         Route{"UcxOnGpu", "ucx", true}),
-                         [](const auto& route) { return route.param.name; });
+INSTANTIATE_TEST_SUITE_P(
+    , Ownership,
+    testing::Values(Route{"Mapped", "mapped", false}, Route{"Ucx", "ucx", false},
+                    Route{"Tcp", "tcp", false, "", true}, Route{"Tls", "tcp", false, "secret"},
+                    Route{"UcxOnGpu", "ucx", true}, Route{"TcpOnGpu", "tcp", true}),
+    [](const auto& route) { return route.param.name; });
 
 /// The address of a slot in the third layer.
 void* row_of(const TestPool& pool, int32_t slot) {
@@ -66,7 +73,7 @@ TEST_P(Ownership, CancelledReceiveLeavesReusedPagesAlone) {
 }
 
 TEST_P(Ownership, CancelWaitsForTheCopyThatIsRunning) {
-  if (GetParam().on_gpu) GTEST_SKIP() << "a kernel cannot be snared";
+  if (!can_snare()) GTEST_SKIP() << "only a host copy can be snared";
   for (const bool in_gather : {true, false}) {
     Pair pair({options});
     const Placed request = pair.place(in_gather ? "gather" : "scatter", 500);
@@ -90,7 +97,7 @@ TEST_P(Ownership, CancelWaitsForTheCopyThatIsRunning) {
 }
 
 TEST_P(Ownership, CancelStartsNoCopyThatWasWaiting) {
-  if (GetParam().on_gpu) GTEST_SKIP() << "a kernel cannot be snared";
+  if (!can_snare()) GTEST_SKIP() << "only a host copy can be snared";
   Pair pair({options});
   const Placed request = pair.place("cancelled", 500);
   Snare snare(row_of(pair.target, request.to.at("kv")[0]));

@@ -40,10 +40,13 @@ TEST(AnyLayoutToAnyOther, ArrivesWholeThroughMappedMemory) {
 
 TEST(AnyLayoutToAnyOther, ArrivesWholeThroughUcx) { hand_over_drawn_cases(40, "ucx", false); }
 
+TEST(AnyLayoutToAnyOther, ArrivesWholeThroughTcp) { hand_over_drawn_cases(60, "tcp", false); }
+
 TEST(AnyLayoutToAnyOther, ArrivesWholeBetweenGpuAndHost) {
   KVFERRY_SKIP_WITHOUT_GPU();
   hand_over_drawn_cases(60, "auto", true);
   hand_over_drawn_cases(10, "ucx", true);
+  hand_over_drawn_cases(20, "tcp", true);
 }
 
 }  // namespace

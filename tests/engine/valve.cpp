@@ -1,6 +1,7 @@
 #include "engine/valve.h"
 
 #include <deque>
+#include <set>
 #include <thread>
 #include <utility>
 
@@ -18,7 +19,10 @@ class Valve::Channel final : public transport::Channel {
   void on_signal(std::string_view bytes) override { real_->on_signal(bytes); }
   std::shared_ptr<const transport::MappedPools> pools() const override { return real_->pools(); }
   void carry(const transport::Chunk& chunk) override { real_->carry(chunk); }
-  void withdraw(core::ChunkId id) override { real_->withdraw(id); }
+  void withdraw(core::ChunkId id) override {
+    withdrawn_.insert(id);
+    real_->withdraw(id);
+  }
   void consumed(core::ChunkId id) override { real_->consumed(id); }
   bool closed() const override {
     return real_->closed() && inbox_.carried.empty() && held_.empty();
@@ -48,6 +52,13 @@ class Valve::Channel final : public transport::Channel {
         outbox_.carried.push_back(std::move(carried));
       }
     }
+    // An end waits for the answer to these, which a real channel gives at once.
+    std::erase_if(held_, [&](const core::Carried& carried) {
+      if (!carried.in_pages || !withdrawn_.contains(carried.id)) return false;
+      outbox_.carried.push_back(carried);
+      --valve_.held_;
+      return true;
+    });
     while (!held_.empty() && (closing_ || valve_.passed_ + 1 < valve_.hold_from_)) pass_first();
     return held_.empty() ? activity : std::max(activity, Activity::kWaiting);
   }
@@ -69,6 +80,7 @@ class Valve::Channel final : public transport::Channel {
   transport::Outbox inbox_;
   std::unique_ptr<transport::Channel> real_;
   std::deque<core::Carried> held_;
+  std::set<core::ChunkId> withdrawn_;
   bool closing_ = false;
 };
 

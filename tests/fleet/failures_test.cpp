@@ -220,7 +220,7 @@ std::string name_of(const testing::TestParamInfo<Path>& info) { return info.para
 INSTANTIATE_TEST_SUITE_P(Host, OnEveryPath,
                          testing::Values(Path{"tcp"}, Path{"ucx"}, Path{"mapped"}), name_of);
 INSTANTIATE_TEST_SUITE_P(Gpu, OnEveryPath,
-                         testing::Values(Path{"ucx", Device::cuda()},
+                         testing::Values(Path{"ucx", Device::cuda()}, Path{"tcp", Device::cuda()},
                                          Path{"mapped", Device::cuda()}),
                          name_of);
 

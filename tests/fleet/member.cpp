@@ -16,11 +16,8 @@ Member::Member(const Setup& setup, const Network& network, int host, const Path&
       name_(setup.instance.str()) {
   if (setup.rank.tp_size > 1) name_ += fmt::format("/tp{}", setup.rank.tp_rank);
   setup_.listen = network.address(host);
-  setup_.transport = path.transport == "tcp" ? "ucx" : path.transport;
+  setup_.transport = path.transport;
   setup_.memory.device = path.device;
-  if (path.transport == "tcp") {
-    launch_.environment.emplace_back("UCX_TLS", path.device.is_cuda() ? "tcp,cuda_copy" : "tcp");
-  }
   if (path.transport == "nccl") {
     // NCCL takes two ranks on one GPU only if it believes them to be on two machines.
     launch_.environment.emplace_back("NCCL_HOSTID", name_);

@@ -16,7 +16,6 @@ inline constexpr Seconds kPatience{30};
 
 /// How the nodes of a fleet are to move their bytes.
 struct Path {
-  /// "ucx", "mapped" or "nccl"; or "tcp", for UCX confined to that.
   std::string transport = "ucx";
   Device device = Device::host();
 };

@@ -1,5 +1,6 @@
-"""Names and wildcards, between a prefill and a decode host in namespaces of the test's own."""
+"""Names, wildcards and firewalls, between a prefill and a decode host in namespaces of the test's own."""
 
+import shutil
 import textwrap
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from programs import needs_namespaces, run
 
 pytestmark = needs_namespaces
+needs_nft = pytest.mark.skipif(not shutil.which("nft"), reason="needs `nft`")
 
 # This process is the decode host, with 10.9.0.2 and fd00::2.
 TWO_HOSTS = """
@@ -53,7 +55,7 @@ def between_two_hosts(program):
 )
 def test_a_wildcard_is_reached_however_the_coordinator_is_named(prefill_names, decode_names):
     between_two_hosts(f"""
-        join = start_prefill("{prefill_names}", transport="ucx")
+        join = start_prefill("{prefill_names}", transport="tcp")
         receive("{decode_names}").wait()
         assert target == secret
         join()
@@ -63,12 +65,64 @@ def test_a_wildcard_is_reached_however_the_coordinator_is_named(prefill_names, d
 def test_a_name_may_resolve_late_and_to_addresses_that_lead_nowhere():
     between_two_hosts("""
         names = ["gone.svc:7700", "coordinator.svc:7700"]
-        join = start_prefill(names, transport="ucx", lease=1)
+        join = start_prefill(names, transport="tcp", lease=1)
         incoming = receive(names, lease=1)
         time.sleep(0.3)
         assert incoming.state is kf.State.PENDING
         sh("printf '10.9.0.77 coordinator.svc\\n10.9.0.1 coordinator.svc\\n' >> /run/hosts")
         incoming.wait()
         assert target == secret
+        join()
+    """)
+
+
+@needs_nft
+@pytest.mark.parametrize(("encrypt", "path"), [(True, "tls"), (False, "tcp")])
+def test_one_forwarded_port_carries_everything(encrypt, path):
+    between_two_hosts(f"""
+        sh('''ip netns exec prefill nft 'table inet t {{
+            chain forward_port {{
+                type nat hook prerouting priority -100; tcp dport 443 redirect to 7701; }}
+            chain firewall {{
+                type filter hook input priority 0;
+                tcp flags syn ct original proto-dst != {{ 443, 7700 }} drop; }}; }}'
+            nft 'table inet t {{
+                chain firewall {{ type filter hook input priority 0; tcp flags == syn drop; }}; }}'
+        ''')
+        options = {{"transport": "tcp", "encrypt": {encrypt}}}
+        join = start_prefill("localhost:7700", "0.0.0.0:7701", advertise="10.9.0.1:443", **options)
+        incoming = receive("10.9.0.1:7700", **options)
+        incoming.wait()
+        assert (target, incoming.report.path) == (secret, "{path}")
+        join()
+    """)
+
+
+@pytest.mark.parametrize("encrypt", [True, False])
+def test_the_wire_shows_cache_bytes_only_if_asked_to(encrypt):
+    between_two_hosts(f"""
+        import socket
+        tap = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(0x0800))
+        tap.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
+        tap.bind(("eth0", 0))
+        options = {{"transport": "tcp"}} | ({{}} if {encrypt} else {{"encrypt": False}})
+        join = start_prefill("localhost:7700", **options)
+        receive("10.9.0.1:7700", **options).wait()
+        join()
+        tap.setblocking(False)
+        seen = []
+        assert isinstance(error_of(lambda: seen.extend(iter(lambda: tap.recv(65536), b""))), OSError)
+        assert len(b"".join(seen)) > len(secret)
+        assert (secret[:64] in b"".join(seen)) != {encrypt}
+    """)
+
+
+def test_by_default_a_node_listens_on_its_own_port_alone():
+    between_two_hosts("""
+        join = start_prefill("localhost:7700")
+        incoming = receive("10.9.0.1:7700")
+        incoming.wait()
+        listeners = subprocess.check_output(["ss", "-Hltn"], text=True).splitlines()
+        assert len([line for line in listeners if " 127.0.0.1:" not in line]) <= 1, listeners
         join()
     """)

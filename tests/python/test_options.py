@@ -10,7 +10,7 @@ import torch
 
 import kvferry as kf
 from cluster import WAIT_S, Cluster, Pair, failure_of, free_address
-from oracle import Pool
+from oracle import Place, Pool
 from shapes import MHA, plain
 
 
@@ -28,6 +28,31 @@ def test_one_machine_maps(cluster, device, transport):
 
 def test_ucx_is_taken_when_asked_for(cluster, device):
     assert Pair(cluster, device, transport="ucx").move().path.startswith("ucx/")
+
+
+@pytest.mark.parametrize("coding", [{}, {"checksum": True, "compression": "on"}], ids=str)
+@pytest.mark.parametrize(
+    ("token", "encrypts", "path"),
+    [
+        (None, (True, True), "tcp"),
+        ("secret", (True, True), "tls"),
+        ("secret", (True, False), "tls"),
+        ("secret", (False, True), "tls"),
+        ("secret", (False, False), "tcp"),
+    ],
+)
+def test_tcp_encrypts_with_a_token_unless_both_decline(device, token, encrypts, path, coding):
+    with Cluster(token=token) as cluster:
+        source, target = (Pool(plain(MHA), Place(device=device)) for _ in range(2))
+        source.write("request", range(100))
+        target.expect("request", range(50, 150))
+        options = {"transport": "tcp", "token": token, **coding}
+        cluster.sender(source, encrypt=encrypts[0], **options).send("request", range(100))
+        receiver = cluster.receiver(target, encrypt=encrypts[1], **options)
+        incoming = receiver.receive("request", range(50, 150))
+        incoming.wait(WAIT_S)
+        assert incoming.report.path == path
+        target.check()
 
 
 def test_ucx_obeys_its_own_variables(cluster, monkeypatch):

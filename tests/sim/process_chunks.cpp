@@ -125,7 +125,11 @@ void Process::perform(const core::action::OpenChannel& open) {
     std::vector<core::Path> paths;
     for (const Staging staging : core::kEveryStaging) {
       const char* const kind = std::array{"/host", "/gpu", "/pool"}[core::number(staging)];
-      if (transport.offers[staging]) paths.push_back({transport.name + kind, staging});
+      if (transport.offers[staging])
+        paths.push_back({.name = transport.name + kind,
+                         .staging = staging,
+                         .takes_pages = transport.takes_pages && staging == Staging::kHost,
+                         .deep = transport.takes_pages});
     }
     if (!channels_.contains(key)) return;
     if (!breaks(key)) node().channels().on_opened(key, paths);
@@ -165,6 +169,7 @@ void Process::perform(const core::action::Carry& carry) {
   if (carry.key.channel.role == Role::kReceiver) return world_.haunt(index_);
   if (random_.percent(scenario_.weather.stuck)) return;
 
+  if (carry.pages) move_cells(*carry.pages, nullptr);
   Process& other = *channel.peer;
   const Parcel parcel{this, other.id(), entry->second};
   if (random_.percent(scenario_.weather.stray)) {
@@ -195,6 +200,8 @@ void Process::on_parcel(const Parcel& parcel) {
                     if (reading == carries_.end() || reading->second.serial != serial) return;
                     staged(reading->second.request.buffer) =
                         parcel.sender->staged(parcel.carrying.request.buffer);
+                    if (const auto& pages = reading->second.request.pages)
+                      move_cells(*pages, nullptr);
                     acknowledge(parcel);
                     answer(key, serial, &parcel);
                   });
@@ -212,11 +219,13 @@ void Process::answer(core::ChunkKey key, uint64_t serial, const Parcel* arrived)
   if (entry == carries_.end() || entry->second.serial != serial) return;
   // From here on the buffer is free, as far as a peer that still reads it can tell.
   if (key.channel.role == Role::kSender) staged(entry->second.request.buffer).clear();
+  const bool in_pages = entry->second.request.pages != nullptr;
+  world_.tally().carried_in_pages += in_pages ? 1 : 0;
   carries_.erase(entry);
   core::Carried carried{key.id};
   if (arrived != nullptr) {
     const core::action::Carry& sent = arrived->carrying.request;
-    carried = {key.id, true, any_bytes(sent.bytes), sent.packed};
+    carried = {key.id, true, any_bytes(sent.bytes), sent.packed, nullptr, in_pages};
   }
   node().channels().on_carried(key.channel, carried);
   finish_closing(key.channel);
@@ -233,7 +242,8 @@ void Process::doom(Carrying& carrying) {
 
 void Process::perform(const core::action::Withdraw& withdraw) {
   const auto entry = carries_.find(withdraw.key);
-  if (entry != carries_.end() && !entry->second.begun) doom(entry->second);
+  if (entry != carries_.end() && (!entry->second.begun || entry->second.request.pages))
+    doom(entry->second);
 }
 
 }  // namespace kvferry::sim

@@ -39,7 +39,12 @@ void add_instance(Scenario& scenario, Random& random, Role role, int instance, b
     for (core::GroupShape& group : hello.shard.groups) {
       group.on_gpu = on_gpu && (group.name == "full" || instance % 2 == 0 || random.percent(50));
       station.groups.push_back(group.name == "full" ? 0 : 1);
-      station.config.page_sizes.push_back(1);
+      station.config.page_sizes.push_back(4);
+      std::vector<int64_t>& dense = station.config.dense_row_bytes.emplace_back();
+      for (const core::PartShape& part : group.parts) {
+        dense.push_back(
+            group.on_gpu ? 0 : part.head_bytes * std::ssize(station.heads[part.total_heads]));
+      }
     }
     hello.checksum = scenario.checksum;
     for (const Transport& transport : scenario.transports) {
@@ -50,7 +55,7 @@ void add_instance(Scenario& scenario, Random& random, Role role, int instance, b
         station.config.buffers[staging] = random.pick({role == Role::kBoth ? 2 : 1, 2, 4, 8});
       }
     }
-    station.config.patience = {kLease, kLease, kLease / 16, kLease};
+    station.config.patience = {kLease, kLease, kLease / 2, kLease / 16, kLease};
     scenario.stations.push_back(std::move(station));
   }
 }
@@ -65,6 +70,7 @@ std::vector<Transport> draw_transports(Random& random, bool checksum) {
       transport.dead[staging] = !last && random.percent(10);
     }
     transport.offers[core::Staging::kNone] &= !checksum;
+    transport.takes_pages = random.percent(40);
   }
   return transports;
 }
@@ -168,7 +174,7 @@ Scenario draw_scenario(Random& random) {
     roles.insert(roles.end(), random.pick({1, 1, 2}), Role::kReceiver);
   }
   for (int instance = 0; instance < std::ssize(roles); ++instance) {
-    add_instance(scenario, random, roles[instance], instance, random.percent(80));
+    add_instance(scenario, random, roles[instance], instance, random.percent(70));
   }
   for (int count = random.between(1, 4); count > 0; --count) {
     scenario.requests.push_back(draw_request(scenario, random, roles));

@@ -72,6 +72,7 @@ struct Transport {
   core::ByStaging<bool> offers{};
   /// Such a path looks fine, and nothing crosses it.
   core::ByStaging<bool> dead{};
+  bool takes_pages = false;
 };
 
 /// A rank and its address, which outlive the processes that serve them.

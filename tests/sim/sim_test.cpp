@@ -61,8 +61,9 @@ TEST(Simulator, NoPageIsWrongOrStrandedWhateverFails) {
 
 TEST(Simulator, ItsRunsReachEveryKindOfPathAndOfLoss) {
   const Tally tally = simulate({1, 1000});
-  for (const int64_t count : {tally.done_directly, tally.done_after_fallback,
-                              tally.buffers_taken_back, tally.crossed_dials}) {
+  for (const int64_t count :
+       {tally.done_directly, tally.done_after_fallback, tally.buffers_taken_back,
+        tally.crossed_dials, tally.carried_in_pages}) {
     EXPECT_GT(count, 0);
   }
   using enum ErrorCode;

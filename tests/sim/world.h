@@ -20,6 +20,7 @@ struct Tally {
   int64_t done_after_fallback = 0;
   int64_t buffers_taken_back = 0;
   int64_t crossed_dials = 0;
+  int64_t carried_in_pages = 0;
   /// Changes with the time and the kind of every end.
   uint64_t digest = 0;
 };

@@ -72,7 +72,7 @@ class Settings:
     def options_of_node(self, number: int) -> dict[str, Any]:
         """A server's nodes share one configuration, so fixed ports count up from the one given."""
         options = dict(self.options)
-        for key in ("listen", "metrics"):
+        for key in ("listen", "advertise", "metrics"):
             host, _, port = str(options.get(key)).rpartition(":")
             if port.isdecimal() and int(port) > 0:
                 options[key] = f"{host}:{int(port) + number}"

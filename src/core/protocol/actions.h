@@ -37,6 +37,8 @@ struct Carried {
   bool packed = false;
   /// Keeps `bytes` mapped where they lie in the sender's memory.
   std::shared_ptr<const void> mapping = {};
+  /// It has gone to the pages that were offered.
+  bool in_pages = false;
 };
 
 namespace action {
@@ -119,13 +121,16 @@ struct Carry {
   int64_t bytes = 0;
   /// It has a checksum or is compressed.
   bool packed = false;
+  /// Stands for a gather, or for the scatter of a chunk that comes plain: the channel is to touch
+  /// these pages itself, and the claim will not end before it has answered.
+  std::shared_ptr<const Copy> pages = {};
 };
 
 /// A small buffer in each staging memory, whose bytes mean nothing. All greetings use it at once.
 inline constexpr int32_t kGreetingBuffer = -1;
 inline constexpr int64_t kGreetingBytes = 4096;
 
-/// The receiver no longer wants a chunk: answer its Carry now, unless it has begun to arrive.
+/// A chunk is no longer wanted. Answer its Carry now if it has pages, or has not begun to arrive.
 struct Withdraw {
   ChunkKey key;
 };

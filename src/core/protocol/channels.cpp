@@ -45,8 +45,14 @@ void Channels::set_timer(ChannelKey key, Channel& channel, Time time) {
 // ---- Finding paths ----
 
 void Channels::seek(const PeerPtr& sender) {
-  if (searches_.contains(sender->link)) return;
-  go_on(searches_.emplace(sender->link, Search{sender, PathChoice(sender)}).first->second);
+  const auto known = searches_.find(sender->link);
+  if (known == searches_.end()) {
+    go_on(searches_.emplace(sender->link, Search{sender, PathChoice(sender)}).first->second);
+  } else if (Search& search = known->second; search.over && node_.now >= search.retry_time) {
+    search.retry_time = Time::max();
+    search.choice.forgive();
+    go_on(search);
+  }
 }
 
 const PathChoice* Channels::paths_from(LinkId sender) const {
@@ -74,7 +80,9 @@ void Channels::go_on(Search& search) {
     links_.count_mappings(link, 1);
     open(key, search.sender, step->transport);
   }
-  set_timer(key, channels_.at(key), node_.after(node_.patience.opening));
+  const Time brief = node_.now + std::max(node_.patience.detour, node_.hello.lease / 2);
+  set_timer(key, channels_.at(key),
+            step->channel && !step->last ? brief : node_.after(node_.patience.opening));
 }
 
 void Channels::open(ChannelKey key, const PeerPtr& peer, const std::string& transport) {
@@ -141,18 +149,19 @@ void Channels::conclude(Search& search) {
     return go_on(search);
   }
   search.may_start_over |= !search.ever_found;
-  if (!search.ever_found || search.fell_back) report(search);
+  report(search);
   search.over = search.ever_found = true;
   search.fell_back = false;
   search.notes.clear();
   observer_.on_paths_found(*sender);
 }
 
-void Channels::report(const Search& search) {
+void Channels::report(Search& search) {
   using Kind = action::Note::Kind;
   const Peer& sender = *search.sender;
   const auto group = std::ranges::max_element(sender.between_gpus) - sender.between_gpus.begin();
   const Path& path = search.choice.best(static_cast<int32_t>(group), true).path;
+  if (std::exchange(search.reported, path.name) == path.name && !search.fell_back) return;
   const bool detour = sender.between_gpus[group] && path.staging == Staging::kHost;
   // The two share memory, and yet the pool cannot be read in place.
   const bool unmapped = sender.chunk_bytes[Staging::kNone] > 0 && path.staging != Staging::kNone &&
@@ -161,9 +170,10 @@ void Channels::report(const Search& search) {
       search.fell_back     ? Kind::kFallback
       : detour || unmapped ? Kind::kWarning
                            : Kind::kInfo,
-      fmt::format("{}{} reaches {} by {}{}{}", search.fell_back ? "after a fault, " : "",
+      fmt::format("{}{} reaches {} by {}{}{}{}", search.fell_back ? "after a fault, " : "",
                   node_.name, sender.name, path.name,
-                  detour ? ", which takes GPU pages through host memory" : "", search.notes)});
+                  detour ? ", which takes GPU pages through host memory" : "",
+                  path.local || path.encrypted ? "" : ", in the clear", search.notes)});
 }
 
 // ---- Messages ----
@@ -216,7 +226,11 @@ void Channels::carry(const action::Carry& carry) {
   Channel& channel = channels_.at(carry.key.channel);
   if (channel.carrying.empty()) channel.moved = node_.now;
   const bool fresh =
-      channel.carrying.try_emplace(carry.key.id, Carrying{carry.buffer.staging}).second;
+      channel.carrying
+          .try_emplace(carry.key.id,
+                       Carrying{carry.buffer.staging,
+                                carry.key.channel.role == Role::kReceiver || carry.pages})
+          .second;
   KVFERRY_ASSERT(fresh && !channel.closing);
   node_.emit(carry);
 }
@@ -228,15 +242,16 @@ void Channels::consume(ChunkKey key) {
 void Channels::abandon(ChunkKey key) {
   Channel* const channel = find_open(key.channel);
   if (channel == nullptr) return;
-  channel->carrying.at(key.id).abandoned = true;
-  if (key.channel.role == Role::kReceiver) node_.emit(action::Withdraw{key});
+  Carrying& chunk = channel->carrying.at(key.id);
+  chunk.abandoned = true;
+  if (chunk.can_be_withdrawn) node_.emit(action::Withdraw{key});
   if (channel->timer == Time::max()) set_timer(key.channel, *channel, node_.after({}));
 }
 
 void Channels::on_carried(ChannelKey key, const Carried& carried) {
   Channel& channel = channels_.at(key);
   const Carrying chunk = channel.carrying.at(carried.id);
-  const bool withdrawn = chunk.abandoned && key.role == Role::kReceiver;
+  const bool withdrawn = chunk.abandoned && chunk.can_be_withdrawn;
   if (!carried.whole && !withdrawn) on_fault(key, "a chunk was lost");
   channel.carrying.erase(carried.id);
   if (carried.whole && !channel.closing) {
@@ -289,10 +304,13 @@ void Channels::close(ChannelKey key, const std::optional<std::string>& fault) {
     // The paths that had chunks on them, or else all.
     blamed.fill(channel.carrying.empty());
     for (const auto& [id, chunk] : channel.carrying) blamed[chunk.staging] = true;
-    search.fell_back |= channel.paths.has_value();
+    search.fell_back |= !search.over || search.choice.uses(key.id);
+    search.retry_pause =
+        std::clamp(2 * search.retry_pause, node_.hello.lease, 12 * node_.hello.lease);
+    search.retry_time = node_.now + search.retry_pause;
     search.notes += fmt::format("; {}: {}", channel.transport, *fault);
   }
-  search.over = false;
+  if (search.choice.uses(key.id)) search.over = false;
   search.choice.on_closed(channel.transport, blamed);
   go_on(search);
 }

@@ -44,7 +44,8 @@ class Channels {
   Time next_timer() const;
   bool empty() const { return channels_.empty(); }
 
-  /// Begins to look for paths from a sender, unless it has.
+  /// Begins to look for paths from a sender, unless it has. Now and then it tries again those that
+  /// have failed, while the ones that took over go on serving.
   void seek(const PeerPtr& sender);
   /// Null while it is looking.
   const PathChoice* paths_from(LinkId sender) const;
@@ -63,6 +64,7 @@ class Channels {
  private:
   struct Carrying {
     Staging staging{};
+    bool can_be_withdrawn = false;
     bool abandoned = false;
   };
 
@@ -88,6 +90,11 @@ class Channels {
     bool fell_back = false;
     /// Something has crossed since it last began at the top of the list.
     bool may_start_over = false;
+    /// Of paths that have failed.
+    Time retry_time = Time::max();
+    Duration retry_pause{};
+    /// The name of the last one that was reported.
+    std::string reported = {};
     /// Why paths were passed over.
     std::string notes = {};
   };
@@ -106,7 +113,7 @@ class Channels {
   void greet(ChannelKey key, Channel& channel, Staging staging);
   void go_on(Search& search);
   void conclude(Search& search);
-  void report(const Search& search);
+  void report(Search& search);
   /// Closes this end, and on a receiver looks for what is then missing.
   void close(ChannelKey key, const std::optional<std::string>& fault);
   /// The same, and tells the other end.

@@ -278,6 +278,26 @@ action::Copy Claims::begin_copy(ClaimState& claim, const Peer& peer, ChunkKey ke
           number(receiver) + number(key.id)};
 }
 
+bool Claims::suits_pages(const ClaimState& claim, const Peer& peer, const Region& region,
+                         const Path& path) const {
+  constexpr int64_t kLeastRunBytes = 2048;
+  if (!path.takes_pages || peer.checksum || node_.dense_row_bytes.empty()) return false;
+  const std::span<const Piece> pieces = region.of(peer.plan);
+  const int32_t group = pieces.front().group;
+  const std::vector<int64_t>& dense = node_.dense_row_bytes[group];
+  if (std::ranges::any_of(pieces,
+                          [&](const Piece& piece) { return piece.row_bytes != dense[piece.part]; }))
+    return false;
+
+  int64_t runs = 0;
+  int32_t last = -2;
+  for (const int32_t slot : select_slots(claim.slots[group], region.tokens)) {
+    runs += slot != last + 1 || slot % node_.page_sizes[group] == 0 ? 1 : 0;
+    last = slot;
+  }
+  return region.payload_bytes(peer.plan) >= runs * std::ssize(pieces) * kLeastRunBytes;
+}
+
 ClaimState* Claims::finish_copy(ClaimId id, const std::optional<Failure>& failure) {
   if (failure) fail(id, *failure);
   ClaimState& claim = claims_.at(id);

@@ -117,6 +117,10 @@ class Claims {
   /// A copy of a region of the claim's slots. The claim will not end before `finish_copy`.
   action::Copy begin_copy(ClaimState& claim, const Peer& peer, ChunkKey key, BufferId buffer,
                           const Region& region, const Path& path);
+  /// Whether a path should carry a region from or to the claim's pages: they lie in runs so long
+  /// that a copy would only be a further pass over memory.
+  bool suits_pages(const ClaimState& claim, const Peer& peer, const Region& region,
+                   const Path& path) const;
   /// Returns the claim if it is still live.
   ClaimState* finish_copy(ClaimId id, const std::optional<Failure>& failure);
 

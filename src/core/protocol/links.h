@@ -34,6 +34,10 @@ class Links {
   LinkId accept();
   void on_message(LinkId id, const Message& message);
   void on_down(LinkId id, const Failure& failure);
+  /// What was accepted has turned out to be no control link.
+  void forget(LinkId id) {
+    if (links_.contains(id)) discard(id);
+  }
   void on_timer();
   Time next_timer() const { return timers_.empty() ? Time::max() : timers_.begin()->first; }
 

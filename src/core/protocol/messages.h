@@ -50,6 +50,8 @@ struct Hello {
   Compression compression = Compression::kAuto;
   /// How many links it has dialled, which tells a new one from one that it has given up.
   uint64_t dials = 0;
+  /// It asks that chunks be encrypted, on paths that can.
+  bool encrypt = false;
 };
 
 struct Heartbeat {};

@@ -13,6 +13,8 @@ struct Patience {
   /// has just started. Neither is less than a lease.
   Duration greeting = std::chrono::seconds(1);
   Duration opening = std::chrono::seconds(10);
+  /// For a greeting while there is another path to try. Not less than half a lease.
+  Duration detour = std::chrono::seconds(2);
   /// The least for a channel that moves nothing while another waits for its buffers.
   Duration stall = std::chrono::milliseconds(100);
   /// When closing, for channels to stop and for receivers to unmap this node's pools.
@@ -22,9 +24,12 @@ struct Patience {
 struct NodeConfig {
   Hello hello;
   ByStaging<int32_t> buffers{};
-  /// By group. Only for telling people which pages a claim covers.
+  /// By group.
   std::vector<int64_t> page_sizes;
   Patience patience = {};
+  /// By group and part: the bytes of a token's heads, where a page of host memory holds just those,
+  /// token after token. Otherwise 0. May be empty.
+  std::vector<std::vector<int64_t>> dense_row_bytes = {};
 };
 
 /// What the parts of one NodeMachine share.

@@ -30,12 +30,18 @@ struct Path {
   /// For people alone, such as "ucx/tcp".
   std::string name;
   Staging staging = Staging::kHost;
-  /// It stays in one machine's memory: nobody else can read it, and compression would slow it.
+  /// It stays in one machine's memory, where compression would only slow it.
   bool local = false;
+  /// Nobody on the network can read it, though it is not local.
+  bool encrypted = false;
   /// The receiver reads the sender's buffer where it lies, so no wire keeps a thread busy.
   bool in_place = false;
   /// The multiprocessors that keep it full, at 50 GB/s each. 0 is all.
   int max_sms = 4;
+  /// It can carry a plain chunk straight from and to host pages, without a gather or a scatter.
+  bool takes_pages = false;
+  /// It takes more than the usual share of buffers to keep it full.
+  bool deep = false;
 };
 
 /// One end of a channel.

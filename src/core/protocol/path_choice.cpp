@@ -10,21 +10,35 @@ PathChoice::PathChoice(PeerPtr sender) : sender_(std::move(sender)) {
   for (const std::string& transport : sender_->transports) candidates_.push_back({transport});
 }
 
-bool PathChoice::wants(Staging staging) const {
+bool PathChoice::wants(Staging staging, size_t place) const {
+  const auto beats = [&](Staging rival) {
+    return !proved_[rival] || place < proved_[rival]->place;
+  };
   if (sender_->chunk_bytes[staging] == 0) return false;
-  return staging == Staging::kHost ? !proved_[staging]
-                                   : !proved_[Staging::kGpu] && !proved_[Staging::kNone];
+  return staging == Staging::kHost ? beats(staging) : beats(Staging::kGpu) && beats(Staging::kNone);
 }
 
 std::optional<PathChoice::Step> PathChoice::next_step() const {
-  for (const Candidate& candidate : candidates_) {
+  for (size_t place = 0; place < candidates_.size(); ++place) {
+    const Candidate& candidate = candidates_[place];
     for (const Staging staging : kEveryStaging) {
-      if (wants(staging) && !candidate.ruled_out[staging]) {
-        return Step{candidate.transport, candidate.channel, staging};
+      if (wants(staging, place) && !candidate.lacks[staging] && !candidate.failed[staging]) {
+        return Step{candidate.transport, candidate.channel, staging,
+                    place + 1 == candidates_.size()};
       }
     }
   }
   return std::nullopt;
+}
+
+void PathChoice::on_greeted(ChannelId channel, const Path& path) {
+  const size_t place =
+      std::ranges::find(candidates_, channel, &Candidate::channel) - candidates_.begin();
+  proved_[path.staging] = {channel, path, place};
+}
+
+void PathChoice::forgive() {
+  for (Candidate& candidate : candidates_) candidate.failed = {};
 }
 
 const PathChoice::Choice& PathChoice::best(int32_t group, bool has_slots) const {
@@ -46,14 +60,14 @@ void PathChoice::on_opened(const std::string& transport, ChannelId channel,
   Candidate& candidate = *std::ranges::find(candidates_, transport, &Candidate::transport);
   candidate.channel = channel;
   for (const Staging staging : kEveryStaging) {
-    candidate.ruled_out[staging] |= std::ranges::count(paths, staging, &Path::staging) == 0;
+    candidate.lacks[staging] = std::ranges::count(paths, staging, &Path::staging) == 0;
   }
 }
 
 void PathChoice::on_closed(const std::string& transport, const ByStaging<bool>& blamed) {
   Candidate& candidate = *std::ranges::find(candidates_, transport, &Candidate::transport);
   for (const Staging staging : kEveryStaging) {
-    candidate.ruled_out[staging] |= blamed[staging];
+    candidate.failed[staging] |= blamed[staging];
     if (proved_[staging] && proved_[staging]->channel == candidate.channel)
       proved_[staging].reset();
   }

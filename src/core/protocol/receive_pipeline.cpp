@@ -87,8 +87,10 @@ void ReceivePipeline::on_advice(ClaimState& claim, const Message& message) {
 void ReceivePipeline::approach(NodeId sender) {
   const PeerPtr peer = links_.peer(sender, Role::kReceiver);
   if (!peer || !pairings_.contains(sender)) return;
-  if (!peer->mismatch && channels_.paths_from(peer->link) == nullptr) return channels_.seek(peer);
+  if (!peer->mismatch) channels_.seek(peer);
+  if (!peer->mismatch && channels_.paths_from(peer->link) == nullptr) return;
   const auto waiting = pairings_.extract(sender);
+  if (waiting.empty()) return;
   for (const Pair& pair : waiting.mapped()) {
     if (ClaimState* const claim = claims_.live(pair.claim)) bind(*claim, peer, pair.sender.claim);
   }
@@ -243,10 +245,10 @@ bool ReceivePipeline::grant_next(std::deque<Turn>& turns) {
   if (paths == nullptr) return false;
   Source& source = source_of(*claim, peer);
   std::deque<ChunkCutter>& ungranted = source.ungranted;
-  const auto& [channel, path] =
+  const auto& [channel, path, place] =
       paths->best(peer.plan.pieces[ungranted.front().next_piece()].group, source.has_slots);
   const ChunkKey key{{peer.link, Role::kReceiver, channel}, ChunkId{chunks_granted_ + 1}};
-  const std::optional<BufferId> buffer = buffers_.take(path.staging, key.channel);
+  const std::optional<BufferId> buffer = buffers_.take(path, key.channel);
   if (!buffer) return false;
   ++chunks_granted_;
 
@@ -268,7 +270,13 @@ bool ReceivePipeline::grant_next(std::deque<Turn>& turns) {
   if (path.staging == Staging::kNone) {
     scatter(*claim, key, chunk, {});
   } else {
-    channels_.carry({key, *buffer, chunk.region.staged_bytes(peer.plan)});
+    action::Carry carry{key, *buffer, chunk.region.staged_bytes(peer.plan)};
+    chunk.offers_pages = claims_.suits_pages(*claim, peer, chunk.region, path);
+    if (chunk.offers_pages) {
+      carry.pages = std::make_shared<action::Copy>(
+          claims_.begin_copy(*claim, peer, key, *buffer, chunk.region, path));
+    }
+    channels_.carry(carry);
     claims_.send(*claim, binding, Grant{{}, key.id, chunk.region, channel, path.staging});
   }
   return true;
@@ -276,6 +284,10 @@ bool ReceivePipeline::grant_next(std::deque<Turn>& turns) {
 
 void ReceivePipeline::on_carried(ChunkKey key, const Carried& carried) {
   Chunk& chunk = chunks_.at(key);
+  if (chunk.offers_pages && carried.whole && carried.in_pages) {
+    return on_copied(key, {chunk.region.staged_bytes(chunk.peer->plan)});
+  }
+  if (chunk.offers_pages) claims_.finish_copy(chunk.claim, std::nullopt);
   // The check that lets bytes into pages: after an end, those may be someone else's.
   ClaimState* const claim = claims_.live(chunk.claim);
   const int64_t plain_bytes = chunk.region.staged_bytes(chunk.peer->plan);

@@ -45,6 +45,7 @@ class ReceivePipeline final : private Pipeline {
     BufferId buffer;
     Region region;
     Path path;
+    bool offers_pages = false;
     bool scattering = false;
     Landed landed = {};
     /// It counts as the sender's fault only if the sender stands by the chunk.

@@ -249,13 +249,18 @@ bool SendPipeline::gather_next(std::deque<Grant>& grants) {
   // The receiver hears that a channel has closed, and grants its chunks again.
   const Path* const path = channels_.find_path(key.channel, grant.staging);
   if (path != nullptr && !chunks_.contains(key)) {
-    const std::optional<BufferId> buffer = buffers_.take(grant.staging, key.channel);
+    const std::optional<BufferId> buffer = buffers_.take(*path, key.channel);
     if (!buffer) return false;
     action::Copy copy = claims_.begin_copy(claim, peer, key, *buffer, grant.region, *path);
     copy.compress = should_compress(peer, *path, copy.pieces.front().group);
     chunks_.emplace(key, Chunk{claim.id, *buffer, grant.region.payload_bytes(peer.plan),
                                copy.compress, copy.compress || copy.checksum});
-    node_.emit(std::move(copy));
+    if (!copy.compress && claims_.suits_pages(claim, peer, grant.region, *path)) {
+      carry(key, grant.region.staged_bytes(peer.plan),
+            std::make_shared<action::Copy>(std::move(copy)));
+    } else {
+      node_.emit(std::move(copy));
+    }
   }
   grants.pop_front();
   return true;
@@ -276,16 +281,25 @@ void SendPipeline::on_copied(ChunkKey key, const Copied& copied) {
     chunks_.erase(key);
     return;
   }
-  if (const auto gauge = gauges_.find(key.channel.link); gauge != gauges_.end()) {
-    if (chunk.compressed) gauge->second.on_compressed(chunk.payload_bytes, copied.host_time);
-    gauge->second.on_sending(node_.now);
+  if (const auto gauge = gauges_.find(key.channel.link);
+      gauge != gauges_.end() && chunk.compressed) {
+    gauge->second.on_compressed(chunk.payload_bytes, copied.host_time);
   }
-  chunk.wire_bytes = copied.wire_bytes;
-  channels_.carry({key, chunk.buffer, copied.wire_bytes, chunk.packed});
+  carry(key, copied.wire_bytes, nullptr);
+}
+
+void SendPipeline::carry(ChunkKey key, int64_t bytes, std::shared_ptr<const action::Copy> pages) {
+  if (const auto gauge = gauges_.find(key.channel.link); gauge != gauges_.end())
+    gauge->second.on_sending(node_.now);
+  Chunk& chunk = chunks_.at(key);
+  chunk.wire_bytes = bytes;
+  chunk.from_pages = pages != nullptr;
+  channels_.carry({key, chunk.buffer, bytes, chunk.packed, std::move(pages)});
 }
 
 void SendPipeline::on_carried(ChunkKey key, const Carried& carried) {
   const Chunk chunk = chunks_.extract(key).mapped();
+  if (chunk.from_pages) claims_.finish_copy(chunk.claim, std::nullopt);
   buffers_.give_back(chunk.buffer, key.channel);
   if (const auto gauge = gauges_.find(key.channel.link); gauge != gauges_.end()) {
     gauge->second.on_sent(node_.now, carried.whole ? *chunk.wire_bytes : 0);

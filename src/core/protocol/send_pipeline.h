@@ -84,8 +84,9 @@ class SendPipeline final : private Pipeline {
     int64_t payload_bytes = 0;
     bool compressed = false;
     bool packed = false;
-    /// Once it has been gathered.
+    /// Once it is being carried.
     std::optional<int64_t> wire_bytes = {};
+    bool from_pages = false;
   };
 
   void on_routed(ClaimState& claim, const PeerPtr& peer, const Route& route,
@@ -102,6 +103,7 @@ class SendPipeline final : private Pipeline {
   void on_grant(ClaimState& claim, const Peer& peer, const Grant& grant);
   bool can_serve(const ClaimState& claim, const Peer& peer, const Grant& grant) const;
   bool gather_next(std::deque<Grant>& grants);
+  void carry(ChunkKey key, int64_t bytes, std::shared_ptr<const action::Copy> pages);
   bool should_compress(const Peer& peer, const Path& path, int32_t group);
 
   NodeContext& node_;

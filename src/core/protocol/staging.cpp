@@ -22,14 +22,15 @@ int32_t StagingBuffers::most_per_channel(Staging staging) const {
   return std::min((kinds_[staging].count + 1) / 2, kMaxPerChannel);
 }
 
-std::optional<BufferId> StagingBuffers::take(Staging staging, ChannelKey holder) {
+std::optional<BufferId> StagingBuffers::take(const Path& path, ChannelKey holder) {
+  const Staging staging = path.staging;
   Kind& kind = kinds_[staging];
   const auto it = kind.held.find(holder);
   const int32_t held = it == kind.held.end() ? 0 : it->second;
   const bool receives = holder.role == Role::kReceiver;
   auto available = static_cast<int32_t>(kind.free.size());
   if (receives && kind.left_to_receive == 0) available = 0;
-  if (held >= std::min(available, kMaxPerChannel)) {
+  if (held >= std::min(available, kMaxPerChannel) && (!path.deep || available < 2)) {
     shortages_[staging] |= held == 0;
     return std::nullopt;
   }

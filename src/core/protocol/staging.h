@@ -18,7 +18,8 @@ struct BufferId {
 
 /// Shares a node's buffers among its channels.
 ///
-/// A channel gets another only while it holds fewer than are free, so alone it can have half.
+/// A channel gets another only while it holds fewer than are free, so alone it can have half. On a
+/// deep path it can have all but the last.
 class StagingBuffers {
  public:
   /// The most that one channel holds of one kind: enough to keep gather, wire and scatter busy.
@@ -26,7 +27,7 @@ class StagingBuffers {
 
   StagingBuffers(const ByStaging<int32_t>& counts, Role node);
 
-  std::optional<BufferId> take(Staging staging, ChannelKey holder);
+  std::optional<BufferId> take(const Path& path, ChannelKey holder);
   void give_back(BufferId buffer, ChannelKey holder);
 
   /// What a channel can hold when it is alone.

@@ -148,7 +148,8 @@ class Decoder {
             all(m->transports()),
             m->checksum(),
             up_to(Compression::kOn, "compression", m->compression()),
-            m->dials()};
+            m->dials(),
+            m->encrypt()};
   }
   Refusal get(const wire::Refusal* m) { return {get(m->failure())}; }
 

@@ -70,7 +70,7 @@ class Encoder {
     const std::vector<int32_t> chunk_bytes(m.chunk_bytes.begin(), m.chunk_bytes.end());
     return wire::CreateHello(out_, m.version, number(m.node), put(m.shard), m.lease.count(),
                              put(m.address), out_.CreateVector(chunk_bytes), all(m.transports),
-                             m.checksum, number(m.compression), m.dials);
+                             m.checksum, number(m.compression), m.dials, m.encrypt);
   }
   auto put(const Refusal& m) { return wire::CreateRefusal(out_, put(m.failure)); }
 

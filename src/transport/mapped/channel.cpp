@@ -36,6 +36,11 @@ std::vector<core::Path> paths_of(bool reads_pool) {
   return paths;
 }
 
+template <typename Result>
+bool is_ready(const std::future<Result>& future) {
+  return future.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
+
 [[noreturn]] void refuse_signal() {
   throw std::runtime_error("the peer sent a signal out of turn");
 }
@@ -95,7 +100,10 @@ class MappedReceiver final : public Channel {
 
   void on_signal(std::string_view bytes) override {
     const signal::BodyUnion body = signal::decode(bytes);
-    if (!staging_ && body.AsMapOffer() != nullptr) return map(*body.AsMapOffer());
+    if (body.AsMapOffer() != nullptr && !std::exchange(offered_, true)) {
+      mapping_ = std::async(std::launch::async, &MappedReceiver::map, this, *body.AsMapOffer());
+      return;
+    }
     if (!staging_ || body.AsChunkReady() == nullptr) refuse_signal();
     on_ready(*body.AsChunkReady());
   }
@@ -110,6 +118,10 @@ class MappedReceiver final : public Channel {
   }
 
   Activity poll() override {
+    if (mapping_.valid()) {
+      if (!is_ready(mapping_)) return Activity::kWaiting;
+      take_mapping();
+    }
     if (!closing_ || closed()) return Activity::kIdle;
     // Copies that still run hold the mappings too.
     if (!unmapping_.valid() && staging_.use_count() <= 1 && pools_.use_count() <= 1) unmap();
@@ -121,22 +133,36 @@ class MappedReceiver final : public Channel {
     closing_ = true;
   }
 
-  bool closed() const override {
-    return unmapping_.valid() &&
-           unmapping_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
-  }
+  bool closed() const override { return unmapping_.valid() && is_ready(unmapping_); }
 
  private:
-  void map(const signal::MapOfferT& offer) {
-    gpu::Buffer staging = map_shared_memory(peer_.node, offer.process, offer.descriptor);
-    if (node_.device.is_cuda()) staging = staging.registered();
-    staging_ = std::make_shared<gpu::Buffer>(std::move(staging));
+  struct Mapping {
+    std::shared_ptr<gpu::Buffer> staging;
+    std::shared_ptr<const MappedPools> pools;
+    std::string shortfall;
+  };
+
+  /// On a thread of its own, since pinning and importing take tens of milliseconds.
+  Mapping map(const signal::MapOfferT& offer) const {
+    Mapping mapping;
     try {
-      if (reads_pool_) pools_ = map_pools(offer);
+      const gpu::DeviceScope scope(node_.device);
+      gpu::Buffer staging = map_shared_memory(peer_.node, offer.process, offer.descriptor);
+      if (node_.device.is_cuda()) staging = staging.registered();
+      mapping.staging = std::make_shared<gpu::Buffer>(std::move(staging));
+      if (reads_pool_) mapping.pools = map_pools(offer);
     } catch (const std::runtime_error& error) {
-      outbox_.shortfall = error.what();
+      mapping.shortfall = error.what();
     }
-    outbox_.paths = paths_of(pools_ != nullptr);
+    return mapping;
+  }
+
+  void take_mapping() {
+    Mapping mapping = mapping_.get();
+    staging_ = std::move(mapping.staging);
+    pools_ = std::move(mapping.pools);
+    outbox_.shortfall = std::move(mapping.shortfall);
+    outbox_.paths = staging_ ? paths_of(pools_ != nullptr) : std::vector<core::Path>();
   }
 
   /// CUDA may wait for all of the GPU's work before it unmaps, which the node's thread must not.
@@ -196,6 +222,8 @@ class MappedReceiver final : public Channel {
   std::shared_ptr<gpu::Buffer> staging_;
   std::shared_ptr<const MappedPools> pools_;
   bool closing_ = false;
+  bool offered_ = false;
+  std::future<Mapping> mapping_;
   std::future<void> unmapping_;
 };
 
