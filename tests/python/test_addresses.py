@@ -1,4 +1,4 @@
-"""Names, wildcards and firewalls, between a prefill and a decode host in namespaces of the test's own."""
+"""Names, wildcards and firewalls, between two hosts in namespaces of the test's own."""
 
 import shutil
 import textwrap
@@ -111,7 +111,8 @@ def test_the_wire_shows_cache_bytes_only_if_asked_to(encrypt):
         join()
         tap.setblocking(False)
         seen = []
-        assert isinstance(error_of(lambda: seen.extend(iter(lambda: tap.recv(65536), b""))), OSError)
+        packets = iter(lambda: tap.recv(65536), b"")
+        assert isinstance(error_of(lambda: seen.extend(packets)), BlockingIOError)
         assert len(b"".join(seen)) > len(secret)
         assert (secret[:64] in b"".join(seen)) != {encrypt}
     """)
