@@ -254,6 +254,7 @@ bool ReceivePipeline::grant_next(std::deque<Turn>& turns) {
 
   const int64_t room = peer.chunk_bytes[path.staging];
   Region region = cut_next(ungranted, peer.plan, room);
+  KVFERRY_ASSERT(region.staged_bytes(peer.plan) <= room);
   // Claims take turns by the chunk. If they are few, one that has a channel's share of staging or
   // less to go keeps its turn: otherwise those that began together would end together, and the path
   // would stand idle while the next ones are paired.
