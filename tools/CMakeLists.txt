@@ -49,9 +49,13 @@ add_executable(kvferry_cli
   cli/demo.cpp
   cli/doctor.cpp
   cli/json.cpp
+  cli/link.cpp
   cli/main.cpp
   cli/progress.cpp
-  cli/status.cpp)
+  cli/status.cpp
+  link/conversation.cpp
+  link/invitation.cpp
+  link/trial.cpp)
 target_compile_definitions(kvferry_cli PRIVATE KVFERRY_VERSION="${PROJECT_VERSION}")
 target_link_libraries(kvferry_cli PRIVATE kvferry_doctor kvferry_election kvferry_engine
                       kvferry_pattern third_party::cli11 third_party::json third_party::ucx)

@@ -10,7 +10,7 @@ def test_version(kvferry):
 
 def test_no_command_lists_the_commands(kvferry):
     listed = re.findall(r"^  ([a-z]+) ", kvferry(status=2).stderr, re.MULTILINE)
-    assert listed == ["demo", "bench", "coordinator", "status", "doctor"]
+    assert listed == ["demo", "bench", "coordinator", "status", "doctor", "link"]
 
 
 @pytest.mark.parametrize(
@@ -29,6 +29,10 @@ def test_no_command_lists_the_commands(kvferry):
         ("bench --requests 5", "--trace"),
         ("demo --transport pigeon", "pigeon"),
         ("demo --transport nccl --tcp", "--tcp"),
+        ("link", "--listen"),
+        ("link --listen 127.0.0.1", "host:port"),
+        ("link --listen 127.0.0.1:0 --connect 127.0.0.1:1", "excludes"),
+        ("link --connect 127.0.0.1:1 --transport ucx", "requires --listen"),
     ],
 )
 def test_misuse_names_the_cause(kvferry, arguments, cause):
@@ -41,6 +45,7 @@ def test_misuse_names_the_cause(kvferry, arguments, cause):
         ("demo --device cuda:99", "there is no GPU 99"),
         ("demo --tokens 16777216", "do not fit"),
         ("coordinator --listen nowhere", "nowhere"),
+        ("link --listen 127.0.0.1:65534", "3 ports in a row"),
     ],
 )
 def test_what_cannot_be_done_is_refused(kvferry, arguments, cause):

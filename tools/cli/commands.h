@@ -2,10 +2,13 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "bench/settings.h"
 #include "coordinator/etcd.h"
 #include "kvferry/coordinator.h"
+#include "link/conversation.h"
+#include "link/messages.h"
 
 // The subcommands of `kvferry`. Each reports a failure by throwing.
 
@@ -26,6 +29,16 @@ struct DoctorOptions {
   bool json = false;
 };
 
+struct LinkOptions {
+  link::Meeting meeting;
+  link::Agenda agenda;
+  std::string token_file;
+  std::optional<Device> device;
+  /// For the other side to come.
+  double wait_s = 600;
+  bool json = false;
+};
+
 struct ServeOptions {
   CoordinatorOptions coordinator;
   /// With any URL, it serves only while it holds the election of that name.
@@ -34,10 +47,14 @@ struct ServeOptions {
   double etcd_lease_s = 3;
 };
 
+/// All that Options::transport may be, with "auto" first.
+std::vector<std::string> transport_names();
+
 /// Serves until SIGINT or SIGTERM.
 void run_coordinator(const ServeOptions& options);
 void run_status(const StatusOptions& options);
 void run_doctor(const DoctorOptions& options);
+void run_link(const LinkOptions& options);
 void run_demo(const bench::Settings& settings);
 void run_bench(const bench::Settings& settings);
 /// Obeys the `demo` or `bench` that started this process, whose socket is standard input.

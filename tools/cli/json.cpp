@@ -48,6 +48,28 @@ void to_json(nlohmann::json& json, const Measurement& row) {
 
 }  // namespace bench
 
+namespace link {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Agenda, transports, seconds, timeout_s, pool_bytes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Introduction, host, hardware, host_bytes, gpu_bytes, agenda)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Outcome, error, wrong_bytes, path, seconds)
+
+void to_json(nlohmann::json& json, const Finding& finding) {
+  json = {{"transport", finding.transport},
+          {"encrypt", finding.encrypt},
+          {"memory", finding.on_gpu ? "gpu" : "host"},
+          {"direction", finding.sends ? "send" : "receive"}};
+  if (finding.works()) {
+    json["path"] = finding.outcome.path;
+    json["bytes_per_s"] = finding.bytes_per_s;
+    json["latency_s"] = finding.latency_s;
+  } else {
+    json["error"] = finding.outcome.error;
+  }
+}
+
+}  // namespace link
+
 namespace core {
 
 void to_json(nlohmann::json& json, const NodeStatus& node) {
@@ -109,8 +131,19 @@ std::string to_json(const bench::Results& results) {
               2);
 }
 
+std::string to_json(const link::Summary& summary) {
+  nlohmann::json json = {{"version", KVFERRY_VERSION}, {"results", summary.findings}};
+  for (const auto& [key, side] : {std::pair("here", &summary.here), {"there", &summary.there}}) {
+    if (!side->hardware.empty()) json[key] = {{"host", side->host}, {"hardware", side->hardware}};
+  }
+  if (!summary.error.empty()) json["error"] = summary.error;
+  return dump(json, 2);
+}
+
 std::string to_json(const bench::Order& order) { return dump(order, kOneLine); }
 std::string to_json(const bench::Reply& reply) { return dump(reply, kOneLine); }
+std::string to_json(const link::Introduction& introduction) { return dump(introduction, kOneLine); }
+std::string to_json(const link::Outcome& outcome) { return dump(outcome, kOneLine); }
 
 bench::Order parse_order(std::string_view text) {
   return nlohmann::json::parse(text).get<bench::Order>();
@@ -118,6 +151,14 @@ bench::Order parse_order(std::string_view text) {
 
 bench::Reply parse_reply(std::string_view text) {
   return nlohmann::json::parse(text).get<bench::Reply>();
+}
+
+link::Introduction parse_introduction(std::string_view text) {
+  return nlohmann::json::parse(text).get<link::Introduction>();
+}
+
+link::Outcome parse_outcome(std::string_view text) {
+  return nlohmann::json::parse(text).get<link::Outcome>();
 }
 
 int64_t parse_count(std::string_view object, const std::string& key, int64_t limit) {

@@ -9,7 +9,9 @@
 #include "base/text.h"
 #include "bench/sections.h"
 #include "cli/commands.h"
+#include "link/trial.h"
 #include "net/token.h"
+#include "transport/transports.h"
 
 namespace kvferry::cli {
 namespace {
@@ -37,9 +39,16 @@ Device parse_device(const std::string& text) {
   return Device::cuda(index);
 }
 
-void add_seconds(CLI::App& command, const std::string& name, double& seconds,
+void add_device(CLI::App& command, std::optional<Device>& device, const std::string& description) {
+  command
+      .add_option_function<std::string>(
+          "--device", [&](const std::string& text) { device = parse_device(text); }, description)
+      ->type_name("host|cuda[:N]");
+}
+
+CLI::Option* add_seconds(CLI::App& command, const std::string& name, double& seconds,
                  const std::string& description) {
-  command.add_option(name, seconds, description)
+  return command.add_option(name, seconds, description)
       ->type_name("SECONDS")
       ->capture_default_str()
       ->check([](const std::string& text) {
@@ -49,11 +58,7 @@ void add_seconds(CLI::App& command, const std::string& name, double& seconds,
 }
 
 void add_transfer_options(CLI::App& command, bench::Settings& settings) {
-  command
-      .add_option_function<std::string>(
-          "--device", [&](const std::string& text) { settings.device = parse_device(text); },
-          "Where the pools lie (default: the GPU if there is one)")
-      ->type_name("host|cuda[:N]");
+  add_device(command, settings.device, "Where the pools lie (default: the GPU if there is one)");
   command.add_option("--shape", settings.shapes, "Model shape")
       ->delimiter(',')
       ->check(one_of(bench::kShapes));
@@ -63,7 +68,7 @@ void add_transfer_options(CLI::App& command, bench::Settings& settings) {
       ->check(CLI::Range(1, kMaxTokens).description(""));
   bench::Tuning& tuning = settings.tuning;
   command.add_option("--transport", tuning.transport, "The engine's transport")
-      ->check(CLI::IsMember({"auto", "mapped", "ucx", "nccl"}))
+      ->check(CLI::IsMember(transport_names()))
       ->capture_default_str();
   command.add_flag("--tcp", tuning.tcp_only, "Use UCX, confined to TCP");
   command
@@ -145,8 +150,8 @@ void add_bench(CLI::App& app, bench::Settings& settings) {
 }
 
 /// Never the token itself, which every user of the machine could read in the command line.
-void add_token_file(CLI::App& command, std::string& token) {
-  command
+CLI::Option* add_token_file(CLI::App& command, std::string& token) {
+  return command
       .add_option_function<std::string>(
           "--token-file", [&](const std::string& path) { token = net::read_token_file(path); },
           "The fleet's token (default: KVFERRY_TOKEN, or the file that KVFERRY_TOKEN_FILE names)")
@@ -220,6 +225,64 @@ void add_doctor(CLI::App& app, DoctorOptions& options) {
   command.callback([&] { run_doctor(options); });
 }
 
+template <typename Address>
+CLI::Option* add_address(CLI::App& command, const std::string& name, Address& address,
+                         const std::string& description) {
+  const auto parse = [&address, name](const std::string& text) {
+    try {
+      address = net::Address::parse(text, "it");
+    } catch (const std::invalid_argument& error) {
+      throw CLI::ValidationError(name, error.what());
+    }
+  };
+  return command.add_option_function<std::string>(name, parse, description)->type_name("HOST:PORT");
+}
+
+void add_link(CLI::App& app, LinkOptions& options) {
+  CLI::App& command =
+      *app.add_subcommand("link", "Try every path between this machine and another");
+  link::Meeting& meeting = options.meeting;
+  CLI::Option* listen = add_address(command, "--listen", meeting.address,
+                                    "Wait for the other side, on this port and the next two");
+  CLI::Option* connect =
+      add_address(command, "--connect", meeting.address, "Dial the side that listens")
+          ->excludes(listen);
+  CLI::Option* token_file = add_token_file(command, meeting.token);
+  command.add_flag("--insecure", meeting.insecure, "Go beyond loopback without a token");
+  add_device(command, options.device, "The GPU to try, or none (default: the first, if any)");
+  CLI::Option* wait = add_seconds(command, "--wait", options.wait_s,
+                                  "For the other side to come (with --connect: 10)");
+  command.add_flag("--json", options.json, "Write JSON, and the table to standard error");
+
+  link::Agenda& agenda = options.agenda;
+  for (CLI::Option* option :
+       {add_address(command, "--advertise", meeting.advertise,
+                    "What the other side dials, where ports are forwarded to this one"),
+        command.add_option("--transport", agenda.transports, "Try only these, and require them")
+            ->delimiter(',')
+            ->check(CLI::IsMember(transport_names())),
+        add_seconds(command, "--seconds", agenda.seconds, "Timed work behind each rate"),
+        add_seconds(command, "--timeout", agenda.timeout_s, "The longest for one transfer"),
+        command
+            .add_option("--pool-bytes", agenda.pool_bytes,
+                        "The most memory of each kind to fill (default: 1GiB)")
+            ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+            ->check(CLI::Range(link::kLeastPoolBytes, int64_t{1} << 40).description(""))
+            ->type_name("SIZE")}) {
+    option->needs(listen);
+  }
+  command.callback([&options, listen, connect, token_file, wait] {
+    if (listen->empty() && connect->empty()) {
+      throw CLI::ValidationError("link", "begin on one machine with --listen 0.0.0.0:7710");
+    }
+    options.meeting.listens = connect->empty();
+    if (!token_file->empty()) options.token_file = token_file->results().back();
+    // The listening side is up by the time that its command is pasted.
+    if (wait->empty() && listen->empty()) options.wait_s = 10;
+    run_link(options);
+  });
+}
+
 int fail(int status, const std::string& message) {
   std::fprintf(stderr, "kvferry: %s\n", printable(message).c_str());
   return status;
@@ -234,11 +297,13 @@ int run_command_line(int argc, char** argv) {
   ServeOptions coordinator;
   StatusOptions status;
   DoctorOptions doctor;
+  LinkOptions link;
   add_demo(app, settings);
   add_bench(app, settings);
   add_coordinator(app, coordinator);
   add_status(app, status);
   add_doctor(app, doctor);
+  add_link(app, link);
   app.add_subcommand("worker")->group("")->callback(run_worker);
 
   try {
@@ -254,6 +319,14 @@ int run_command_line(int argc, char** argv) {
 }
 
 }  // namespace
+
+std::vector<std::string> transport_names() {
+  std::vector<std::string> names{"auto"};
+  for (const auto& kind : transport::find_transports("auto")) names.emplace_back(kind.name);
+  names.emplace_back(bench::kNccl.transport);  // which "auto" never takes
+  return names;
+}
+
 }  // namespace kvferry::cli
 
 int main(int argc, char** argv) {
