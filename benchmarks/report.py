@@ -18,6 +18,7 @@ INK = "#768390"
 COLOURS = {
     "kvferry": "#2f81f7",
     "kvferry, mapped": "#2f81f7",
+    "kvferry, with TLS": "#39a7b5",
     "kvferry, staged over UCX": "#39a7b5",
     "a UCX get per page": "#a371f7",
     "NIXL": "#d9822b",
@@ -70,6 +71,8 @@ def panels_of(reports: list[Row]) -> list[Panel]:
             baseline = row["baseline"]
             if section == "peers":
                 panel.add(row, baseline["name"], baseline["value"])
+            elif row["path"] == "tls":
+                panel.add(row, "kvferry, with TLS", row["value"])
             elif section != "ucx":
                 panel.add_with_ceiling(row, "kvferry, mapped" if on_gpu else "kvferry")
             elif baseline["name"] == "a get per page":

@@ -30,6 +30,7 @@ add_executable(kvferry_cli
   bench/machine.cpp
   bench/players/engine.cpp
   bench/players/player.cpp
+  bench/players/sockets.cpp
   bench/players/ucx.cpp
   bench/process.cpp
   bench/results.cpp

@@ -83,6 +83,8 @@ def try_setting(setting: Setting, ours: list[Row], seconds: float, trials: list[
 
 def beside_best(ours: Row, engine: str, trials: list[Row]) -> Row | None:
     """kvferry's row, judged against the engine's best trial of the same case."""
+    if ours["path"] == "tls":
+        return None  # neither peer encrypts
     over_tcp = ours["section"] == "tcp"
     rivals = [
         trial
@@ -95,7 +97,8 @@ def beside_best(ours: Row, engine: str, trials: list[Row]) -> Row | None:
         return None
     best = max(rivals, key=lambda trial: trial["value"])
     ratio = ours["value"] / best["value"]
-    bound = 3 if ours["shape"] == "llama3-70b-tp8" or ours["page_size"] == 1 else 1
+    small_pages = ours["shape"] == "llama3-70b-tp8" or ours["page_size"] == 1
+    bound = 3 if small_pages else 1.1 if over_tcp else 1
     return ours | {
         "section": "peers",
         "case": "TCP" if over_tcp else "one machine",

@@ -64,13 +64,25 @@ def real_kv(tmp_path):
 
 @pytest.mark.parametrize(
     ("section", "path"),
-    [("mapped", "mapped/"), ("ucx", "ucx/(?!tcp)"), ("nccl", "nccl"), ("tcp", "ucx/tcp")],
+    [("mapped", "mapped/"), ("ucx", "ucx/(?!tcp)"), ("nccl", "nccl")],
 )
 def test_a_path_is_measured_on_every_shape_beside_a_ceiling(bench, section, path):
     rows = bench(section)
     beside_gets = STANDARD[:4] if section == "ucx" else []
     assert [(row["shape"], row["page_size"]) for row in rows] == STANDARD + beside_gets
     assert all(re.match(path, row["path"]) and "baseline" in row for row in rows)
+
+
+def test_tcp_is_measured_in_the_clear_and_with_tls_beside_bare_sockets(bench, monkeypatch):
+    monkeypatch.setenv("KVFERRY_TOKEN", "must not encrypt the clear rows")
+    rows = bench("tcp")
+    cases = [(path, *case) for path in ("tcp", "tls") for case in STANDARD]
+    assert [(row["path"], row["shape"], row["page_size"]) for row in rows] == cases
+    assert all(re.fullmatch(r"\d+ sockets?", row["baseline"]["name"]) for row in rows)
+
+
+def test_the_tcp_flag_measures_ucx_instead(bench):
+    assert [row["path"] for row in bench("tcp", "--tcp", "--shape", "narrow")] == ["ucx/tcp"] * 2
 
 
 @pytest.mark.parametrize(
@@ -105,16 +117,30 @@ def test_real_kv_shrinks_on_every_path_and_random_data_does_not(bench, real_kv):
     assert ratios("--tcp") == [pytest.approx(1, abs=0.01)]
 
 
-def test_a_shaped_link_bounds_the_rate(start, real_kv):
-    arguments = [1, BIN / "kvferry", *QUICK, "--shape", "llama3-8b", "--data", real_kv, "--json"]
-    process = start(ROOT / "benchmarks/shaped-link", *arguments)
+def on_shaped_link(start, link, *arguments):
+    program = [BIN / "kvferry", "--staging-bytes", "8MiB", "--seconds", 0.001, "--json", *arguments]
+    process = start(ROOT / "benchmarks/shaped-link", *link, *program)
     output, errors = process.communicate(timeout=60)
     if process.returncode == 77:
         pytest.skip(errors)
     assert process.returncode == 0, errors
-    plain, _, real = json.loads(output)["measurements"]
+    return json.loads(output)["measurements"]
+
+
+def test_a_shaped_link_bounds_the_rate(start, real_kv):
+    arguments = ["--tls", "--shape", "llama3-8b", "--tokens", 8, "--data", real_kv]
+    plain, beside_sockets, real = on_shaped_link(start, [1], *arguments)
+    assert plain["path"] == "tls"
+    assert beside_sockets["baseline"]["value"] < 1.1 * 0.125
     assert plain["baseline"] == real["baseline"] == {"name": "1 Gb/s", "value": 0.125}
     assert plain["ratio"] < 1.1
+
+
+def test_a_round_trip_delays_every_request(start):
+    arguments = ["--transport", "tcp", "--shape", "narrow", "--tokens", 1]
+    row, _ = on_shaped_link(start, ["--round-trip", 4, 1], *arguments)
+    four_tokens_bytes = 4 * 1024
+    assert four_tokens_bytes / (row["value"] * 1e9) > 0.004
 
 
 def test_a_failed_section_does_not_stop_the_next(kvferry, tmp_path):

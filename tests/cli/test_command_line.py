@@ -29,6 +29,7 @@ def test_no_command_lists_the_commands(kvferry):
         ("bench --requests 5", "--trace"),
         ("demo --transport pigeon", "pigeon"),
         ("demo --transport nccl --tcp", "--tcp"),
+        ("demo --transport ucx --tls", "--tls"),
         ("link", "--listen"),
         ("link --listen 127.0.0.1", "host:port"),
         ("link --listen 127.0.0.1:0 --connect 127.0.0.1:1", "excludes"),

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <limits>
 #include <numeric>
+#include <random>
 #include <stdexcept>
 #include <system_error>
 
@@ -19,6 +20,11 @@ constexpr double kHeadStartS = 0.01;
 /// A transfer's own deadline passes this much earlier than ours, since its error says more.
 constexpr double kGraceS = 2;
 
+std::string draw_token() {
+  std::random_device source;
+  return fmt::format("{:08x}{:08x}{:08x}{:08x}", source(), source(), source(), source());
+}
+
 }  // namespace
 
 std::string Fleet::Member::name() const {
@@ -28,7 +34,8 @@ std::string Fleet::Member::name() const {
 double Fleet::deploy(const Scenario& scenario) {
   withdraw();
   scenario_ = scenario;
-  coordinator_.emplace();
+  token_ = scenario.tuning.tls ? draw_token() : "";
+  coordinator_.emplace(CoordinatorOptions{.token = token_});
   std::deque<WorkerProcess>& processes = processes_[scenario.tuning.tcp_only];
   const int senders = scenario.prefill.ranks();
   for (int i = 0; i < senders + scenario.decode.ranks(); ++i) {
@@ -108,7 +115,8 @@ std::vector<Reply> Fleet::command(Order order, const std::vector<Greeting>& gree
     for (size_t i = 0; i < members_.size(); ++i) {
       const Member& member = members_[i];
       if (!greetings.empty()) order.greeting = greetings.at(i);
-      order.assignment = {scenario_, coordinator_.value().address(), member.sends, member.rank};
+      order.assignment = {scenario_, coordinator_.value().address(), member.sends, member.rank,
+                          token_};
       member.process->channel().write_line(cli::to_json(order));
     }
     return collect_replies();

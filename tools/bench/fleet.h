@@ -68,6 +68,7 @@ class Fleet {
   std::vector<Reply> collect_replies();
 
   Scenario scenario_;
+  std::string token_;
   std::optional<Coordinator> coordinator_;
   /// By whether they are confined to TCP.
   std::map<bool, std::deque<WorkerProcess>> processes_;

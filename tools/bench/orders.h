@@ -22,6 +22,8 @@ struct Assignment {
   std::string coordinator;
   bool sends = false;
   int rank = 0;
+  /// Empty for what the environment says.
+  std::string token = {};
 };
 
 /// What a rank must know of its peer to connect to it.

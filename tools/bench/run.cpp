@@ -30,7 +30,7 @@ std::vector<Shape> Run::shapes() const {
 }
 
 Path Run::chosen_path(Path usual) const {
-  const Path asked{settings.tuning.transport, settings.tuning.tcp_only};
+  const Path asked{settings.tuning.transport, settings.tuning.tcp_only, settings.tuning.tls};
   return asked == kAuto ? usual : asked;
 }
 
@@ -66,6 +66,7 @@ Scenario Run::scenario(const Shape& shape, int64_t tokens, int requests,
   if (path) {
     result.tuning.transport = path->transport;
     result.tuning.tcp_only = path->tcp_only;
+    result.tuning.tls = path->tls;
   }
   return result;
 }
@@ -104,10 +105,11 @@ Measurement Run::rate(std::string name, const Scenario& scenario, int64_t tokens
   return rate_row(std::move(name), scenario, tokens, sustain(scenario, tokens));
 }
 
-double Run::bare_rate(const Scenario& scenario, int64_t tokens) {
+double Run::bare_rate(const Scenario& scenario, int64_t tokens, int in_flight) {
+  const Batch batch{.tokens = {tokens}, .in_flight = in_flight};
   fleet.deploy(scenario);
-  fleet.run({.tokens = {tokens}});
-  const Outcome outcome = median_by_rate(repeat({.tokens = {tokens}}, kMostBatches));
+  fleet.run(batch);
+  const Outcome outcome = median_by_rate(repeat(batch, kMostBatches));
   fleet.withdraw();
   return outcome.bytes_per_s() / 1e9;
 }

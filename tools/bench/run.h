@@ -12,10 +12,13 @@ namespace kvferry::bench {
 
 inline constexpr int kRequestsInFlight = 4;
 
-/// A transport, and whether UCX is confined to TCP.
+/// A transport, whether UCX is confined to TCP, and whether the bytes are encrypted.
 struct Path {
   std::string_view transport;
   bool tcp_only = false;
+  bool tls = false;
+
+  bool over_tcp() const { return tcp_only || transport == "tcp"; }
 
   friend bool operator==(const Path&, const Path&) = default;
 };
@@ -25,6 +28,8 @@ inline constexpr Path kMapped{"mapped"};
 inline constexpr Path kUcx{"ucx"};
 inline constexpr Path kNccl{"nccl"};
 inline constexpr Path kTcp{"ucx", true};
+inline constexpr Path kClearTcp{"tcp"};
+inline constexpr Path kTls{.transport = "tcp", .tls = true};
 
 /// What the sections of one run share.
 struct Run {
@@ -63,7 +68,7 @@ struct Run {
   Measurement rate(std::string name, const Scenario& scenario, int64_t tokens);
 
   /// The median rate of a yardstick that moves one request at a time, in GB/s.
-  double bare_rate(const Scenario& scenario, int64_t tokens);
+  double bare_rate(const Scenario& scenario, int64_t tokens, int in_flight = 1);
 
   /// The ceiling of a rate on this device: a plain copy of one request's bytes, in GB/s. On a GPU
   /// it is the best so far, because copies are a tenth slower for a while after large pools are

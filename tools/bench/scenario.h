@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -30,6 +31,8 @@ struct Side {
 struct Tuning {
   std::string transport = "auto";
   bool tcp_only = false;
+  /// Left off, cache bytes travel in the clear even if the environment has a token.
+  bool tls = false;
   int64_t staging_bytes = 0;
   int max_sms = 0;
   bool checksum = false;
@@ -44,7 +47,11 @@ enum class Carrier {
   kUcxBuffer,   ///< One UCX message that is the whole pool.
   kUcxGets,     ///< One UCX get for each page of each layer and part.
   kNcclBuffer,  ///< One NCCL send and receive of the whole pool.
+  kSockets,     ///< The whole pool, in equal parts over as many TCP sockets as are `in_flight`.
 };
+
+/// The numbers of sockets among which their ceiling is sought.
+inline constexpr std::array kSocketCounts{1, 2, 4, 8, 16, 32};
 
 /// A prefill and a decode instance, and what lies between them.
 struct Scenario {

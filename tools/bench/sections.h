@@ -30,7 +30,7 @@ inline constexpr std::array kSections{
     Section{"mapped", "two processes, four requests in flight, by mapped memory", measure_mapped},
     Section{"ucx", "two processes, four requests in flight, by UCX within a machine", measure_ucx},
     Section{"nccl", "two processes, four requests in flight, by NCCL", measure_nccl},
-    Section{"tcp", "two processes, four requests in flight, by UCX over TCP", measure_tcp},
+    Section{"tcp", "two processes, four requests in flight, by TCP and by TLS", measure_tcp},
     Section{"link", "the same, over a link of limited rate", measure_link},
     Section{"layout", "fragmented pages and differing parallelism", measure_layouts},
     Section{"fragments", "long requests on ever more scattered pages", measure_fragments},

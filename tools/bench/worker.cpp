@@ -20,6 +20,7 @@ std::unique_ptr<Player> make_player(const Assignment& assignment) {
   const Carrier carrier = assignment.scenario.carrier;
   if (carrier == Carrier::kEngine) return make_engine_player(assignment);
   if (carrier == Carrier::kNcclBuffer) return make_nccl_player(assignment);
+  if (carrier == Carrier::kSockets) return make_sockets_player(assignment);
   return make_ucx_player(assignment);
 }
 

@@ -19,13 +19,13 @@ void from_json(const nlohmann::json& json, Shape& shape) {
 }
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Side, page_size, shuffled, heads_first, tp, pp, expandable)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Tuning, transport, tcp_only, staging_bytes, max_sms, checksum,
-                                   compression, timeout_s)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Tuning, transport, tcp_only, tls, staging_bytes, max_sms,
+                                   checksum, compression, timeout_s)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Scenario, shape, device, pool_slots, prefill, decode, tuning,
                                    carrier, data)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Batch, tokens, in_flight, prefill_s, late_s, interval_s,
                                    decode_s)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Assignment, scenario, coordinator, sends, rank)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Assignment, scenario, coordinator, sends, rank, token)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Order, verb, assignment, greeting, batch, first_request, start_s)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Timing, called_s, returned_s, done_s)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Reply, error, greeting, ready_s, timings, path, wire_bytes,

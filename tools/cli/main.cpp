@@ -47,7 +47,7 @@ void add_device(CLI::App& command, std::optional<Device>& device, const std::str
 }
 
 CLI::Option* add_seconds(CLI::App& command, const std::string& name, double& seconds,
-                 const std::string& description) {
+                         const std::string& description) {
   return command.add_option(name, seconds, description)
       ->type_name("SECONDS")
       ->capture_default_str()
@@ -70,7 +70,8 @@ void add_transfer_options(CLI::App& command, bench::Settings& settings) {
   command.add_option("--transport", tuning.transport, "The engine's transport")
       ->check(CLI::IsMember(transport_names()))
       ->capture_default_str();
-  command.add_flag("--tcp", tuning.tcp_only, "Use UCX, confined to TCP");
+  CLI::Option* ucx_tcp = command.add_flag("--tcp", tuning.tcp_only, "Use UCX, confined to TCP");
+  command.add_flag("--tls", tuning.tls, "Use the transport tcp, encrypted")->excludes(ucx_tcp);
   command
       .add_option("--staging-bytes", tuning.staging_bytes,
                   "Staging memory of each rank, such as 256MiB (default: the engine's choice)")
@@ -93,11 +94,13 @@ void add_transfer_options(CLI::App& command, bench::Settings& settings) {
 }
 
 void settle_transport(bench::Tuning& tuning) {
-  if (!tuning.tcp_only) return;
-  if (tuning.transport != "auto" && tuning.transport != "ucx") {
-    throw CLI::ValidationError("--tcp", "it means UCX, not --transport " + tuning.transport);
+  if (!tuning.tcp_only && !tuning.tls) return;
+  const std::string meant((tuning.tls ? bench::kTls : bench::kTcp).transport);
+  if (tuning.transport != "auto" && tuning.transport != meant) {
+    throw CLI::ValidationError(tuning.tls ? "--tls" : "--tcp",
+                               "it means --transport " + meant + ", not " + tuning.transport);
   }
-  tuning.transport = "ucx";
+  tuning.transport = meant;
 }
 
 void require_one_shape(const bench::Settings& settings) {

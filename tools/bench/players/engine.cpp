@@ -21,7 +21,9 @@ class EnginePlayer final : public Player {
                           .staging_bytes = tuning.staging_bytes,
                           .max_sms = tuning.max_sms,
                           .checksum = tuning.checksum,
-                          .compression = tuning.compression};
+                          .compression = tuning.compression,
+                          .token = assignment.token,
+                          .encrypt = tuning.tls};
     const KvCache cache(pool().layout());
     for (const auto& [layer, plane] : cache.layout().parts.front().planes) layers_.push_back(layer);
     if (sends()) {

@@ -55,6 +55,7 @@ class Player {
 std::unique_ptr<Player> make_engine_player(const Assignment& assignment);
 // These move the first request of a batch.
 std::unique_ptr<Player> make_ucx_player(const Assignment& assignment);
+std::unique_ptr<Player> make_sockets_player(const Assignment& assignment);
 std::unique_ptr<Player> make_nccl_player(const Assignment& assignment);
 
 /// Why NCCL cannot be loaded, if it cannot.

@@ -10,7 +10,7 @@ namespace {
 /// A GPU's standard requests would keep a socket busy for longer than a comparison needs.
 int64_t tokens_to_compare(const Run& run, Path path) {
   const int64_t tokens = run.tokens(kLlama8b);
-  const bool sockets = path.tcp_only || path == kNccl;
+  const bool sockets = path.over_tcp() || path == kNccl;
   return sockets && !run.settings.tokens ? std::min<int64_t>(tokens, 2048) : tokens;
 }
 

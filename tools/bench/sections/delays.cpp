@@ -21,7 +21,7 @@ void measure_streaming(Run& run, Results& results) {
   results.add(rate_row("", scenario, tokens, streamed)
                   .with("last push to DONE", median(streamed.tail_s) * 1e3, "ms")
                   .beside(Measurement::Baseline{"unstreamed", unstreamed_s * 1e3},
-                          only_if(scenario.tuning.tcp_only, at_most(0.10))));
+                          only_if(run.chosen_path(kTcp).over_tcp(), at_most(0.10))));
 }
 
 void measure_calls(Run& run, Results& results) {

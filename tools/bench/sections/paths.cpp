@@ -34,16 +34,40 @@ void for_each_rate(Run& run, Path path,
   }
 }
 
-/// The rate of one contiguous buffer of up to `most_tokens` of llama3-8b.
-double buffer_rate(Run& run, Carrier carrier, Device device, int64_t most_tokens = 2048) {
-  const int64_t tokens = std::min(run.tokens(kLlama8b, 1), most_tokens);
-  Scenario scenario =
-      run.scenario(kLlama8b, tokens, 1, carrier == Carrier::kUcxBuffer ? kTcp : kNccl);
+/// A yardstick whose pools are one contiguous request of llama3-8b.
+Scenario one_buffer(const Run& run, Carrier carrier, Device device, int64_t tokens, Path path) {
+  Scenario scenario = run.scenario(kLlama8b, tokens, 1, path);
   scenario.prefill = scenario.decode = {.shuffled = false};
   scenario.pool_slots = tokens;
   scenario.device = device;
   scenario.carrier = carrier;
-  return run.bare_rate(scenario, tokens);
+  return scenario;
+}
+
+/// The rate of one contiguous buffer of up to `most_tokens` of llama3-8b.
+double buffer_rate(Run& run, Carrier carrier, Device device, int64_t most_tokens = 2048) {
+  const int64_t tokens = std::min(run.tokens(kLlama8b, 1), most_tokens);
+  const Path path = carrier == Carrier::kUcxBuffer ? kTcp : kNccl;
+  return run.bare_rate(one_buffer(run, carrier, device, tokens, path), tokens);
+}
+
+/// What bare TCP carries between host buffers, by the best number of sockets. The buffers have
+/// 1 GiB, which no cache holds, unless the engine's pools are smaller too.
+Measurement::Baseline sockets_ceiling(Run& run, int64_t most_tokens = kStandardTokens) {
+  const int64_t tokens = std::min(kRequestsPerPool * run.tokens(kLlama8b), most_tokens);
+  const Scenario scenario = one_buffer(run, Carrier::kSockets, Device::host(), tokens, kClearTcp);
+  Measurement::Baseline best;
+  for (const int count : kSocketCounts) {
+    const double rate = run.bare_rate(scenario, tokens, count);
+    if (rate > best.value) best = {fmt::format("{} socket{}", count, count > 1 ? "s" : ""), rate};
+  }
+  return best;
+}
+
+/// Both kinds of the engine's own TCP, unless the user has asked for one way over TCP.
+std::vector<Path> tcp_paths(const Run& run) {
+  if (run.chosen_path().over_tcp()) return {run.chosen_path()};
+  return {kClearTcp, kTls};
 }
 
 /// How engines that take a list of descriptors move the same pages. Their rate does not depend on
@@ -98,11 +122,19 @@ void measure_nccl(Run& run, Results& results) {
 }
 
 void measure_tcp(Run& run, Results& results) {
-  const Measurement::Baseline bare{"one host buffer",
-                                   buffer_rate(run, Carrier::kUcxBuffer, Device::host())};
-  for_each_rate(run, kTcp, [&](const Scenario& /*scenario*/, const Measurement& row) {
-    results.add(row.beside(bare, at_least(0.85)));
-  });
+  const bool by_ucx = run.chosen_path() == kTcp;
+  const Measurement::Baseline bare =
+      by_ucx ? Measurement::Baseline{"one host buffer",
+                                     buffer_rate(run, Carrier::kUcxBuffer, Device::host())}
+             : sockets_ceiling(run);
+  for (const Path path : tcp_paths(run)) {
+    // From host pools, the copies take the cores that the sockets would have.
+    const auto target =
+        by_ucx ? at_least(0.85) : only_if(run.on_gpu(), at_least(path.tls ? 0.60 : 0.80));
+    for_each_rate(run, path, [&](const Scenario& /*scenario*/, const Measurement& row) {
+      results.add(row.beside(bare, target));
+    });
+  }
 }
 
 void measure_link(Run& run, Results& results) {
@@ -112,18 +144,22 @@ void measure_link(Run& run, Results& results) {
   }
   const Measurement::Baseline link{fmt::format("{:g} Gb/s", *run.settings.link_gbps),
                                    *run.settings.link_gbps / 8};
-  const double bare = buffer_rate(run, Carrier::kUcxBuffer, Device::host(), 512);
-  for (const Shape& shape : run.shapes()) {
-    // Four requests take about a second.
-    const auto brief = static_cast<int64_t>(link.value * 1e9) / 4 / shape.token_bytes();
-    const int64_t tokens = std::clamp<int64_t>(brief, 1, run.tokens(shape));
-    Scenario scenario = run.scenario(shape, tokens, kRequestsPerPool, kTcp);
-    const Measurement random = run.rate("random data", scenario, tokens);
-    results.add(random.beside(link, at_least(0.95)));
-    results.add(random.beside(Measurement::Baseline{"one host buffer", bare}));
-    if (run.settings.data.empty()) continue;
-    scenario.data = run.settings.data;
-    results.add(run.rate("real KV", scenario, tokens).beside(link, at_least(1.25)));
+  const auto tokens_a_second = [&](const Shape& shape) {
+    return std::max<int64_t>(static_cast<int64_t>(link.value * 1e9) / shape.token_bytes(), 1);
+  };
+  const Measurement::Baseline bare = sockets_ceiling(run, tokens_a_second(kLlama8b));
+  for (const Path path : tcp_paths(run)) {
+    for (const Shape& shape : run.shapes()) {
+      const int64_t tokens =
+          std::clamp<int64_t>(tokens_a_second(shape) / kRequestsInFlight, 1, run.tokens(shape));
+      Scenario scenario = run.scenario(shape, tokens, kRequestsPerPool, path);
+      const Measurement random = run.rate("random data", scenario, tokens);
+      results.add(random.beside(link, at_least(0.95)));
+      results.add(random.beside(bare));
+      if (run.settings.data.empty()) continue;
+      scenario.data = run.settings.data;
+      results.add(run.rate("real KV", scenario, tokens).beside(link, at_least(1.25)));
+    }
   }
 }
 
