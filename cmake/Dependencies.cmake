@@ -84,4 +84,26 @@ target_link_libraries(third_party::ucx INTERFACE ${CMAKE_DL_LIBS})
 # wheel leaves this machine, and its package names the UCX that pip has installed beside it.
 if(NOT SKBUILD)
   cmake_path(SET KVFERRY_UCX_LIBRARY_DIR NORMALIZE ${KVFERRY_ucx_INCLUDE}/../lib)
+  # On a machine with RDMA ports, that which `scripts/fetch-libraries .deps verbs` adds comes first.
+  string(APPEND KVFERRY_UCX_LIBRARY_DIR :${KVFERRY_DEPS_DIR}/verbs/lib)
+  return()
+endif()
+
+# PyPI's UCX has no verbs module, so the wheel carries one that has.
+set(KVFERRY_WHEEL_RDMA AUTO CACHE STRING "Put a UCX with RDMA into the wheel: ON, OFF or AUTO")
+if(KVFERRY_WHEEL_RDMA STREQUAL "OFF")
+  return()
+endif()
+if(KVFERRY_FETCH)
+  # pip hides itself from a build through these variables.
+  execute_process(COMMAND ${CMAKE_COMMAND} -E env --unset=PYTHONPATH --unset=PYTHONNOUSERSITE
+                          ${PROJECT_SOURCE_DIR}/scripts/fetch-libraries ${KVFERRY_DEPS_DIR} verbs)
+endif()
+if(EXISTS ${KVFERRY_DEPS_DIR}/verbs/lib)
+  install(DIRECTORY ${KVFERRY_DEPS_DIR}/verbs/lib/ DESTINATION kvferry/ucx COMPONENT python
+          EXCLUDE_FROM_ALL)
+elseif(KVFERRY_WHEEL_RDMA STREQUAL "AUTO")
+  message(WARNING "No UCX with RDMA could be downloaded, so the wheel needs the system's for that.")
+else()
+  message(FATAL_ERROR "KVFERRY_WHEEL_RDMA is ON, but scripts/fetch-libraries got no UCX with RDMA.")
 endif()

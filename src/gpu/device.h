@@ -23,6 +23,8 @@ class CudaError : public std::runtime_error {
 int count();
 /// Such as "NVIDIA H100 80GB HBM3".
 std::string name(Device device);
+/// As sysfs writes it, such as "0000:3b:00.0".
+std::string pci_address(Device device);
 int64_t memory_bytes(Device device);
 int multiprocessor_count(Device device);
 /// The GPU that is current on this thread.

@@ -1,4 +1,5 @@
 #include <cuda_runtime_api.h>
+#include <fmt/core.h>
 
 #include "base/log.h"
 #include "gpu/device.h"
@@ -64,6 +65,12 @@ int count() {
 }
 
 std::string name(Device device) { return properties_of(device).name; }
+
+std::string pci_address(Device device) {
+  const cudaDeviceProp properties = properties_of(device);
+  return fmt::format("{:04x}:{:02x}:{:02x}.0", properties.pciDomainID, properties.pciBusID,
+                     properties.pciDeviceID);
+}
 
 int64_t memory_bytes(Device device) {
   return static_cast<int64_t>(properties_of(device).totalGlobalMem);

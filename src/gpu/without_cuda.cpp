@@ -15,6 +15,7 @@ namespace {
 
 int count() { return 0; }
 std::string name(Device /*device*/) { refuse(); }
+std::string pci_address(Device /*device*/) { refuse(); }
 int64_t memory_bytes(Device /*device*/) { refuse(); }
 int multiprocessor_count(Device /*device*/) { refuse(); }
 Device current() { refuse(); }

@@ -23,7 +23,9 @@ def folders_loaded(result):
     return set(re.findall(r"loaded UCX \S+ from (.+)/libucp\.so\.0", result.stderr))
 
 
-@pytest.fixture(params=["ucx/libucx/lib", "conda-ucx/lib"], ids=["PyPI", "conda-forge"])
+@pytest.fixture(
+    params=["ucx/libucx/lib", "verbs/lib", "conda-ucx/lib"], ids=["PyPI", "wheel", "conda-forge"]
+)
 def recent(request):
     if not (DEPS / request.param).exists():
         pytest.skip(

@@ -74,6 +74,7 @@ def test_the_wheel_has_types_and_a_licence_and_needs_nothing_of_the_checkout(whe
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
         assert {"kvferry/py.typed", "kvferry/_native.pyi", "kvferry/bin/kvferry"} <= set(names)
+        assert {"kvferry/ucx/ucx/libuct_ib.so.0", "kvferry/ucx/LICENSE"} <= set(names)
         assert any(name.endswith("/licenses/LICENSE") for name in names)
         assert [name for name in names if bytes(ROOT / ".deps") in archive.read(name)] == []
 

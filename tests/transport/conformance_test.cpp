@@ -17,7 +17,8 @@ struct Way {
   const char* name;
   std::string transport;
   bool on_gpu;
-  bool tcp_only;
+  /// UCX_TLS, or null.
+  const char* ucx_transports;
   std::string path;
 };
 
@@ -86,7 +87,7 @@ class Conformance : public testing::TestWithParam<Way> {
     if (way.on_gpu) {
       KVFERRY_SKIP_WITHOUT_GPU();
     }
-    way.tcp_only ? setenv("UCX_TLS", "tcp", 1) : unsetenv("UCX_TLS");
+    way.ucx_transports != nullptr ? setenv("UCX_TLS", way.ucx_transports, 1) : unsetenv("UCX_TLS");
     // NCCL takes two ranks on one GPU only if it believes them to be on two machines.
     setenv("NCCL_HOSTID", std::to_string(getpid()).c_str(), 1);
     setenv("NCCL_RAS_ENABLE", "0", 1);
@@ -130,17 +131,21 @@ class Conformance : public testing::TestWithParam<Way> {
   Options options;
 };
 
+/// Set where UCX_NET_DEVICES names an RDMA port, to the path that it gives, such as "ucx/rc_verbs".
+const char* rdma_path() { return std::getenv("KVFERRY_TEST_RDMA_PATH"); }
+
 std::vector<Way> host_ways() {
-  return {{"HostMapped", "mapped", false, false, "mapped/host"},
-          {"HostUcxShared", "ucx", false, false, "ucx/sysv"},
-          {"HostUcxTcp", "ucx", false, true, "ucx/tcp"}};
+  if (rdma_path() != nullptr) return {{"HostUcxRdma", "ucx", false, "rc", rdma_path()}};
+  return {{"HostMapped", "mapped", false, nullptr, "mapped/host"},
+          {"HostUcxShared", "ucx", false, nullptr, "ucx/sysv"},
+          {"HostUcxTcp", "ucx", false, "tcp", "ucx/tcp"}};
 }
 
 std::vector<Way> gpu_ways() {
-  return {{"GpuMapped", "auto", true, false, "mapped/gpu"},
-          {"GpuUcxIpc", "ucx", true, false, "ucx/cuda_ipc"},
-          {"GpuUcxTcp", "ucx", true, true, "ucx/tcp"},
-          {"GpuNccl", "nccl", true, false, "nccl"}};
+  return {{"GpuMapped", "auto", true, nullptr, "mapped/gpu"},
+          {"GpuUcxIpc", "ucx", true, nullptr, "ucx/cuda_ipc"},
+          {"GpuUcxTcp", "ucx", true, "tcp", "ucx/tcp"},
+          {"GpuNccl", "nccl", true, nullptr, "nccl"}};
 }
 
 std::string name_of(const testing::TestParamInfo<Way>& way) { return way.param.name; }
@@ -215,7 +220,7 @@ TEST_P(Conformance, ReceiverOutlivesItsSender) { lose_partner_in_flight(false); 
 TEST_P(Conformance, SenderOutlivesItsReceiver) { lose_partner_in_flight(true); }
 
 TEST_P(Conformance, FrozenSenderDelaysNoCancelAndIsWelcomeBack) {
-  options.lease = way.on_gpu ? 3s : 1s;
+  options.lease = way.on_gpu || rdma_path() != nullptr ? 3s : 1s;
   End end(!leads, options, memory);
   end.move("connects", 16);
   const SlotLists first = end.pool.allocate(2000);

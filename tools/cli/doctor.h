@@ -36,6 +36,8 @@ struct Survey {
   std::vector<std::string> ucx_transports = {};
   bool ucx_has_rdma = false;
   bool rdma_reaches_gpu = false;
+  /// For each GPU, the RDMA ports that a node on it would take.
+  std::vector<std::string> ports_of_gpus = {};
 
   LoadedLibrary nccl = {};
   std::vector<Nic> nics = {};

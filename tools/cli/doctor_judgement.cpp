@@ -32,8 +32,8 @@ void judge_gpus(const Survey& survey, Findings& findings) {
 
 void judge_ucx(const Survey& survey, Findings& findings) {
   if (!survey.ucx.error.empty()) {
-    findings.push_back({"ucx", kError, "not loaded, so no cache can leave this machine but by NCCL",
-                        survey.ucx.error});
+    findings.push_back(
+        {"ucx", kError, "not loaded, so there is no RDMA and no cuda_ipc", survey.ucx.error});
     return;
   }
   std::string transports;
@@ -73,15 +73,19 @@ void judge_rdma(const Survey& survey, Findings& findings) {
   if (!survey.ucx_has_rdma) {
     if (std::ranges::any_of(survey.nics, [](const Nic& nic) { return nic.rdma && nic.up; })) {
       findings.push_back({"rdma", kWarning, "UCX cannot use the RDMA ports, and falls back on TCP",
-                          "the UCX from PyPI has no RDMA: install conda-forge's ucx or HPC-X and "
-                          "name its lib folder in KVFERRY_UCX_DIR; a container needs "
-                          "/dev/infiniband"});
+                          "install libibverbs and its drivers, and give a container "
+                          "/dev/infiniband; if this UCX has no verbs module, name the lib folder "
+                          "of conda-forge's ucx or of HPC-X in KVFERRY_UCX_DIR"});
     } else {
       findings.push_back({"rdma", kNote, "no active port, so other machines are reached by TCP"});
     }
     return;
   }
   findings.push_back({"rdma", kOk, "UCX has RDMA devices; the transfers below do not try them"});
+  for (size_t gpu = 0; gpu < survey.ports_of_gpus.size(); ++gpu) {
+    findings.push_back(
+        {"rdma", kOk, fmt::format("cuda:{} takes {}", gpu, survey.ports_of_gpus[gpu])});
+  }
   if (!survey.gpus.empty() && !survey.rdma_reaches_gpu) {
     findings.push_back({"rdma", kWarning,
                         "it cannot reach GPU memory, so pages go through the host",

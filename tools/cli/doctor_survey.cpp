@@ -2,7 +2,6 @@
 #include <fmt/core.h>
 #include <ifaddrs.h>
 #include <net/if.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -18,6 +17,9 @@
 #include "cli/doctor.h"
 #include "gpu/device.h"
 #include "transport/ucx/library.h"
+#include "transport/ucx/ports.h"
+#include "transport/ucx/settings.h"
+#include "transport/ucx/system_limits.h"
 
 #ifdef KVFERRY_WITH_NCCL
 #include "transport/nccl/library.h"
@@ -33,13 +35,6 @@ std::string first_line(const fs::path& path) {
   std::string line;
   std::getline(std::ifstream(path), line);
   return line;
-}
-
-std::vector<fs::path> entries_of(const fs::path& folder) {
-  std::error_code absent;
-  std::vector<fs::path> entries(fs::directory_iterator(folder, absent), {});
-  std::ranges::sort(entries);
-  return entries;
 }
 
 void add_once(std::vector<std::string>& list, const std::string& entry) {
@@ -122,15 +117,23 @@ void survey_interfaces(std::vector<Nic>& nics) {
   }
 }
 
-void survey_rdma_ports(std::vector<Nic>& nics) {
-  for (const fs::path& device : entries_of("/sys/class/infiniband")) {
-    for (const fs::path& port : entries_of(device / "ports")) {
-      nics.push_back({.name = device.filename().string() + ":" + port.filename().string(),
-                      .details = fmt::format("RDMA over {}, {}", first_line(port / "link_layer"),
-                                             first_line(port / "rate")),
-                      .rdma = true,
-                      .up = first_line(port / "state").ends_with("ACTIVE")});
-    }
+void survey_rdma_ports(Survey& survey) {
+  std::vector<transport::RdmaPort> ports = transport::find_rdma_ports();
+  for (const transport::RdmaPort& port : ports) {
+    survey.nics.push_back(
+        {.name = port.name,
+         .details = fmt::format("RDMA over {}, {:g} Gb/s", port.link_layer, port.gigabits),
+         .rdma = true,
+         .up = port.active});
+  }
+  std::erase_if(ports, [](const transport::RdmaPort& port) {
+    return !port.active || !port.accessible || !transport::is_allowed_device(port.name);
+  });
+  for (int gpu = 0; gpu < gpu::count() && !ports.empty(); ++gpu) {
+    const auto place = transport::find_pci_device(gpu::pci_address(Device::cuda(gpu)));
+    std::string& names = survey.ports_of_gpus.emplace_back();
+    for (const transport::RdmaPort& port : transport::choose_ports(ports, place))
+      names += (names.empty() ? "" : ", ") + port.name;
   }
 }
 
@@ -145,10 +148,8 @@ Survey survey_machine() {
   }
   survey_ucx(survey);
   survey_interfaces(survey.nics);
-  survey_rdma_ports(survey.nics);
-  if (rlimit limit{}; getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
-    survey.locked_memory_limit_bytes = limit.rlim_cur;
-  }
+  survey_rdma_ports(survey);
+  survey.locked_memory_limit_bytes = transport::locked_memory_limit_bytes();
   return survey;
 }
 

@@ -1,290 +1,335 @@
-// Chunks as UCX active messages. Each is a rendezvous, so the receiver decides whether it moves and
-// where to.
+// UCX has two routes to a peer, each a channel in its own right: messages and RDMA reads. The
+// receiver tries those that the two nodes have, and tells the sender which carries which staging.
 
 #include "transport/channel.h"
 
-#include <sys/stat.h>
-#include <unistd.h>
+#include <fmt/core.h>
 
 #include <algorithm>
-#include <cstring>
-#include <list>
+#include <array>
+#include <deque>
+#include <iterator>
 #include <stdexcept>
 #include <utility>
 
-#include "net/event_loop.h"
-#include "transport/outstanding.h"
 #include "transport/signals.h"
-#include "transport/ucx/context.h"
-#include "transport/ucx/ipc_gate.h"
+#include "transport/ucx/rdma_channel.h"
+#include "transport/ucx/routes.h"
 
 namespace kvferry::transport {
 namespace {
 
-using core::ChunkId;
 using core::Staging;
+using signal::UcxRoute;
 
-constexpr unsigned kChunkMessage = 1;
-/// How long a closed endpoint may take to give up its requests before its worker goes regardless.
-constexpr std::chrono::seconds kCloseTime{1};
-
-uint64_t network_namespace() {
-  struct stat status {};
-  return stat("/proc/thread-self/ns/net", &status) == 0 ? status.st_ino : 0;
+[[noreturn]] void refuse_signal() {
+  throw std::runtime_error("the peer sent a signal out of turn");
 }
 
-struct Header {
-  ChunkId chunk{};
-  uint64_t packed = 0;
-};
+template <typename Item>
+void move_to_end(std::vector<Item>& from, std::vector<Item>& to) {
+  std::ranges::move(from, std::back_inserter(to));
+  from.clear();
+}
 
-/// Each peer has a worker of its own. A dead one can then jam no queue but its own, and destroying
-/// the worker is a sure end to all that UCX does on its behalf.
 class UcxChannel final : public Channel {
  public:
-  UcxChannel(const UcxContext& context, const ChannelSetup& setup, Outbox& outbox)
-      : context_(context),
-        ucx_(context.library()),
-        sends_(setup.sends()),
+  UcxChannel(UcxRoutes& routes, const ChannelSetup& setup, Outbox& outbox)
+      : routes_(routes),
+        setup_(setup),
         outbox_(outbox),
-        expected_(outbox) {
-    const ucp_worker_params_t parameters{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
-                                         .thread_mode = UCS_THREAD_MODE_SINGLE};
-    ucp_worker_h worker = nullptr;
-    ucx_.check(ucx_.ucp_worker_create(context.get(), &parameters, &worker), "making a worker");
-    worker_ = {worker, ucx_.ucp_worker_destroy};
-
-    const ucp_am_handler_param_t handler{.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID |
-                                                       UCP_AM_HANDLER_PARAM_FIELD_CB |
-                                                       UCP_AM_HANDLER_PARAM_FIELD_ARG,
-                                         .id = kChunkMessage,
-                                         .cb = on_message,
-                                         .arg = this};
-    ucx_.check(ucx_.ucp_worker_set_am_recv_handler(worker, &handler), "setting a handler");
-    int descriptor = -1;
-    ucx_.check(ucx_.ucp_worker_get_efd(worker, &descriptor), "asking for its descriptor");
-    watch_.emplace(setup.loop, descriptor, setup.wake);
-    signal_address();
+        named_(routes.named() || setup.peer->hello.transports.size() == 1) {
+    if (setup.sends()) {
+      send(routes.offer(setup.interface));
+    } else if (!named_ && !routes.has_rdma_ports() && setup.peer->chunk_bytes[Staging::kGpu] == 0) {
+      chosen_ = true;
+      outbox_.paths.emplace();
+    }
   }
-
-  ~UcxChannel() override { destroy_worker(); }
 
   void on_signal(std::string_view bytes) override {
     const signal::BodyUnion body = signal::decode(bytes);
-    touched_ = true;
-    if (body.AsUcxWake() != nullptr) return;
-    const signal::UcxAddressT* const peer = body.AsUcxAddress();
-    if (peer == nullptr || peer->address.empty() || endpoint_ != nullptr) {
-      throw std::runtime_error("the peer sent a signal out of turn");
+    const bool sends = setup_.sends();
+    if (const auto* const offer = body.AsUcxOffer(); offer != nullptr && !sends) {
+      if (!chosen_ && !offer_) plan(*offer);
+    } else if (const auto* const attempt = body.AsUcxTry(); attempt != nullptr && sends) {
+      if (chosen_) refuse_signal();
+      begin(end_of(attempt->route), {setup_.interface, attempt->same_machine});
+    } else if (const auto* const refusal = body.AsUcxRefusal(); refusal != nullptr && !sends) {
+      End& end = end_of(refusal->route);
+      end.lasting |= refusal->lasting;
+      fail(end, fmt::format("at {}: {}", setup_.peer->name, refusal->reason));
+    } else if (const auto* const choice = body.AsUcxChoice(); choice != nullptr && sends) {
+      adopt(*choice);
+    } else {
+      const bool for_messages = body.AsUcxAddress() != nullptr || body.AsUcxWake() != nullptr;
+      End& end = end_of(for_messages ? UcxRoute::Messages : UcxRoute::Rdma);
+      if (!end.begun || end.early_signals.size() > 1) refuse_signal();
+      if (end.preparing) {
+        end.early_signals.emplace_back(bytes);
+      } else if (!end.stopped) {
+        guard(end, [&] { end.channel->on_signal(bytes); });
+      }
     }
-    const ucp_ep_params_t parameters{
-        .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
-                      UCP_EP_PARAM_FIELD_ERR_HANDLER,
-        .address = reinterpret_cast<const ucp_address_t*>(peer->address.data()),
-        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-        .err_handler = {on_error, this}};
-    ucx_.check(ucx_.ucp_ep_create(worker_.get(), &parameters, &endpoint_),
-               "connecting (can each side reach the other's `listen` address?)");
-    const UcxContext::Routes routes = context_.routes_to(endpoint_);
-    deaf_ = peer->network != network_namespace() && routes.host.local;
-    has_written_ = true;
-    outbox_.paths = {routes.host};
-    if (!routes.gpu || !peer->gpu_staging || !context_.has_gpu_staging()) return;
-    outbox_.paths->push_back(*routes.gpu);
-    if (routes.gpu->local) gate_ = IpcGate::to_process(peer->process);
   }
 
   void carry(const Chunk& chunk) override {
-    if (!sends_) return expected_.add(chunk);
-    Operation& operation =
-        operations_.emplace_back(Operation{chunk, {chunk.id, chunk.packed ? 1U : 0U}});
-    ucp_request_param_t parameters = context_.describe(chunk.staging);
-    parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
-    parameters.flags = UCP_AM_SEND_FLAG_RNDV;
-    operation.request =
-        endpoint_ == nullptr
-            ? UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED)
-            : ucx_.ucp_am_send_nbx(endpoint_, kChunkMessage, &operation.header, sizeof(Header),
-                                   chunk.bytes.data(), chunk.bytes.size(), &parameters);
-    touched_ = has_written_ = true;
+    const End* const end = carriers_[chunk.staging];
+    if (end == nullptr || end->stopped) return outbox_.carried.push_back(chunk.carried(false));
+    end->channel->carry(chunk);
   }
 
-  void withdraw(ChunkId id) override { expected_.answer(id, false); }
+  void withdraw(core::ChunkId id) override {
+    for (const End& end : ends_) {
+      if (end.channel && !end.stopped) end.channel->withdraw(id);
+    }
+  }
 
   Activity poll() override {
-    if (!worker_ || (watch_->armed() && !touched_)) return Activity::kIdle;
-    // A fetch can only begin inside UCX's progress.
-    if (gate_ && !sends_ && !pass_) {
-      pass_ = gate_->try_to_fetch();
-      if (!pass_) return keep_polling(Activity::kWaiting);
-    }
-    touched_ = false;
-    const bool progressed = ucx_.ucp_worker_progress(worker_.get()) > 0;
-    const size_t running = operations_.size();
-    std::erase_if(operations_, [this](const Operation& operation) { return reap(operation); });
-
-    if (!close_deadline_ && !is_fetching_on_gpu()) pass_.reset();
-
-    if (must_close_) return poll_closing();
-    if ((std::exchange(has_written_, false) || progressed) && deaf_) {
-      outbox_.signals.push_back(signal::encode(signal::UcxWakeT{}));
-    }
-    if (progressed || operations_.size() < running) return keep_polling(Activity::kBusy);
-    // To be woken by a GPU copy, UCX would queue a host callback behind it, which stalls the next.
-    if (is_fetching_on_gpu()) return keep_polling(Activity::kWaiting);
-
-    const ucs_status_t armed = ucx_.ucp_worker_arm(worker_.get());
-    has_written_ =
-        armed == UCS_ERR_BUSY;  // it is waiting for room, and will not say when it got it
-    if (armed == UCS_ERR_BUSY) return keep_polling(Activity::kWaiting);
-    ucx_.check(armed, "going to sleep");
-    watch_->arm();
-    return Activity::kIdle;
+    Activity activity = Activity::kIdle;
+    for (End& end : ends_) activity = std::max(activity, poll(end));
+    const bool trying = std::ranges::any_of(
+        ends_, [](const End& end) { return end.begun && !end.stopped && !end.outbox.paths; });
+    if (!offer_ || chosen_ || closing_ || trying) return activity;
+    go_on();
+    return Activity::kBusy;
   }
 
   void close() override {
-    expected_.fail_all();
-    must_close_ = touched_ = true;
+    closing_ = true;
+    for (End& end : ends_) stop(end);
   }
 
-  bool closed() const override { return !worker_; }
+  bool closed() const override {
+    return std::ranges::none_of(ends_, [](const End& end) { return end.channel != nullptr; });
+  }
 
  private:
-  struct Operation {
-    Chunk chunk;
-    Header header;  // UCX reads it until the send completes
-    ucs_status_ptr_t request = nullptr;
+  /// This end of one route.
+  struct End {
+    UcxRoute route;
+    bool begun = false;
+    bool stopped = false;
+    /// As in PreparedRoute, at either end.
+    bool lasting = false;
+    std::shared_ptr<PreparedRoute> preparing = nullptr;
+    std::vector<std::string> early_signals = {};
+    gpu::Buffer ipc_proof = {};
+    Outbox outbox = {};
+    std::unique_ptr<Channel> channel = nullptr;
   };
 
-  static ucs_status_t on_message(void* self, const void* header, size_t header_bytes, void* data,
-                                 size_t bytes, const ucp_am_recv_param_t* parameters) {
-    // Returning without having asked for the data drops the message.
-    if (header_bytes != sizeof(Header) ||
-        (parameters->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) == 0) {
-      return UCS_OK;
-    }
-    Header aligned;
-    std::memcpy(&aligned, header, sizeof aligned);
-    static_cast<UcxChannel*>(self)->fetch(aligned, data, bytes);
-    return UCS_OK;
+  template <typename Signal>
+  void send(Signal body) {
+    outbox_.signals.push_back(signal::encode(std::move(body)));
   }
 
-  static void on_error(void* self, ucp_ep_h /*endpoint*/, ucs_status_t status) {
-    auto* const channel = static_cast<UcxChannel*>(self);
-    channel->outbox_.fault = std::string("UCX: ") + channel->ucx_.ucs_status_string(status);
+  void note(const std::string& text) {
+    if (!text.empty()) notes_ += (notes_.empty() ? "" : "; ") + text;
   }
 
-  void fetch(const Header& header, void* descriptor, size_t bytes) {
-    std::optional<Chunk> room = expected_.take(header.chunk);
-    if (!room) return;
-    if (bytes > room->bytes.size()) return outbox_.carried.push_back(room->carried(false));
-    room->bytes = room->bytes.first(bytes);
-    room->packed = header.packed != 0;
-    const ucp_request_param_t parameters = context_.describe(room->staging);
-    operations_.push_back({*room, header,
-                           ucx_.ucp_am_recv_data_nbx(worker_.get(), descriptor, room->bytes.data(),
-                                                     bytes, &parameters)});
+  End& end_of(UcxRoute route) {
+    if (route > UcxRoute::MAX) refuse_signal();
+    return ends_.at(static_cast<size_t>(route));
   }
 
-  void signal_address() {
-    ucp_worker_attr_t attributes{.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
-    ucx_.check(ucx_.ucp_worker_query(worker_.get(), &attributes), "asking for its address");
-    const auto* const start = reinterpret_cast<const uint8_t*>(attributes.address);
-    std::vector<uint8_t> address(start, start + attributes.address_length);
-    ucx_.ucp_worker_release_address(worker_.get(), attributes.address);
-    outbox_.signals.push_back(
-        signal::encode(signal::UcxAddressT{.address = std::move(address),
-                                           .gpu_staging = context_.has_gpu_staging(),
-                                           .network = network_namespace(),
-                                           .process = getpid()}));
-  }
+  bool is_carrier(const End& end) const { return std::ranges::count(carriers_, &end) > 0; }
 
-  ucs_status_t status_of(ucs_status_ptr_t request) const {
-    return UCS_PTR_IS_PTR(request) ? ucx_.ucp_request_check_status(request)
-                                   : UCS_PTR_STATUS(request);
-  }
+  // ---- One route ----
 
-  void free_request(ucs_status_ptr_t request) const {
-    if (UCS_PTR_IS_PTR(request)) ucx_.ucp_request_free(request);
-  }
-
-  bool reap(const Operation& operation) {
-    const ucs_status_t status = status_of(operation.request);
-    if (status == UCS_INPROGRESS) return false;
-    free_request(operation.request);
-    if (status != UCS_OK) on_error(this, nullptr, status);
-    outbox_.carried.push_back(operation.chunk.carried(status == UCS_OK));
-    return true;
-  }
-
-  Activity keep_polling(Activity activity) {
-    touched_ = true;
-    return activity;
-  }
-
-  bool is_fetching_on_gpu() const {
-    return !sends_ && std::ranges::any_of(operations_, [](const Operation& operation) {
-      return operation.chunk.staging == Staging::kGpu;
+  void begin(End& end, UcxRoutes::MessageRequest request) {
+    if (std::exchange(end.begun, true)) refuse_signal();
+    guard(end, [&] {
+      end.preparing = end.route == UcxRoute::Rdma ? routes_.prepare_rdma()
+                                                  : routes_.prepare_messages(std::move(request));
     });
   }
 
-  void close_endpoint() {
-    close_deadline_ = core::Time::clock::now() + kCloseTime;
-    if (endpoint_ == nullptr) return;
-    const ucp_request_param_t parameters{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
-                                         .flags = UCP_EP_CLOSE_FLAG_FORCE};
-    closing_ = ucx_.ucp_ep_close_nbx(std::exchange(endpoint_, nullptr), &parameters);
+  void open(End& end) {
+    const std::shared_ptr<PreparedRoute> made = std::move(end.preparing);
+    end.ipc_proof = std::exchange(made->ipc_proof, {});
+    end.lasting = made->failure && made->lasting;
+    if (made->failure) throw std::runtime_error(*made->failure);
+    note(made->ipc_shortfall);
+    end.channel = end.route == UcxRoute::Rdma
+                      ? open_rdma_channel(routes_.node(), made->rails, setup_, end.outbox)
+                      : open_message_channel(std::move(made->messages), setup_, end.outbox);
+    // Its address goes out even if the peer's is refused, so that the peer finds the same cause.
+    move_to_end(end.outbox.signals, outbox_.signals);
+    for (const std::string& signal : std::exchange(end.early_signals, {}))
+      end.channel->on_signal(signal);
   }
 
-  Activity poll_closing() {
-    if (!close_deadline_) {
-      // A copy over cuda_ipc needs nothing of the peer, so it ends; and until then it writes its
-      // slot.
-      if (gate_) {
-        if (is_fetching_on_gpu()) return keep_polling(Activity::kWaiting);
-        pass_ = gate_->try_to_close();
-        if (!pass_) return keep_polling(Activity::kWaiting);
-      }
-      close_endpoint();
+  Activity poll(End& end) {
+    if (end.preparing && !end.preparing->ready) return Activity::kWaiting;
+    if (end.preparing) guard(end, [&] { open(end); });
+    if (!end.channel) return Activity::kIdle;
+    Activity activity = Activity::kWaiting;
+    guard(end, [&] { activity = end.channel->poll(); });
+    if (const auto fault = std::exchange(end.outbox.fault, {}); fault && !end.stopped) {
+      fail(end, *fault);
+      activity = Activity::kBusy;
     }
-    const bool quiet = operations_.empty() && status_of(closing_) != UCS_INPROGRESS;
-    if (!quiet && core::Time::clock::now() < *close_deadline_)
-      return keep_polling(Activity::kWaiting);
-    destroy_worker();
-    for (const Operation& operation : operations_)
-      outbox_.carried.push_back(operation.chunk.carried(false));
-    operations_.clear();
-    return Activity::kIdle;
+    if (!end.stopped) move_to_end(end.outbox.signals, outbox_.signals);
+    move_to_end(end.outbox.carried, outbox_.carried);
+    if (end.stopped && end.channel->closed()) {
+      end.channel.reset();
+      routes_.unmap(std::exchange(end.ipc_proof, {}));
+    }
+    return activity;
   }
 
-  void destroy_worker() {
-    if (!worker_) return;
-    for (const Operation& operation : operations_) free_request(operation.request);
-    free_request(closing_);
-    watch_.reset();
-    worker_.reset();
-    pass_.reset();
+  template <typename Call>
+  void guard(End& end, Call call) {
+    try {
+      call();
+    } catch (const std::runtime_error& error) {
+      fail(end, error.what());
+    }
   }
 
-  const UcxContext& context_;
-  const UcxLibrary& ucx_;
-  bool sends_;
+  /// A route that carries a path takes the whole channel with it. Another is only passed over.
+  void fail(End& end, const std::string& reason) {
+    if (end.stopped) return;
+    if (is_carrier(end)) {
+      if (!outbox_.fault) outbox_.fault = reason;
+      return;
+    }
+    if (setup_.sends())
+      send(signal::UcxRefusalT{.route = end.route, .reason = reason, .lasting = end.lasting});
+    note(reason);
+    stop(end);
+  }
+
+  void stop(End& end) {
+    if (std::exchange(end.stopped, true)) return;
+    if (end.preparing && end.preparing->ready)
+      end.ipc_proof = std::exchange(end.preparing->ipc_proof, {});
+    end.preparing.reset();
+    if (end.channel) return end.channel->close();
+    routes_.unmap(std::exchange(end.ipc_proof, {}));
+  }
+
+  // ---- Choosing ----
+
+  void plan(const signal::UcxOfferT& offer) {
+    const signal::UcxOfferT own = routes_.offer({});
+    offer_ = offer;
+    same_machine_ = offer.machine == own.machine;
+    may_use_ipc_ = same_machine_ && offer.process != own.process && offer.gpu_staging &&
+                   setup_.peer->chunk_bytes[Staging::kGpu] > 0;
+    if (offer.rdma && routes_.has_rdma_ports()) untried_.push_back(UcxRoute::Rdma);
+    if (named_ || may_use_ipc_)
+      untried_.insert(same_machine_ ? untried_.begin() : untried_.end(), UcxRoute::Messages);
+  }
+
+  struct Candidate {
+    End* end = nullptr;
+    core::Path path = {};
+
+    /// Within the machine, then RDMA, then UCX's TCP.
+    int rank() const {
+      return end == nullptr ? 0 : path.local ? 3 : end->route == UcxRoute::Rdma ? 2 : 1;
+    }
+  };
+
+  Candidate best(Staging staging) {
+    Candidate best;
+    for (End& end : ends_) {
+      if (end.stopped || !end.outbox.paths) continue;
+      // "auto" has better ways than messages for host memory, and UCX offers cuda_ipc unproved.
+      if (end.route == UcxRoute::Messages &&
+          (staging == Staging::kHost ? !named_ : end.ipc_proof.size() == 0)) {
+        continue;
+      }
+      for (const core::Path& path : *end.outbox.paths) {
+        const Candidate candidate{&end, path};
+        if (path.staging == staging && candidate.rank() > best.rank()) best = candidate;
+      }
+    }
+    return best;
+  }
+
+  bool is_satisfied() {
+    const bool has_host = best(Staging::kHost).rank() > 1;
+    if (!may_use_ipc_) return has_host;
+    return best(Staging::kGpu).rank() > 0 && (has_host || !named_);
+  }
+
+  void go_on() {
+    if (untried_.empty() || is_satisfied()) return choose();
+    const UcxRoute route = untried_.front();
+    untried_.pop_front();
+    send(signal::UcxTryT{.route = route, .same_machine = same_machine_});
+    begin(end_of(route),
+          {.interface = setup_.interface,
+           .same_machine = same_machine_,
+           .ipc_handle = may_use_ipc_ ? std::optional(offer_->ipc_handle) : std::nullopt,
+           .needs_ipc = !named_});
+  }
+
+  void choose() {
+    signal::UcxChoiceT choice;
+    for (const Staging staging : {Staging::kHost, Staging::kGpu}) {
+      const auto [end, path] = best(staging);
+      if (end == nullptr) continue;
+      choice.paths.push_back(
+          std::make_unique<signal::UcxPathT>(signal::UcxPathT{.route = end->route,
+                                                              .name = path.name,
+                                                              .on_gpu = staging == Staging::kGpu,
+                                                              .local = path.local,
+                                                              .max_sms = path.max_sms}));
+    }
+    for (const End& end : ends_) note(end.outbox.shortfall);
+    const bool both_named = routes_.named() && setup_.peer->hello.transports.size() == 1;
+    if (choice.paths.empty() && named_ && !both_named)
+      note(R"(UCX's TCP leaves a machine only with transport="ucx" on both sides)");
+    // Unlike a refusal, a fault is reported and has the channel tried again later.
+    if (const End& rdma = end_of(UcxRoute::Rdma);
+        choice.paths.empty() && rdma.begun && !rdma.lasting) {
+      chosen_ = true;
+      outbox_.fault = notes_;
+      return;
+    }
+    outbox_.shortfall = notes_;
+    adopt(choice);
+    send(std::move(choice));
+  }
+
+  void adopt(const signal::UcxChoiceT& choice) {
+    if (std::exchange(chosen_, true)) refuse_signal();
+    std::vector<core::Path> paths;
+    for (const auto& path : choice.paths) {
+      const Staging staging = path->on_gpu ? Staging::kGpu : Staging::kHost;
+      End& end = end_of(path->route);
+      // It has failed here meanwhile.
+      if (end.stopped) throw std::runtime_error(notes_);
+      if (!end.channel || path->max_sms < 0 || routes_.node().staging[staging].size() == 0)
+        refuse_signal();
+      carriers_[staging] = &end;
+      paths.push_back(
+          {.name = path->name, .staging = staging, .local = path->local, .max_sms = path->max_sms});
+    }
+    for (End& end : ends_) {
+      if (!is_carrier(end)) stop(end);
+    }
+    outbox_.paths = std::move(paths);
+  }
+
+  UcxRoutes& routes_;
+  ChannelSetup setup_;
   Outbox& outbox_;
-  Outstanding expected_;
-  std::list<Operation> operations_;
-  UcxOwned<ucp_worker_h> worker_;
-  std::optional<net::Watch> watch_;
-  ucp_ep_h endpoint_ = nullptr;  // the worker's to destroy, if it is never closed
-  bool touched_ = true;          // the worker has work that its descriptor will not announce
-  // Over shared memory UCX wakes its peer by a socket that does not reach into another network
-  // namespace, such as another container's. Then a signal does.
-  bool deaf_ = false;
-  bool has_written_ = false;
-  std::shared_ptr<IpcGate> gate_;  // if it uses cuda_ipc
-  IpcGate::Pass pass_;
-  bool must_close_ = false;
-  ucs_status_ptr_t closing_ = nullptr;
-  std::optional<core::Time> close_deadline_;
+  bool named_;  // by either side
+  std::array<End, 2> ends_{End{UcxRoute::Messages}, End{UcxRoute::Rdma}};
+  core::ByStaging<End*> carriers_{};
+  std::string notes_;
+  bool chosen_ = false;
+  bool closing_ = false;
+  // On a receiver.
+  std::optional<signal::UcxOfferT> offer_;
+  bool same_machine_ = false;
+  bool may_use_ipc_ = false;
+  std::deque<UcxRoute> untried_;
 };
 
 /// Over cuda_ipc the two processes may share a GPU, which takes some 150 us to change between them.
@@ -298,22 +343,15 @@ core::ByStaging<ChunkSizes> chunk_sizes(Device device, bool confined) {
 
 class UcxTransport final : public Transport {
  public:
-  explicit UcxTransport(const NodeResources& node) : node_(node) {
-    context_on(node.interface.value_or(net::Interface{}));
-  }
+  explicit UcxTransport(const NodeResources& node) : routes_(node) {}
 
   std::unique_ptr<Channel> open(const ChannelSetup& setup, Outbox& outbox) override {
-    return std::make_unique<UcxChannel>(context_on(setup.interface), setup, outbox);
+    UcxLibrary::capture_log_of_this_thread();
+    return std::make_unique<UcxChannel>(routes_, setup, outbox);
   }
 
  private:
-  const UcxContext& context_on(const net::Interface& interface) {
-    return contexts_.try_emplace({interface.name, interface.loopback}, node_, interface)
-        .first->second;
-  }
-
-  const NodeResources& node_;
-  std::map<std::pair<std::string, bool>, UcxContext> contexts_;
+  UcxRoutes routes_;
 };
 
 }  // namespace

@@ -6,10 +6,12 @@
 #include <uct/api/uct.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <span>
@@ -18,6 +20,7 @@
 #include <utility>
 
 #include "base/log.h"
+#include "transport/ucx/ports.h"
 
 namespace kvferry::transport {
 namespace {
@@ -114,6 +117,24 @@ std::optional<std::string> objection_to(const std::string& folder) {
   }
 }
 
+bool has_verbs(const std::filesystem::path& folder) {
+  return access((folder / "ucx/libuct_ib.so.0").c_str(), F_OK) == 0;
+}
+
+std::vector<std::string> candidate_folders() {
+  std::istringstream list(fmt::format(
+      "{}:/usr/local/lib:/usr/lib/x86_64-linux-gnu:/usr/lib/aarch64-linux-gnu:/usr/lib64:/usr/lib:"
+      "/opt/hpcx/ucx/lib:{}:{}",
+      variable("LD_LIBRARY_PATH"), variable("KVFERRY_UCX_FALLBACK_DIR"), KVFERRY_UCX_LIBRARY_DIR));
+  std::vector<std::string> folders;
+  for (std::string folder; std::getline(list, folder, ':');) {
+    if (!folder.empty() && access((folder + "/libucp.so.0").c_str(), F_OK) == 0)
+      folders.push_back(folder);
+  }
+  if (!find_rdma_ports().empty()) std::ranges::stable_partition(folders, has_verbs);
+  return folders;
+}
+
 std::string choose_folder() {
   if (std::string named = variable("KVFERRY_UCX_DIR"); !named.empty()) {
     const auto objection = objection_to(named);
@@ -121,13 +142,8 @@ std::string choose_folder() {
     throw std::runtime_error(
         fmt::format("KVFERRY_UCX_DIR names no usable UCX: {}; {}", *objection, kAdvice));
   }
-  std::istringstream folders(fmt::format(
-      "{}:/usr/local/lib:/usr/lib/x86_64-linux-gnu:/usr/lib/aarch64-linux-gnu:/usr/lib64:/usr/lib:"
-      "/opt/hpcx/ucx/lib:{}:{}",
-      variable("LD_LIBRARY_PATH"), variable("KVFERRY_UCX_FALLBACK_DIR"), KVFERRY_UCX_LIBRARY_DIR));
   std::string objections;
-  for (std::string folder; std::getline(folders, folder, ':');) {
-    if (folder.empty() || access((folder + "/libucp.so.0").c_str(), F_OK) != 0) continue;
+  for (const std::string& folder : candidate_folders()) {
     const auto objection = objection_to(folder);
     if (!objection) return folder;
     log::info("passed over a UCX: {}", *objection);
@@ -183,6 +199,10 @@ UcxLibrary::UcxLibrary() : handle_(load()) {
 #undef KVFERRY_RESOLVE
   if (variable("UCX_LOG_LEVEL").empty()) KVFERRY_FIND(ucs_log_push_handler)(on_log);
   log::info("loaded UCX {} from {}", version_, path_);
+}
+
+bool UcxLibrary::has_verbs_module() const {
+  return has_verbs(std::filesystem::path(path_).parent_path());
 }
 
 void UcxLibrary::capture_log_of_this_thread() { captures_log = true; }

@@ -50,7 +50,7 @@ class UcxPlayer final : public Player {
   Greeting greeting() const override {
     void* key = nullptr;
     size_t key_bytes = 0;
-    ucx_.check(KVFERRY_UCX(ucp_rkey_pack)(context_.get(), registration_.get(), &key, &key_bytes),
+    ucx_.check(ucx_.ucp_rkey_pack(context_.get(), registration_.get(), &key, &key_bytes),
                "packing a key");
     ucp_worker_attr_t worker{.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
     ucx_.check(ucx_.ucp_worker_query(worker_.get(), &worker), "asking for its address");
@@ -60,7 +60,7 @@ class UcxPlayer final : public Player {
     std::memcpy(bytes.data(), &head, sizeof head);
     std::memcpy(&bytes[sizeof head], key, key_bytes);
     std::memcpy(&bytes[sizeof head + key_bytes], worker.address, worker.address_length);
-    KVFERRY_UCX(ucp_rkey_buffer_release)(key);
+    ucx_.ucp_rkey_buffer_release(key);
     ucx_.ucp_worker_release_address(worker_.get(), worker.address);
     return bytes;
   }
@@ -82,9 +82,8 @@ class UcxPlayer final : public Player {
     if (!gets() || sends()) return;
     if (scenario().device.is_cuda()) require_cuda_ipc();
     ucp_rkey_h key = nullptr;
-    ucx_.check(KVFERRY_UCX(ucp_ep_rkey_unpack)(endpoint_, &peer[sizeof peer_], &key),
-               "unpacking a key");
-    peer_key_ = {key, KVFERRY_UCX(ucp_rkey_destroy)};
+    ucx_.check(ucx_.ucp_ep_rkey_unpack(endpoint_, &peer[sizeof peer_], &key), "unpacking a key");
+    peer_key_ = {key, ucx_.ucp_rkey_destroy};
   }
 
   Reply run(double start_s) override {
@@ -194,7 +193,7 @@ class UcxPlayer final : public Player {
   }
 
   void get_pages(const std::vector<Get>& list) {
-    const auto get = KVFERRY_UCX(ucp_get_nbx);
+    const auto get = ucx_.ucp_get_nbx;
     const ucp_request_param_t parameters = describe_pool();
     const size_t bytes = page_bytes();
     std::vector<ucs_status_ptr_t> requests(list.size());

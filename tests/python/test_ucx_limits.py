@@ -1,0 +1,85 @@
+"""A limit of the system's or an inherited UCX_* variable fails a transfer with its cause."""
+
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from programs import needs_namespaces, run
+
+# The receiver forks before anything has a thread, and learns the address through a pipe.
+FAILS_WITH = """
+def fails_with(cause, at_sender=lambda: None, at_receiver=lambda: None):
+    def check(transfer):
+        error = error_of(lambda: transfer.wait(20))
+        assert isinstance(error, kf.TransferError) and cause in str(error), error
+
+    def receive():
+        at_receiver()
+        with start(kf.Receiver, os.read(reading, 100).decode(), transport="ucx") as receiver:
+            check(receiver.receive("request", range(64), timeout=10))
+
+    reading, writing = os.pipe()
+    join = forked(receive)
+    with kf.Coordinator() as host, start(kf.Sender, host.address, transport="ucx") as sender:
+        outgoing = sender.send("request", range(64), timeout=10)
+        at_sender()
+        os.write(writing, host.address.encode())
+        check(outgoing)
+        join()
+"""
+
+
+def run_pair(program, **options):
+    run(FAILS_WITH + textwrap.dedent(program), **options)
+
+
+@pytest.mark.parametrize(
+    ("transports", "variable", "value"),
+    [
+        ("tcp", "UCX_TCP_RX_SEG_SIZE", "64k"),
+        ("sysv", "UCX_MM_SEG_SIZE", "4k"),
+        ("posix", "UCX_POSIX_FIFO_SIZE", "16"),
+    ],
+)
+def test_buffers_of_another_size_are_refused(transports, variable, value):
+    run_pair(f"""
+        os.environ["UCX_TLS"] = "{transports}"
+        fails_with("{variable}={value}", at_receiver=lambda: os.environ.update({variable}="{value}"))
+    """)
+
+
+@needs_namespaces
+def test_a_range_of_ports_that_has_run_out_is_named():
+    run_pair(
+        """
+        import socket
+        os.environ["UCX_TLS"] = "tcp"
+        taken = [socket.create_server(("127.0.0.1", port)) for port in (7810, 7811)]
+        fails_with("UCX_TCP_PORT_RANGE", lambda: os.environ.update(UCX_TCP_PORT_RANGE="7810-7811"))
+        """,
+        isolated=True,
+    )
+
+
+@pytest.mark.parametrize("left", [4, 12, 24])
+def test_a_lack_of_descriptors_is_named(left):
+    run_pair(f"""
+        import resource
+        def limit():
+            time.sleep(0.2)  # until it has reached the coordinator
+            used = len(os.listdir("/proc/self/fd"))
+            hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (used + {left}, hard))
+        fails_with("ulimit -n", limit)
+    """)
+
+
+@pytest.mark.skipif(any(Path("/sys/class/infiniband").glob("*")), reason="needs no RDMA port")
+def test_auto_on_the_host_does_not_load_ucx_without_rdma():
+    run("""
+        with kf.Coordinator() as host:
+            outgoing = start(kf.Sender, host.address).send("request", range(64))
+            start(kf.Receiver, host.address).receive("request", range(64)).wait(20)
+        assert "libucp" not in open("/proc/self/maps").read()
+    """)
