@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from kvferry import _native
 from kvferry._arguments import Stream, integer, stream_handle, text
-from kvferry._tensor import HOST, TorchOwner, View, as_view
+from kvferry._storage import TorchOwner
+from kvferry._tensor import HOST, View, as_view, torch_owners
 
 _AXES = ("layer", "kv", "page", "token", "slot", "head", "dim")
 _LAYER_BITS = 12
@@ -74,12 +75,13 @@ class KvCache:
             else integer("total_layers", total_layers, minimum=1),
             format=text("format", format),
         )
-        owners = [view.owner for view in self._views if isinstance(view.owner, TorchOwner)]
+        by_view = torch_owners(self._views)
+        self._owners = owners = [owner for found in by_view for owner in found]
         for address, values in {a: v for o in owners for a, v in o.anchors().items()}.items():
             self._native.anchor(address, values)
         # `swap_tensors` would free what an anchor points at, but refuses a tensor with a weakref.
-        self._unswappable = [weakref.ref(owner.tensor) for owner in owners]
-        self._foreign = any(isinstance(view.owner, _native.DlpackTensor) for view in self._views)
+        self._unswappable = [weakref.ref(o.tensor) for o in owners if o.tensor is not None]
+        self._foreign = not all(map(_is_torchs, self._views, by_view))
 
     def _stream_handle(self, stream: Stream | None) -> int:
         """The cudaStream_t of the caller's work on this cache."""
@@ -186,6 +188,15 @@ class _Entry:
     def _stride(self, view: View, axis: str) -> int:
         # Frameworks give an axis of size 1 any stride, and an odd one would narrow the copy.
         return view.byte_strides[self.axes.index(axis)] if self._size(view, axis) > 1 else 0
+
+
+def _is_torchs(view: View, owners: list[TorchOwner]) -> bool:
+    """Whether torch's current stream is the one that uses it."""
+    if isinstance(view.owner, TorchOwner):
+        return True
+    # A storage that cannot be resized is borrowed from another framework.
+    allocated = any(owner.storage.resizable() for owner in owners)
+    return allocated and not isinstance(view.owner, _native.DlpackTensor)
 
 
 def _parse_axes(axes: str) -> list[str]:

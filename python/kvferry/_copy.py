@@ -6,7 +6,8 @@ from typing import Any
 from kvferry import _native
 from kvferry._arguments import Slots, Stream, integer, stream_handle
 from kvferry._cache import KvCache
-from kvferry._tensor import HOST, TorchOwner, View, _cuda_index, as_view
+from kvferry._storage import TorchOwner
+from kvferry._tensor import HOST, View, _cuda_index, as_view
 
 _DLPACK_GPU_DEVICES = (2, 13)
 

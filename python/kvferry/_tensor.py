@@ -5,10 +5,11 @@ import math
 import re
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from kvferry import _native
 from kvferry._arguments import integer
+from kvferry._storage import TorchOwner, find_owners
 
 HOST = -1
 
@@ -61,21 +62,6 @@ class View:
         return "cpu" if self.cuda_index == HOST else f"cuda:{self.cuda_index}"
 
 
-class TorchOwner(NamedTuple):
-    """The storage outlives an assignment to `tensor.data`."""
-
-    tensor: Any
-    storage: Any
-
-    def anchors(self) -> dict[int, tuple[int, ...]]:
-        """torch's objects by address, each with what it holds until the tensor's memory moves."""
-        storage = self.storage
-        return {
-            self.tensor._cdata: (storage._cdata,),
-            storage._cdata: (storage.data_ptr(), storage.nbytes()),
-        }
-
-
 def view(
     address: int,
     shape: Sequence[int],
@@ -90,7 +76,8 @@ def view(
         strides: In elements, as in torch and DLPack. None means row-major.
         dtype: A torch or NumPy dtype, or torch's name for one, such as "bfloat16".
         device: "cpu", "cuda:N" or a torch device. "cuda" is torch's current GPU, or else GPU 0.
-        owner: Kept alive for as long as a cache may touch the memory.
+        owner: Kept alive for as long as a cache may touch the memory. If it is a torch tensor
+            or storage, it must hold the address.
     """
     sizes = tuple(integer("shape", size, bits=63) for size in shape)
     if strides is None:
@@ -107,7 +94,7 @@ def view(
         ),
         dtype=name,
         cuda_index=_cuda_index(device),
-        owner=owner,
+        owner=TorchOwner.of(owner) or owner,
     )
 
 
@@ -117,9 +104,40 @@ def as_view(tensor: Any) -> View:
         return tensor
     if (torch := sys.modules.get("torch")) and isinstance(tensor, torch.Tensor):
         return _from_torch(tensor)
-    if (numpy := sys.modules.get("numpy")) and isinstance(tensor, numpy.ndarray):
+    if _is_array(tensor):
         return _from_numpy(tensor)
     return _from_dlpack(tensor)
+
+
+def torch_owners(views: Sequence[View]) -> list[list[TorchOwner]]:
+    """For each view, the torch objects through which its memory could be moved."""
+    sources = [_source(view.owner) for view in views]
+    found = find_owners(
+        view.address
+        for view, source in zip(views, sources, strict=True)
+        if not isinstance(view.owner, TorchOwner) and not _is_array(source)
+    )
+    owners = []
+    for view, source in zip(views, sources, strict=True):
+        if isinstance(source, TorchOwner) and not source.holds(view.address):
+            raise ValueError(
+                f"the address {view.address:#x} is not in the torch tensor that owns it; if its "
+                "storage has moved, make the view or array again"
+            )
+        named = source.with_base() if isinstance(source, TorchOwner) else []
+        owners.append(named + found.get(view.address, []))
+    return owners
+
+
+def _is_array(value: object) -> bool:
+    return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].ndarray)
+
+
+def _source(owner: Any) -> object:
+    """What an array borrows its memory from, or the array that allocated it."""
+    while _is_array(owner) and owner.base is not None:
+        owner = owner.base
+    return TorchOwner.of(owner) or owner
 
 
 def _from_torch(tensor: Any) -> View:
@@ -129,9 +147,8 @@ def _from_torch(tensor: Any) -> View:
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError("a tensor must hold its values, not be a conjugated or negated view")
     _cuda_index(tensor.device)
-    owner = TorchOwner(tensor, tensor.untyped_storage())
     return view(
-        tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device, owner
+        tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor
     )
 
 

@@ -1,7 +1,12 @@
 """Set-ups that would end as DONE with wrong bytes, if they were let through."""
 
+import itertools
+import weakref
+
+import numpy as np
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import kvferry as kf
 from cluster import WAIT_S, claimed_slots, failure_of
@@ -88,29 +93,92 @@ def test_two_caches_over_one_pool_have_one_ledger(cluster, describe_again):
     receiver.receive("second", [5, 6])
 
 
+class Foreign:
+    """A tensor of a framework whose streams torch knows nothing of."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __dlpack__(self, **options):
+        return self.tensor.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.tensor.__dlpack_device__()
+
+
+def by_address(tensor, owner=None, device=None):
+    where = device or tensor.device
+    return kf.view(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, where, owner)
+
+
+def half_of_a_storage():
+    return torch.empty(0).set_(torch.randn(4096).untyped_storage(), 0, layer().shape)
+
+
 MOVES = {
     "share_memory_": lambda t: t.share_memory_(),
     "resize_": lambda t: t.resize_(64, *t.shape),
     "emptied": lambda t: t.untyped_storage().resize_(0),
     "set_": lambda t: t.set_(t.clone()),
+    "offset": lambda t: t.set_(t.untyped_storage(), t.numel(), t.shape),
+    "data": lambda t: setattr(t, "data", t.clone()),
 }
+FORMS = {
+    "tensor": lambda t: t,
+    "slice": lambda t: t[:],
+    "view of a tensor": lambda t: by_address(t, t),
+    "view of a slice": lambda t: by_address(t, t[0]),
+    "view of a list": lambda t: by_address(t, [t]),
+    "address": by_address,
+    "numpy": lambda t: t.numpy()[:],
+    "numpy by DLPack": np.from_dlpack,
+    "capsule": torch.utils.dlpack.to_dlpack,
+    "foreign": Foreign,
+}
+# torch itself refuses to resize what NumPy has borrowed.
+CASES = sorted(set(itertools.product(FORMS, MOVES)) - {("numpy", "resize_"), ("numpy", "emptied")})
 
 
-@pytest.mark.parametrize("move", MOVES.values(), ids=MOVES)
-def test_a_storage_that_has_moved_is_an_error_at_the_next_call(cluster, move):
-    layers = [layer(), layer()]
-    cache = kf.KvCache(layers, AXES)
+@pytest.mark.parametrize(("form", "move"), CASES)
+def test_a_storage_that_has_moved_is_an_error_at_the_next_call(cluster, form, move):
+    layers = [half_of_a_storage(), half_of_a_storage()]
+    cache = kf.KvCache([FORMS[form](tensor) for tensor in layers], AXES)
     sender, receiver = cluster.sender(cache), cluster.receiver(cache)
     streamed = sender.open("streamed")
-    move(layers[1])
+    MOVES[move](layers[1])
     for call in (
         lambda: sender.send("request", [0]),
         lambda: streamed.push([0]),
         lambda: receiver.receive("request", [0]),
         lambda: cluster.sender(cache),
+        lambda: kf.gather(cache, [0], torch.empty(128)),
     ):
         with pytest.raises(ValueError, match="storage has moved"):
             call()
+
+
+@pytest.mark.parametrize("form", ["view of a tensor", "numpy"])
+def test_a_storage_that_moved_before_the_cache_was_made_is_refused(form):
+    tensor = layer()
+    stale = FORMS[form](tensor)
+    tensor.share_memory_()
+    with pytest.raises(ValueError, match="storage has moved"):
+        kf.KvCache(stale, AXES)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("form", FORMS)
+def test_other_tensors_may_move_and_be_of_any_kind(cluster, form):
+    source, target, other = layer(), layer(), layer()
+    with FakeTensorMode():
+        odd = [layer()]
+    odd += [layer("meta"), torch.empty(0), torch.nn.UninitializedParameter(), weakref.proxy(other)]
+    window = source[0]
+    caches = [kf.KvCache(FORMS[form](tensor), AXES) for tensor in (source, target)]
+    other.share_memory_()
+    window.set_(other)
+    hand_over(cluster, *caches)[1].wait(WAIT_S)
+    assert torch.equal(target, source)
 
 
 @pytest.mark.parametrize("side", [0, 1], ids=["sender", "receiver"])
@@ -141,19 +209,6 @@ def test_single_bytes_travel_only_with_a_format(cluster, dtype):
         start(kf.KvCache(pool, AXES, format="scale 0.5"))
 
 
-class Foreign:
-    """A tensor of a framework whose streams torch knows nothing of."""
-
-    def __init__(self, tensor):
-        self.tensor = tensor
-
-    def __dlpack__(self, **options):
-        return self.tensor.__dlpack__(**options)
-
-    def __dlpack_device__(self):
-        return self.tensor.__dlpack_device__()
-
-
 @pytest.mark.gpu
 def test_a_gpu_cache_that_is_not_torchs_needs_a_stream(cluster):
     source, target = layer("cuda"), layer("cuda")
@@ -173,6 +228,27 @@ def test_without_torchs_gpu_a_gpu_cache_needs_a_stream(monkeypatch):
     with pytest.raises(ValueError, match="stream is required"):
         cache._stream_handle(None)
     assert cache._stream_handle(7) == 7
+
+
+def test_a_view_takes_torchs_stream_only_over_torchs_memory(monkeypatch):
+    """Host memory stands for the GPU's, since nothing here reads it."""
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _index: 7)
+
+    def stream_of(*views):
+        return kf.KvCache(views, AXES)._stream_handle(None)
+
+    own, array = layer(), np.zeros(layer().shape, np.float32)
+    assert stream_of(by_address(own, own, "cuda:0"), by_address(own, None, "cuda:0")) == 7
+    borrowed = torch.from_numpy(array)
+    for foreign in (
+        kf.view(1 << 40, own.shape, None, own.dtype, "cuda:0"),
+        by_address(borrowed, array, "cuda:0"),
+        by_address(borrowed, None, "cuda:0"),
+    ):
+        for views in ([foreign], [by_address(own, own, "cuda:0"), foreign]):
+            with pytest.raises(ValueError, match="stream is required"):
+                stream_of(*views)
 
 
 def test_two_ranks_in_one_place_are_told_so(cluster):
