@@ -123,6 +123,7 @@ def test_indexer_keys_and_scales_follow_the_latent_to_unaligned_slots(cluster, d
                 },
                 axes={"latent": "slot dim"}
                 | dict.fromkeys(["index", "index_scale"], "page token dim"),
+                format="fp8-index",
             )
 
     source, target = (Pool(Combined(), Place(page_size=64, pages=4, device=d)) for d in devices)
