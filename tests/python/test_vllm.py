@@ -1,7 +1,6 @@
 """The parts of the vLLM connector that need no vLLM. tests/vllm has the rest."""
 
-import json
-import os
+import itertools
 import subprocess
 import sys
 import time
@@ -13,6 +12,7 @@ import torch
 
 import kvferry as kf
 from kvferry.vllm import _fingerprint, _ticket
+from kvferry.vllm._adapters import Adapters
 from kvferry.vllm._layout import (
     Attention,
     Component,
@@ -145,7 +145,7 @@ def test_a_layer_is_numbered_by_the_first_whole_number_in_its_name():
 
 def test_a_worker_reports_each_end_once_and_a_foreign_digest_as_a_failure():
     def hand_over(name, block, tokens=range(4), digest=b"same"):
-        return HandOver(name, f"id-{name}", 4, tokens, ([block],), digest)
+        return HandOver(name, f"id-{name}", 4, tokens, ([block],), (digest,))
 
     with kf.Coordinator() as coordinator:
         prefill, decode = (
@@ -153,6 +153,7 @@ def test_a_worker_reports_each_end_once_and_a_foreign_digest_as_a_failure():
                 {0: attention(pool())},
                 settings(role, coordinator=coordinator.address),
                 "m",
+                Adapters(),
                 0,
                 False,
             )
@@ -221,38 +222,47 @@ def test_only_an_id_of_the_connector_is_taken_from_the_parameters():
 
 
 def test_the_digest_covers_all_that_decides_the_kv_and_no_more():
-    def digest(adapter="", **changes):
+    def payload(adapter="", media=None, **changes):
         fields = dict.fromkeys(["prompt_embeds", "prompt_is_token_ids"])
         fields |= {"all_token_ids": [1, 2, 3], "mm_features": [], **changes}
-        return _ticket.prompt_digest(types.SimpleNamespace(**fields), 2, adapter)
+        digests = _ticket.prompt_digests(types.SimpleNamespace(**fields), 2, media)
+        return _ticket.payload(digests, adapter)
 
-    def image(identifier):
-        position = types.SimpleNamespace(offset=0, length=1)
-        return [types.SimpleNamespace(identifier=identifier, mm_position=position)]
+    def image(name, contents=None, offset=0, prefix=""):
+        position = types.SimpleNamespace(offset=offset, length=1)
+        ids = {"identifier": prefix + name, "mm_hash": name}
+        features = [types.SimpleNamespace(mm_position=position, **ids)]
+        return payload(mm_features=features, media=contents and [contents])
 
-    assert digest() == digest(all_token_ids=[1, 2, 9])
+    assert _ticket.agree(payload(), payload(all_token_ids=[1, 2, 9]))
+    assert _ticket.agree(image("cat", "whiskers"), image("cat", prefix="adapter's path:"))
+    assert _ticket.agree(image("cat", "whiskers"), image("salted cat", "whiskers"))
     unlike = [
-        digest(),
-        digest(all_token_ids=[1, 9, 3]),
-        digest(adapter="1a2b"),
-        digest(mm_features=image("cat")),
-        digest(mm_features=image("dog")),
-        digest(prompt_embeds=torch.zeros(3, 4, dtype=torch.bfloat16)),
-        digest(prompt_embeds=torch.ones(3, 4, dtype=torch.bfloat16)),
+        payload(),
+        payload(all_token_ids=[1, 9, 3]),
+        payload(adapter="1a2b"),
+        image("cat", "whiskers"),
+        image("cat", "whiskers", offset=1),
+        image("dog", "cat"),
+        payload(prompt_embeds=torch.zeros(3, 4, dtype=torch.bfloat16)),
+        payload(prompt_embeds=torch.ones(3, 4, dtype=torch.bfloat16)),
     ]
-    assert len(set(unlike)) == len(unlike)
+    assert not any(_ticket.agree(*pair) for pair in itertools.combinations([*unlike, None], 2))
 
 
 @pytest.fixture
-def fingerprint(tmp_path):
-    """Of tensors that are saved in several files, with fewer windows than there are tensors."""
+def fingerprint(tmp_path, monkeypatch):
+    """Of tensors that are saved in several files, and that each make several pieces."""
+    monkeypatch.setattr(_fingerprint, "_PIECE_BYTES", 20_000)
+    monkeypatch.setattr(_fingerprint, "_READ_BYTES", 3_000)
 
-    def fingerprint(tensors, files=1, suffix="safetensors", windows=4):
+    def fingerprint(tensors, files=1, suffix="safetensors", shares=1):
         save = safetensors.torch.save_file if suffix == "safetensors" else torch.save
         paths = [str(tmp_path / f"{number}.{suffix}") for number in range(files)]
         for number, path in enumerate(paths):
             save(dict(list(tensors.items())[number::files]), path)
-        return _fingerprint.of_weights(paths, windows)
+        pieces = (_fingerprint.of_pieces(paths, share, shares) for share in range(shares))
+        return tuple(sorted(itertools.chain(*pieces)))
 
     return fingerprint
 
@@ -261,38 +271,31 @@ def weights():
     return {f"layer.{n}": torch.full((64, 256), float(n)) for n in range(10)}
 
 
-def test_a_fingerprint_does_not_depend_on_the_division_into_files(fingerprint):
-    assert fingerprint(weights()) == fingerprint(weights(), files=3)
+def test_a_fingerprint_does_not_depend_on_the_division_into_files_or_shares(fingerprint):
+    assert fingerprint(weights()) == fingerprint(weights(), files=3, shares=7)
 
 
 @pytest.mark.parametrize("suffix", ["safetensors", "bin"])
-def test_a_fingerprint_shows_any_one_tensor_that_was_tuned(fingerprint, suffix):
-    tuned = [weights() | {name: tensor + 0.001} for name, tensor in weights().items()]
-    assert len({fingerprint(tensors, suffix=suffix) for tensors in (weights(), *tuned)}) == 11
+def test_a_fingerprint_shows_any_one_value(fingerprint, suffix):
+    fingerprints = [fingerprint(weights(), suffix=suffix)]
+    for index in (0, 749, 750, 4999, 5000, 7777, 12345, -1):
+        edited = weights()
+        edited["layer.4"].view(-1)[index] += 0.001
+        fingerprints.append(fingerprint(edited, suffix=suffix))
+    assert len(set(fingerprints)) == len(fingerprints)
 
 
-def test_a_fingerprint_shows_names_shapes_and_the_last_row(fingerprint):
-    swapped, reshaped, last_row = weights(), weights(), weights()
+def test_a_fingerprint_shows_names_shapes_and_order(fingerprint):
+    swapped, reshaped, first, second = weights(), weights(), weights(), weights()
     swapped["layer.1"], swapped["layer.2"] = swapped["layer.2"], swapped["layer.1"]
     reshaped["layer.1"] = reshaped["layer.1"].view(256, 64)
-    last_row["layer.1"][-1] = 0
-    unlike = (weights(), swapped, reshaped, last_row)
-    assert len({fingerprint(tensors, windows=20) for tensors in unlike}) == len(unlike)
-
-
-def test_a_fingerprint_reads_little_of_a_large_checkpoint(tmp_path, monkeypatch):
-    path, size = tmp_path / "sparse.safetensors", 1 << 38
-    header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
-    path.write_bytes(len(header).to_bytes(8, "little") + header)
-    os.truncate(path, 8 + len(header) + size)
-    sizes = []
-    monkeypatch.setattr(os, "pread", lambda _file, count, _offset: sizes.append(count) or b"")
-    _fingerprint.of_weights([str(path)])
-    assert sum(sizes) == 32 << 20
+    first["layer.1"].view(-1)[0] = second["layer.1"].view(-1)[5000] = 0
+    unlike = (weights(), swapped, reshaped, first, second)
+    assert len(set(map(fingerprint, unlike))) == len(unlike)
 
 
 @pytest.mark.parametrize("contents", [b"", b"\xff" * 20, b"\x02\0\0\0\0\0\0\0[]"])
 def test_a_file_that_is_no_checkpoint_is_named(tmp_path, contents):
     (tmp_path / "bad.safetensors").write_bytes(contents)
     with pytest.raises(ValueError, match=r"bad\.safetensors has no safetensors header"):
-        _fingerprint.of_weights([str(tmp_path / "bad.safetensors")])
+        _fingerprint.of_pieces([str(tmp_path / "bad.safetensors")])

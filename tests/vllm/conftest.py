@@ -17,10 +17,11 @@ def model_config(tmp_path_factory):
 
 
 @pytest.fixture
-def start(model_config):
+def start(model_config, monkeypatch):
     """Starts engines that share a `kv_port`. None may leak a block or report an id twice."""
     from engine import Engine, Shape, new_config, run
 
+    monkeypatch.setattr("vllm.lora.lora_model.PIN_MEMORY", False)
     port, engines = free_port(), []
 
     def start(role, extra=None, model_config=model_config, **shape):

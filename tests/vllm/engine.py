@@ -72,6 +72,7 @@ class Worker:
     tensors: dict
     modules: torch.nn.Module
     connector: object
+    adapters: object
 
 
 def new_model_config(folder, **options):
@@ -174,15 +175,25 @@ class Engine:
     def idle(self):
         return not self.scheduler.has_requests() and self.free_blocks == self._all_blocks
 
-    def add(self, request_id, prompt, params=None, max_tokens=1, lora=None, **sampling):
+    def add(self, request_id, prompt, params=None, max_tokens=1, lora=None, media=None, **sampling):
         sampling = SamplingParams(
             max_tokens=max_tokens, extra_args={"kv_transfer_params": params}, **sampling
         )
         request = Request(
-            request_id, list(prompt), sampling, None, lora_request=lora, block_hasher=self._hasher
+            request_id,
+            list(prompt),
+            sampling,
+            None,
+            lora_request=lora,
+            mm_features=media,
+            block_hasher=self._hasher,
         )
         self.scheduler.add_request(request)
         return request
+
+    def add_lora(self, lora):
+        for worker in self.workers:
+            worker.adapters.add_adapter(lora)
 
     def abort(self, request_id):
         self.scheduler.finish_requests(request_id, RequestStatus.FINISHED_ABORTED)
@@ -218,6 +229,7 @@ class Engine:
             finished_recving=results.finished_recving,
             failed_recving=results.failed_recving,
             kv_connector_stats=connector.get_kv_connector_stats(),
+            kv_connector_worker_meta=connector.build_connector_worker_meta(),
         )
         connector.clear_connector_metadata()
         return ModelRunnerOutput(
@@ -226,6 +238,8 @@ class Engine:
 
     def _forward(self, worker, request_id, count):
         request = self.scheduler.requests[request_id]
+        if request.lora_request:
+            worker.adapters.add_adapter(request.lora_request)
         end = request.num_computed_tokens
         manager = self.scheduler.kv_cache_manager
         for layer in worker.layers:
@@ -276,6 +290,7 @@ def _collectives(shape):
             "vllm.distributed",
             get_tp_group=lambda: stages[here.stage],
             get_pp_group=lambda: pipelines[here.tp_rank],
+            get_tensor_model_parallel_rank=lambda: here.tp_rank,
         ),
         mock.patch.multiple(
             "kvferry.vllm._connector", get_tensor_model_parallel_rank=lambda: here.tp_rank
@@ -302,7 +317,8 @@ def _new_worker(config, cache_config, shape, layers, tp_rank):
     add_kv_sharing_layers_to_kv_cache_groups(targets, cache_config.kv_cache_groups)
     connector.register_kv_caches(tensors | {name: tensors[of] for name, of in targets.items()})
     model = torch.nn.ModuleList(modules.values())
-    return Worker(_cached(layers), (tp_rank, shape.tp), tensors, model, connector)
+    adapters = release.adapter_loader(config)
+    return Worker(_cached(layers), (tp_rank, shape.tp), tensors, model, connector, adapters)
 
 
 def prefill(engine, prompt=PROMPT, request_id="p", **options):

@@ -1,8 +1,13 @@
 """Sets up vLLM's cache and scheduler as the engine of release 0.36 does."""
 
+from unittest import mock
+
+from vllm.config.lora import LoRAConfig
+from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import kv_cache_planning, kv_cache_utils
 from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.structured_output import StructuredOutputManager
 
@@ -32,4 +37,25 @@ def plan_caches(config, layers_by_worker):
     scheduler = Scheduler(
         config, whole, StructuredOutputManager(config), *sizes, collect_stats=True
     )
+    # The toy model has no encoder, but its prompts may have media.
+    scheduler.max_num_encoder_input_tokens = 1 << 10
+    scheduler.encoder_cache_manager = EncoderCacheManager(1 << 10)
     return scheduler, by_worker
+
+
+def adapter_loader(config):
+    """A worker's own reader of adapters. The toy model has no layer to apply one to."""
+    with mock.patch.object(config, "lora_config", LoRAConfig(lora_dtype="auto")):
+        config.lora_config.verify_with_model_config(config.model_config)
+        loader = LRUCacheWorkerLoRAManager(config, "cpu", {})
+    loaded = {}
+    loader._adapter_manager = mock.MagicMock(
+        capacity=8,
+        model=None,
+        moe_ep_load_spec=None,
+        supported_lora_modules=["q_proj"],
+        packed_modules_mapping={},
+        list_adapters=lambda: loaded,
+        add_adapter=lambda adapter: loaded.update({adapter.id: adapter}),
+    )
+    return loader

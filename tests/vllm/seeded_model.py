@@ -51,6 +51,23 @@ def write(folder, seed):
     return folder
 
 
+def write_adapter(folder, seed):
+    folder.mkdir(exist_ok=True)
+    config = {"r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    generator = torch.Generator().manual_seed(seed)
+    shapes = {"A": (8, _WIDTH), "B": (_KV_HEADS * _HEAD_SIZE, 8)}
+    weights = {
+        f"base_model.model.model.layers.{layer}.self_attn.v_proj.lora_{half}.weight": (
+            torch.randn(shape, generator=generator) / shape[1] ** 0.5
+        )
+        for layer in range(_LAYERS)
+        for half, shape in shapes.items()
+    }
+    safetensors.torch.save_file(weights, folder / "adapter_model.safetensors")
+    return folder
+
+
 def text_of(tokens):
     return " ".join(f"w{token}" for token in tokens)
 

@@ -389,3 +389,18 @@ def test_statistics_sum_the_ranks_and_become_metrics(start):
     assert value("vllm:kvferry_bytes_total", labels) == 99 * 512
     assert value("vllm:kvferry_transfers_total", labels | {"outcome": "done"}) == 2
     assert value("vllm:kvferry_transfer_seconds_count", labels) == 2
+
+
+@pytest.mark.parametrize(
+    ("transport", "access"),
+    [
+        ("auto", "LEGACY_IPC"),
+        ("mapped", "LEGACY_IPC"),
+        ("ucx", "IN_PROCESS"),
+        ("tcp", "IN_PROCESS"),
+    ],
+)
+def test_only_mapped_memory_rules_out_the_extensible_cache(start, transport, access):
+    p, d = (start(role, {"transport": transport}) for role in ("kv_producer", "kv_consumer"))
+    assert p.scheduler.vllm_config.kv_transfer_config.kv_cache_access().name == access
+    assert hand_over(p, d) == 1

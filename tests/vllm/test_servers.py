@@ -41,12 +41,16 @@ OPTIONS = [
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("servers")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("servers")
+
+
+@pytest.fixture(scope="module")
+def site(folder):
     model = seeded_model.write(folder / "model", seed=1)
     copy = shutil.copytree(model, folder / "copy")
     other = seeded_model.write(folder / "other", seed=2)
-    kv_ports = {"prefill": free_port(), "fp8 prefill": free_port()}
+    kv_ports = {name: free_port() for name in ("prefill", "fp8 prefill", "lora prefill")}
 
     with contextlib.closing(Site(folder)) as site:
 
@@ -70,12 +74,22 @@ def site(tmp_path_factory):
             urls = ["--prefill", site.url_of(prefill), "--decode", site.url_of(name)]
             site.start(f"proxy to {name}", [PROXY, *urls])
 
+        def adapters(side, **seeds):
+            paths = {n: seeded_model.write_adapter(folder / f"{side}-{n}", seeds[n]) for n in seeds}
+            return "--enable-lora", "--lora-modules", *(f"{n}={paths[n]}" for n in paths)
+
         fp8 = "--kv-cache-dtype=fp8"
         serve("alone")
         serve("prefill", connected("kv_producer", "prefill", timeout=OFFER_TIMEOUT_S))
         serve("fp8 prefill", connected("kv_producer", "fp8 prefill"), fp8)
         decode("decode")
         decode("fp8 decode", fp8, prefill="fp8 prefill", block_size=32)
+        serve(
+            "lora prefill",
+            connected("kv_producer", "lora prefill"),
+            *adapters("p", same=1, other=1),
+        )
+        decode("lora decode", *adapters("d", same=1, other=2), prefill="lora prefill")
         decode("faulty", transfer={"connector": "faulty_connector.FaultyConnector"})
         decode("stranger", model=other)
         decode(
@@ -248,6 +262,24 @@ def test_a_server_with_other_weights_gets_nothing(site, prompt):
     assert site["proxy to stranger"].ask(prompt=prompt(100))[0] == 500
     assert "model differs" in stranger.log()
     assert are_free(site["prefill"], stranger)
+
+
+def test_an_adapter_is_known_by_the_weights_that_a_server_has_loaded(site, folder, prompt):
+    prefill, decode, proxy = (
+        site[n] for n in ("lora prefill", "lora decode", "proxy to lora decode")
+    )
+    # Before the first request, the files of the two adapters change places.
+    seeded_model.write_adapter(folder / "d-same", seed=2)
+    seeded_model.write_adapter(folder / "d-other", seed=1)
+    prompts = [prompt(length) for length in (18, 500)]
+    with counting(decode) as counts:
+        results = continuations(proxy, prompts, model="same")
+    assert counts["computed"] == len(prompts)
+    assert results == continuations(decode, prompts, model="same", cache_salt="fresh")
+    assert results != continuations(decode, prompts)
+    assert proxy.ask(prompt=prompt(100), model="other")[0] == 500
+    assert "another prompt, adapter" in decode.log()
+    assert are_free(prefill, decode)
 
 
 def test_weights_are_not_reloaded_under_their_old_tag(site, prompt):

@@ -1,10 +1,14 @@
-"""Tells LoRA adapters apart by their files, since one name may stand for any of them."""
+"""Tells LoRA adapters apart by what a worker has loaded, since one name may stand for any."""
 
+import contextlib
 import dataclasses
+import functools
 import json
 import logging
 import os
 import pathlib
+from collections.abc import Iterator
+from typing import Any
 
 from kvferry.vllm import _fingerprint
 
@@ -13,61 +17,95 @@ _log = logging.getLogger("vllm.kvferry")
 _CONFIG = "adapter_config.json"
 # In the order in which vLLM looks for them.
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
-# The scheduler waits for these reads.
-_WINDOWS = 1024
+
+_Files = tuple[pathlib.Path, pathlib.Path]
+_Stamps = list[tuple[int, int, int]]
 
 
 @dataclasses.dataclass
 class _Adapter:
-    files: tuple[pathlib.Path, pathlib.Path]
-    stamps: list[tuple[int, int, int]]
+    stamps: _Stamps
     fingerprint: str
 
 
 class Adapters:
-    """Belongs to the scheduler's thread."""
+    """Belongs to the thread that runs the model.
+
+    vLLM's prefix cache knows an adapter by its path. Once a path has given two sets of weights,
+    nothing tells which of them a block was computed with, so that path is unknown for good.
+    """
 
     def __init__(self) -> None:
-        self._by_path: dict[str, _Adapter | None] = {}
+        self._known: dict[str, _Adapter] = {}
+        self.unknown: set[str] = set()
 
-    def fingerprint(self, path: str) -> str | None:
-        """None once the files have changed or could not be read.
+    def fingerprint(self, path: str) -> str:
+        """An adapter that is not loaded yet is taken to be what its files hold now."""
+        if path not in self._known and path not in self.unknown:
+            with self.loading(path):
+                pass
+        if path in self.unknown:
+            raise ValueError(f"there is no telling which weights the adapter at {path!r} has")
+        return self._known[path].fingerprint
 
-        vLLM tells a connector neither when its workers read an adapter again nor which weights the
-        prefix cache was computed with, so nothing is known about such a path from then on.
-        """
+    @contextlib.contextmanager
+    def loading(self, path: str) -> Iterator[None]:
+        """Surrounds a read of the adapter's files. One that raises has loaded nothing."""
+        before = None
+        with contextlib.suppress(OSError):
+            before = _stamps(_files_at(path))
+        yield
+        known = self._known.get(path)
         try:
-            if path not in self._by_path:
-                self._by_path[path] = _read(_files_at(path))
-            known = self._by_path[path]
-            if known is not None and _stamps(known.files) != known.stamps:
-                self._by_path[path] = now = _read(known.files)
-                if now.fingerprint != known.fingerprint:
-                    raise ValueError("its files have changed; load new weights from a new path")
+            files = _files_at(path)
+            fingerprint = known.fingerprint if known and known.stamps == before else _read(files)
+            if _stamps(files) != before:
+                raise ValueError("its files changed while they were read")
+            if known and known.fingerprint != fingerprint:
+                raise ValueError("it has been loaded with other weights; give those a new path")
+            self._known[path] = _Adapter(before, fingerprint)
         except (OSError, ValueError) as error:
-            _log.warning("Requests for the adapter at %r are not handed over: %s", path, error)
-            self._by_path[path] = known = None
-        return None if known is None else known.fingerprint
+            self.disown(path, error)
+
+    def disown(self, path: str, cause: object) -> None:
+        if path not in self.unknown:
+            _log.warning("Requests for the adapter at %r are not handed over: %s", path, cause)
+            self.unknown.add(path)
 
 
-def _files_at(path: str) -> tuple[pathlib.Path, pathlib.Path]:
-    folder = pathlib.Path(os.path.expanduser(path))
-    if not folder.is_absolute() and not folder.exists():
-        import huggingface_hub
+@functools.cache
+def of_this_process() -> Adapters:
+    """vLLM tells a connector of no load, so this wraps the one method that all go through."""
+    from vllm.lora.worker_manager import WorkerLoRAManager
 
-        folder = pathlib.Path(huggingface_hub.snapshot_download(path, local_files_only=True))
+    adapters, load = Adapters(), WorkerLoRAManager._load_adapter
+
+    @functools.wraps(load)
+    def load_and_note(manager: Any, lora_request: Any) -> Any:
+        if getattr(lora_request, "_lora_tensors", None) is not None:
+            adapters.disown(lora_request.lora_path, "its weights come from no file")
+        with adapters.loading(lora_request.lora_path):
+            return load(manager, lora_request)
+
+    WorkerLoRAManager._load_adapter = load_and_note
+    return adapters
+
+
+def _files_at(path: str) -> _Files:
+    from vllm.lora.utils import get_adapter_absolute_path
+
+    folder = pathlib.Path(get_adapter_absolute_path(path))
     for name in _WEIGHTS:
         if (folder / name).is_file():
             return folder / _CONFIG, folder / name
     raise FileNotFoundError(f"{folder} has none of {', '.join(_WEIGHTS)}")
 
 
-def _stamps(files: tuple[pathlib.Path, pathlib.Path]) -> list[tuple[int, int, int]]:
+def _stamps(files: _Files) -> _Stamps:
     return [(status.st_ino, status.st_size, status.st_ctime_ns) for status in map(os.stat, files)]
 
 
-def _read(files: tuple[pathlib.Path, pathlib.Path]) -> _Adapter:
-    stamps = _stamps(files)
+def _read(files: _Files) -> str:
     config, weights = files
-    contents = [json.loads(config.read_bytes()), _fingerprint.of_weights([str(weights)], _WINDOWS)]
-    return _Adapter(files, stamps, _fingerprint.of_value(contents))
+    contents = [json.loads(config.read_bytes()), _fingerprint.of_pieces([str(weights)])]
+    return _fingerprint.of_value(contents)

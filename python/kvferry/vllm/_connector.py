@@ -11,11 +11,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorMetadata,
     KVConnectorRole,
     KVConnectorTransferResults,
+    KVConnectorWorkerMetadata,
     SupportsHMA,
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from kvferry.vllm import _identity, _model
+from kvferry.vllm import _adapters, _identity, _model
 from kvferry.vllm._orders import Orders
 from kvferry.vllm._scheduler import SchedulerSide
 from kvferry.vllm._settings import Settings
@@ -28,6 +29,14 @@ _log = logging.getLogger("vllm.kvferry")
 @dataclasses.dataclass
 class _Metadata(KVConnectorMetadata):
     orders: Orders
+
+
+@dataclasses.dataclass
+class _UnknownAdapters(KVConnectorWorkerMetadata):
+    paths: set[str]
+
+    def aggregate(self, other: "_UnknownAdapters") -> "_UnknownAdapters":
+        return _UnknownAdapters(self.paths | other.paths)
 
 
 class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
@@ -47,6 +56,8 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
                 _identity.forbid_weight_updates(vllm_config)
             self._model_tag = _identity.model_tag(vllm_config, self._settings.model_name)
             _log.info("kvferry knows this model as %r", self._model_tag)
+            self._adapters = _adapters.of_this_process()
+            self._reported_adapters: set[str] = set()
 
     def shutdown(self) -> None:
         if self._side is not None:
@@ -64,8 +75,9 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        staged = kv_transfer_config.get_from_extra_config("transport", "auto") == "ucx"
-        return KVCacheAccess.IN_PROCESS if staged else KVCacheAccess.LEGACY_IPC
+        # Only mapped memory lets another process at the pool. Neither of these registers it.
+        private = kv_transfer_config.get_from_extra_config("transport", "auto") in ("tcp", "ucx")
+        return KVCacheAccess.IN_PROCESS if private else KVCacheAccess.LEGACY_IPC
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
@@ -102,6 +114,10 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def build_connector_meta(self, scheduler_output: Any) -> _Metadata:
         return _Metadata(self._scheduler.take_orders())
 
+    def update_connector_output(self, connector_output: Any) -> None:
+        if (unknown := connector_output.kv_connector_worker_meta) is not None:
+            self._scheduler.disown_adapters(unknown.paths)
+
     def has_pending_push_work(self) -> bool:
         return self._scheduler.has_orders()
 
@@ -133,6 +149,7 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
             _model.read_groups(config, cache_config, kv_caches, get_tensor_model_parallel_rank()),
             self._settings,
             self._model_tag,
+            self._adapters,
             rank=parallel.data_parallel_index * parallel.world_size + parallel.rank,
             clears_blocks=cache_config.needs_kv_cache_zeroing,
         )
@@ -148,6 +165,11 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         ended = self._worker.take_ended()
         return KVConnectorTransferResults(ended.sent, ended.received, ended.failed)
+
+    def build_connector_worker_meta(self) -> _UnknownAdapters | None:
+        paths = self._adapters.unknown - self._reported_adapters
+        self._reported_adapters |= paths
+        return _UnknownAdapters(paths) if paths else None
 
     def get_kv_connector_stats(self) -> Stats | None:
         records = self._side.take_records() if isinstance(self._side, WorkerSide) else []

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
 import vllm.distributed
 from vllm.v1.kv_cache_interface import AttentionSpec
 
-from kvferry.vllm import _fingerprint
+from kvferry.vllm import _fingerprint, _ranks
 
 
 def is_quantized(spec: Any) -> bool:
@@ -37,8 +36,6 @@ def of_whole_model(layers: dict[str, tuple[str, set[tuple[str, int, float]]]]) -
     names = {name for name, _ in layers.values()}
     facts = {(layer, name, *scale) for layer, (name, scales) in layers.items() for scale in scales}
     for group in (vllm.distributed.get_tp_group(), vllm.distributed.get_pp_group()):
-        if group.world_size > 1:
-            gathered: list[Any] = [None] * group.world_size
-            torch.distributed.all_gather_object(gathered, (names, facts), group=group.cpu_group)
-            names, facts = (set().union(*sets) for sets in zip(*gathered, strict=True))
+        gathered = _ranks.gather((names, facts), group)
+        names, facts = (set().union(*sets) for sets in zip(*gathered, strict=True))
     return f"{' and '.join(sorted(names))} with scales {_fingerprint.of_value(sorted(facts))}"

@@ -1,25 +1,24 @@
-"""Short hashes that tell checkpoints apart, wherever they lie and however large they are."""
+"""Short hashes that tell checkpoints apart, wherever they lie and whatever their files."""
 
 import concurrent.futures
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-_WINDOW_BYTES = 4096
+_PIECE_BYTES = 64 << 20
+_READ_BYTES = 1 << 20
 _THREADS = 16
 # The limit of the safetensors format.
 _MAX_HEADER_BYTES = 100_000_000
-# torch.save writes a zip file, which ends in a list of its tensors with a checksum of each.
-_DIRECTORY_BYTES = 1 << 20
 
 
-class _Extent(NamedTuple):
+class _Piece(NamedTuple):
     label: str
+    path: str
     start: int
     size: int
-    whole: bool = False
 
 
 def of_value(value: object) -> str:
@@ -27,50 +26,44 @@ def of_value(value: object) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def of_weights(paths: Sequence[str], windows: int = 8192) -> str:
-    """Covers each tensor's name, type and shape, and evenly spaced windows of its bytes.
-
-    Training and merging change a tensor throughout, but may leave the other tensors alone. So the
-    tensors share the `windows`, and each gets at least one.
-    """
+def of_pieces(paths: Sequence[str], share: int = 0, shares: int = 1) -> list[str]:
+    """Sorted digests. All the shares together cover each tensor's name, type, shape and bytes."""
+    pieces = [
+        _Piece(f"{label} {size} {offset}", path, start + offset, min(_PIECE_BYTES, size - offset))
+        for file in sorted(paths)
+        for label, path, start, size in _tensors_in(file)
+        for offset in range(0, max(1, size), _PIECE_BYTES)
+    ]
+    pieces.sort(key=lambda piece: piece.size)  # so that the shares are even
     with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
-        extents = list(pool.map(_extents_of, paths))
-        each = max(1, windows // max(1, sum(map(len, extents))))
-        by_file = pool.map(_sample, paths, extents, [each] * len(paths))
-        return of_value(sorted(digest for digests in by_file for digest in digests))
+        return sorted(pool.map(_digest, pieces[share::shares]))
 
 
-def _extents_of(path: str) -> list[_Extent]:
+def _tensors_in(path: str) -> list[_Piece]:
     size = os.path.getsize(path)
     if not path.endswith(".safetensors"):
-        tail = min(size, _DIRECTORY_BYTES)
-        return [_Extent("file", 0, size), _Extent("end", size - tail, tail, whole=True)]
+        return [_Piece("file", path, 0, size)]
     with open(path, "rb") as file:
         header_bytes = int.from_bytes(file.read(8), "little")
         header = file.read(min(header_bytes, size, _MAX_HEADER_BYTES))
     try:
-        extents = []
+        tensors = []
         for name, tensor in json.loads(header).items():
             if name != "__metadata__":
-                start, stop = tensor["data_offsets"]
+                start, stop = (8 + header_bytes + offset for offset in tensor["data_offsets"])
+                if not 0 < start <= stop <= size:
+                    raise ValueError(f"{name} lies outside the file")
                 label = f"{name} {tensor['dtype']} {tensor['shape']}"
-                extents.append(_Extent(label, 8 + header_bytes + start, stop - start))
+                tensors.append(_Piece(label, path, start, stop - start))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} has no safetensors header: {error}") from error
-    return extents
+    return tensors
 
 
-def _sample(path: str, extents: Iterable[_Extent], windows: int) -> list[str]:
-    digests = []
-    with open(path, "rb", buffering=0) as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-        for label, start, size, whole in extents:
-            digest = hashlib.sha256(f"{label} {size}".encode())
-            if whole or size <= windows * _WINDOW_BYTES:
-                digest.update(os.pread(file.fileno(), size, start))
-            else:
-                for index in range(windows):
-                    offset = index * (size - _WINDOW_BYTES) // max(1, windows - 1)
-                    digest.update(os.pread(file.fileno(), _WINDOW_BYTES, start + offset))
-            digests.append(digest.hexdigest())
-    return digests
+def _digest(piece: _Piece) -> str:
+    digest = hashlib.sha256(piece.label.encode())
+    with open(piece.path, "rb") as file:
+        file.seek(piece.start)
+        for offset in range(0, piece.size, _READ_BYTES):
+            digest.update(file.read(min(_READ_BYTES, piece.size - offset)))
+    return digest.hexdigest()

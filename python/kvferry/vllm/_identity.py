@@ -7,16 +7,19 @@ path, and nothing that depends on the rank or on the parallel sizes.
 import contextlib
 import glob
 import os
+import pathlib
+import socket
 from typing import Any
 
 import torch
+import vllm.distributed
 from vllm.model_executor.model_loader import DefaultModelLoader, get_model_loader_cls
 from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 from vllm.model_executor.model_loader.utils import get_draft_load_config
 from vllm.transformers_utils.config import iter_rope_parameters
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from kvferry.vllm import _fingerprint, _model
+from kvferry.vllm import _fingerprint, _model, _ranks
 
 _ADVICE = (
     "set model in kv_connector_extra_config to a name for the weights, and see to it that servers "
@@ -25,16 +28,24 @@ _ADVICE = (
 # Beside vLLM's default loader, these read the safetensors files in the model's folder.
 _FOLDER_LOADERS = {"runai_streamer", "runai_streamer_sharded", "sharded_state"}
 _HOW_IT_WAS_SAVED = {"_name_or_path", "transformers_version"}
+_PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
 
 
 def model_tag(config: Any, name: str | None) -> str:
-    """`name` is the operator's for the weights, their configuration and their quantization."""
+    """`name` is the operator's for the weights, their configuration and their quantization.
+
+    All ranks must call it.
+    """
     model = config.model_config
     if name is not None:
         ingredients = {"name": name}
     else:
         ingredients = {
-            "weights": _weights(model, config.load_config),
+            "weights": _weights(config, model, config.load_config),
             "config": _config_file(model),
             "overrides": _overrides(model),
             "quantization": _quantization(model),
@@ -66,7 +77,7 @@ class _ReloadRefusal(torch.nn.Module, WeightReloadValidator):
         raise ValueError(f"kvferry could not tell which weights a reload brings; {_ADVICE}")
 
 
-def _weights(model: Any, load_config: Any) -> str:
+def _weights(config: Any, model: Any, load_config: Any) -> str:
     load_format = load_config.load_format
     if load_format == "dummy":
         return "dummy"
@@ -84,7 +95,32 @@ def _weights(model: Any, load_config: Any) -> str:
             f"kvferry finds no files that identify the weights of {source!r}, whose load format is "
             f"{load_format}; {_ADVICE}"
         )
-    return _fingerprint.of_weights(paths)
+    fingerprint = _of_files(paths)
+    # A hub's files are fetched after the start, and never change.
+    if os.path.isdir(source):
+        _check_unchanged(paths, since_ns=int(config.instance_id.partition("_")[0]))
+    return fingerprint
+
+
+def _check_unchanged(paths: list[str], since_ns: int) -> None:
+    """vLLM loads the weights before it makes a connector. `instance_id` is when it started."""
+    for path in map(pathlib.Path, paths):
+        links = [link for link in (path, *path.parents) if link.is_symlink()]
+        if any(entry.lstat().st_ctime_ns > since_ns for entry in (path.resolve(), *links)):
+            raise ValueError(
+                f"{path} has changed since this server started, so kvferry cannot tell which "
+                f"weights it has loaded; start it again, or {_ADVICE}"
+            )
+
+
+def _of_files(paths: list[str]) -> str:
+    """The ranks that see the same files each read a share of them."""
+    group = vllm.distributed.get_tp_group()
+    here = socket.gethostname(), sorted(paths)
+    alike = [rank for rank, there in enumerate(_ranks.gather(here, group)) if there == here]
+    share = alike.index(vllm.distributed.get_tensor_model_parallel_rank())
+    shares = _ranks.gather(_fingerprint.of_pieces(paths, share, len(alike)), group)
+    return _fingerprint.of_value(sorted(digest for rank in alike for digest in shares[rank]))
 
 
 def _config_file(model: Any) -> str:
@@ -127,12 +163,17 @@ def _long_rope(model: Any) -> str:
 
 
 def _media(model: Any) -> str:
-    """The options that decide what the model sees of an image or a video."""
+    """The files and options that decide what the model is given of an image, video or sound."""
     if (media := model.multimodal_config) is None:
         return ""
     pruning = media.video_pruning_rate and (media.video_pruning_rate, media.video_pruning_method)
     processor = {k: v for k, v in (media.mm_processor_kwargs or {}).items() if k != "device"}
-    options = [processor, media.media_io_kwargs, pruning or None]
+    files = {
+        name: _of_config(fields)
+        for name in _PROCESSOR_FILES
+        if (fields := get_hf_file_to_dict(name, model.model, model.revision))
+    }
+    options = [files, processor, media.media_io_kwargs, pruning or None]
     return _fingerprint.of_value(options) if any(options) else ""
 
 
@@ -142,7 +183,7 @@ def _draft(config: Any, named: bool) -> str:
     speculative = config.speculative_config
     draft = speculative.draft_model_config
     try:
-        weights = _weights(draft, get_draft_load_config(config))
+        weights = _weights(config, draft, get_draft_load_config(config))
     except ValueError:
         if not named:
             raise

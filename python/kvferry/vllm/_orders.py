@@ -17,7 +17,9 @@ class HandOver:
     """Those of them to offer or load. A load of none only releases the sender."""
     blocks: tuple[list[int], ...]
     """The request's block table, by cache group."""
-    digest: bytes
+    digests: tuple[bytes, ...]
+    """Of the prompt. Two servers have the same one if they have a digest in common."""
+    adapter_path: str | None = None
 
 
 @dataclasses.dataclass

@@ -9,8 +9,8 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 from kvferry.vllm import _model, _ticket
-from kvferry.vllm._adapters import Adapters
 from kvferry.vllm._layout import Kind
+from kvferry.vllm._media import Media
 from kvferry.vllm._orders import HandOver, Orders
 from kvferry.vllm._settings import Settings
 
@@ -26,7 +26,6 @@ class _Arrival:
 
     transfer_id: str
     num_tokens: int
-    adapter: str
     local_tokens: int = 0
     loading: bool = False
     next_extension: float = 0.0
@@ -46,7 +45,8 @@ class SchedulerSide:
         # model would store its guesses.
         self._stops_early = kinds != {Kind.FULL} or config.num_prefill_lookahead_tokens > 1
 
-        self._adapters = Adapters()
+        self._media = Media()
+        self._unknown_adapters: set[str] = set()
         self._orders = Orders()
         # By request id.
         self._tokens_to_offer: dict[str, int] = {}
@@ -59,16 +59,18 @@ class SchedulerSide:
         self._coordinator = settings.start_coordinator() if hosts else None
 
     def close(self) -> None:
+        self._media.close()
         if self._coordinator is not None:
             self._coordinator.close()
 
     def admit(self, request: Any) -> None:
         params = request.kv_transfer_params
         num_tokens = max(0, request.num_prompt_tokens - self._left_to_decode)
-        # Also for a local request, which leaves the adapter's work in the prefix cache.
-        adapter = self._adapter_of(request)
+        # What a local request leaves in the prefix cache may be offered later.
+        if self._settings.sends or _ticket.asks(params, "do_remote_prefill"):
+            self._media.admit(request)
         if _ticket.asks(params, "do_remote_prefill"):
-            self._admit_decode(request, num_tokens, adapter)
+            self._admit_decode(request, num_tokens)
             if request.request_id not in self._arrivals:
                 _expect_no_load(request)
         elif _ticket.asks(params, "do_remote_decode") and self._settings.sends:
@@ -83,6 +85,8 @@ class SchedulerSide:
         arrival = self._arrivals.get(request.request_id)
         if arrival is None or arrival.loading:
             return 0
+        if self._media.is_hashing(request):
+            return None
         arrival.local_tokens = local_tokens
         return max(0, arrival.num_tokens - local_tokens)
 
@@ -108,7 +112,8 @@ class SchedulerSide:
                 arrival.num_tokens,
                 tokens,
                 blocks.get_block_ids(),
-                _ticket.prompt_digest(request, described, arrival.adapter) if tokens else b"",
+                self._digests(request, described) if tokens else (),
+                _adapter_path(request),
             )
         )
 
@@ -119,22 +124,14 @@ class SchedulerSide:
         self._leaders.pop(request.request_id, None)
         if arrival := self._arrivals.pop(request.request_id, None):
             self._orders.cancels.append(arrival.transfer_id)
+        try:
+            return self._offer(request, blocks)
+        finally:
+            self._media.forget(request)
 
-        num_tokens = self._tokens_to_offer.pop(request.request_id, None)
-        prefilled = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
-        if num_tokens is None or request.status not in prefilled:
-            return False, None
-        transfer_id = None
-        if num_tokens and (adapter := self._adapter_of(request)) is not None:
-            transfer_id = _ticket.new_transfer_id(request.request_id)
-            digest = _ticket.prompt_digest(request, num_tokens, adapter)
-            self._orders.offers.append(
-                HandOver(
-                    request.request_id, transfer_id, num_tokens, range(num_tokens), blocks, digest
-                )
-            )
-        params = _ticket.params_for_decode(transfer_id, num_tokens, self._engine_id, self._tp_size)
-        return transfer_id is not None, params
+    def disown_adapters(self, paths: set[str]) -> None:
+        """The decode server prefills their requests from now on."""
+        self._unknown_adapters |= paths
 
     def has_orders(self) -> bool:
         return bool(self._orders)
@@ -148,12 +145,34 @@ class SchedulerSide:
         orders, self._orders = self._orders, Orders()
         return orders
 
-    def _adapter_of(self, request: Any) -> str | None:
-        """Empty without an adapter, and None if there is no telling which it is."""
-        lora = request.lora_request
-        return "" if lora is None else self._adapters.fingerprint(lora.lora_path)
+    def _offer(
+        self, request: Any, blocks: tuple[list[int], ...]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        num_tokens = self._tokens_to_offer.pop(request.request_id, None)
+        prefilled = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
+        if num_tokens is None or request.status not in prefilled:
+            return False, None
+        transfer_id = None
+        if num_tokens and _adapter_path(request) not in self._unknown_adapters:
+            transfer_id = _ticket.new_transfer_id(request.request_id)
+            self._orders.offers.append(
+                HandOver(
+                    request.request_id,
+                    transfer_id,
+                    num_tokens,
+                    range(num_tokens),
+                    blocks,
+                    self._digests(request, num_tokens),
+                    _adapter_path(request),
+                )
+            )
+        params = _ticket.params_for_decode(transfer_id, num_tokens, self._engine_id, self._tp_size)
+        return transfer_id is not None, params
 
-    def _admit_decode(self, request: Any, num_tokens: int, adapter: str | None) -> None:
+    def _digests(self, request: Any, num_tokens: int) -> tuple[bytes, ...]:
+        return _ticket.prompt_digests(request, num_tokens, self._media.digests(request))
+
+    def _admit_decode(self, request: Any, num_tokens: int) -> None:
         transfer_id = _ticket.transfer_id_in(request.kv_transfer_params)
         if transfer_id is None or not self._settings.receives:
             cause = "this server is a kv_producer" if transfer_id else "kvferry did not write them"
@@ -166,13 +185,17 @@ class SchedulerSide:
             # The choices of `n` > 1 all carry one id. The first loads, and the others then find
             # the prompt in the prefix cache.
             self._leaders[request.request_id] = self._claimants[transfer_id]
-        elif adapter is None:
+        elif _adapter_path(request) in self._unknown_adapters:
             self._orders.cancels.append(transfer_id)
         else:
             self._claimants[transfer_id] = request.request_id
             if len(self._claimants) > _REMEMBERED_TRANSFERS:
                 self._claimants.popitem(last=False)
-            self._arrivals[request.request_id] = _Arrival(transfer_id, num_tokens, adapter)
+            self._arrivals[request.request_id] = _Arrival(transfer_id, num_tokens)
+
+
+def _adapter_path(request: Any) -> str | None:
+    return None if request.lora_request is None else str(request.lora_request.lora_path)
 
 
 def _expect_no_load(request: Any) -> None:

@@ -46,18 +46,30 @@ def params_for_decode(
     }
 
 
-def prompt_digest(request: Any, num_tokens: int, adapter: str) -> bytes:
-    """Covers all that decides the KV of a request's first tokens. `adapter` is a fingerprint.
+def prompt_digests(request: Any, num_tokens: int, media: list[str] | None) -> tuple[bytes, ...]:
+    """Each covers all that decides the KV of a request's first tokens, but for its adapter.
 
-    Without it, a client could have one prompt's KV put in the prefix cache under another's name.
+    Without them, a client could have one prompt's KV put in the prefix cache under another's name.
+    One knows media by vLLM's ids, and another by the digests in `media`.
     """
-    media = [
-        (feature.identifier, feature.mm_position.offset, feature.mm_position.length)
-        for feature in request.mm_features
-    ]
+    features = request.mm_features
+    places = [(feature.mm_position.offset, feature.mm_position.length) for feature in features]
     is_token = request.prompt_is_token_ids and request.prompt_is_token_ids[:num_tokens]
-    digest = hashlib.sha256(json.dumps([num_tokens, adapter, media, is_token]).encode())
-    digest.update(array.array("q", request.all_token_ids[:num_tokens]))
+    text = hashlib.sha256(json.dumps([num_tokens, places, is_token]).encode())
+    text.update(array.array("q", request.all_token_ids[:num_tokens]))
     if request.prompt_embeds is not None:
-        digest.update(request.prompt_embeds[:num_tokens].double().cpu().numpy().tobytes())
-    return digest.digest()
+        text.update(request.prompt_embeds[:num_tokens].double().cpu().numpy().tobytes())
+    # `identifier` may have the adapter's path in it.
+    namings = [["ids", *(feature.mm_hash or feature.identifier for feature in features)]]
+    if media:
+        namings.append(["contents", *media])
+    return tuple(hashlib.sha256(text.digest() + json.dumps(n).encode()).digest() for n in namings)
+
+
+def payload(digests: tuple[bytes, ...], adapter: str) -> bytes:
+    """`adapter` is a fingerprint, or empty."""
+    return " ".join(f"{digest.hex()}/{adapter}" for digest in digests).encode()
+
+
+def agree(ours: bytes, theirs: bytes | None) -> bool:
+    return not set(ours.split()).isdisjoint((theirs or b"").split())

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import kvferry as kf
+from kvferry.vllm import _ticket
+from kvferry.vllm._adapters import Adapters
 from kvferry.vllm._layout import Group
 from kvferry.vllm._orders import HandOver, Orders
 from kvferry.vllm._settings import Settings
@@ -43,6 +45,7 @@ class WorkerSide:
         groups: Mapping[int, Group],
         settings: Settings,
         model: str,
+        adapters: Adapters,
         rank: int,
         clears_blocks: bool,
     ) -> None:
@@ -54,11 +57,12 @@ class WorkerSide:
                 leaves of one could read as NaN. vLLM does not zero the blocks that are loaded.
         """
         self._groups = groups
+        self._adapters = adapters
         self._timeout_s = settings.timeout_s
         self._clears_blocks = clears_blocks
         # By transfer id.
         self._offers: dict[str, HandOver] = {}
-        self._loads: dict[str, HandOver] = {}
+        self._loads: dict[str, tuple[HandOver, bytes]] = {}
         self._ended = Ended()
         self._records: list[Record] = []
 
@@ -80,7 +84,7 @@ class WorkerSide:
                     offer.transfer_id,
                     self._slots(offer),
                     timeout=self._timeout_s,
-                    payload=offer.digest,
+                    payload=self._payload(offer),
                 )
                 self._offers[offer.transfer_id] = offer
             except (ValueError, RuntimeError) as error:
@@ -97,8 +101,9 @@ class WorkerSide:
                 for index, group in self._groups.items():
                     group.clear_last_block(load.blocks[index], load.tokens)
             try:
+                expected = self._payload(load) if load.tokens else b""
                 self._receiver.receive(load.transfer_id, self._slots(load), timeout=self._timeout_s)
-                self._loads[load.transfer_id] = load
+                self._loads[load.transfer_id] = load, expected
             except (ValueError, RuntimeError) as error:
                 self._receiver.cancel(load.transfer_id)
                 self._end_load(load, Record("receive", "refused", 0, 0.0), error)
@@ -112,9 +117,9 @@ class WorkerSide:
                 offer = self._offers.pop(transfer.request_id)
                 self._end_offer(offer, _record("send", transfer), error)
                 continue
-            load = self._loads.pop(transfer.request_id)
+            load, expected = self._loads.pop(transfer.request_id)
             record = _record("receive", transfer)
-            if error is None and load.tokens and transfer.payload != load.digest:
+            if error is None and load.tokens and not _ticket.agree(expected, transfer.payload):
                 record = record._replace(outcome="mismatch")
                 error = "the prefill server was given another prompt, adapter or media"
             self._end_load(load, record, error)
@@ -124,6 +129,11 @@ class WorkerSide:
     def take_records(self) -> list[Record]:
         records, self._records = self._records, []
         return records
+
+    def _payload(self, hand_over: HandOver) -> bytes:
+        path = hand_over.adapter_path
+        adapter = "" if path is None else self._adapters.fingerprint(path)
+        return _ticket.payload(hand_over.digests, adapter)
 
     def _slots(self, hand_over: HandOver) -> dict[str, Any]:
         return {
