@@ -21,6 +21,7 @@ class KVFERRY_API Node : public Sender, public Receiver {
   Node(const CacheGroups& caches, const Options& options);
 
   /// The polls of both halves.
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
   Ended poll() { return {Sender::poll(), Receiver::poll()}; }
 
   using Sender::cancel;

@@ -208,7 +208,11 @@ class Transfer:
         self._handle.cancel(bool(wait))
 
     def __repr__(self) -> str:
-        return f"<kvferry.{type(self).__name__} {self.request_id!r} {self.state.value}>"
+        try:
+            state = self.state.value
+        except ValueError:
+            state = "of the parent process"
+        return f"<kvferry.{type(self).__name__} {self.request_id!r} {state}>"
 
     def _failure(self) -> TransferError:
         error = self.error

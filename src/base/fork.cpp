@@ -11,6 +11,7 @@ namespace {
 struct Shared {
   std::mutex mutex;
   std::vector<bool> unshared;  // by descriptor
+  std::vector<void (*)()> resets;
 };
 
 Shared& shared();
@@ -21,6 +22,7 @@ void close_in_child() {
     if (unshared[descriptor]) close(descriptor);
   }
   unshared.clear();
+  for (const auto reset : shared().resets) reset();
   shared().mutex.unlock();
 }
 
@@ -39,6 +41,8 @@ Shared& shared() {
 }  // namespace
 
 std::mutex& fork_mutex() { return shared().mutex; }
+
+void on_fork(void (*reset)()) { shared().resets.push_back(reset); }
 
 int open_unshared(const std::function<int()>& open) {
   const std::lock_guard lock(fork_mutex());

@@ -20,6 +20,9 @@ int open_unshared(const std::function<int()>& open);
 /// `close` closes a descriptor that came from `open_unshared`.
 void close_unshared(int descriptor, const std::function<void()>& close);
 
+/// `reset` runs in every forked child, before all else. The caller holds `fork_mutex`.
+void on_fork(void (*reset)());
+
 /// Like std::make_shared, for an object with threads. A forked child never destroys it.
 template <typename Object, typename... Args>
 std::shared_ptr<Object> make_fork_safe(Args&&... args) {

@@ -78,8 +78,12 @@ void Client::on_message(const core::Message& message) {
 }
 
 void Client::on_down(const core::Failure& failure) {
-  const std::string reason =
-      fmt::format("{}: {}", addresses_[current_].to_string(), failure.message);
+  const bool hung_up = !welcomed_ && failure.message == net::Link::kHungUp;
+  const std::string reason = fmt::format(
+      "{}: {}{}", addresses_[current_].to_string(), failure.message,
+      hung_up ? fmt::format("; does it speak version {} of the wire, as this node does?",
+                            core::kVersion)
+              : "");
   node_.set_time(now());
   node_.claims().on_coordinator_down(reason);
   // Trying again will not help these, so transfers need not wait for their deadlines.

@@ -138,11 +138,13 @@ class Server::Service {
 };
 
 Server::Server(const CoordinatorOptions& options) : process_(getpid()) {
-  const net::Address address = net::Address::parse(options.listen, "listen").resolved();
+  const net::Address given = net::Address::parse(options.listen, "listen");
   const net::Key key = net::find_key(options.token, options.insecure);
-  net::check_exposure(address, key);
+  const net::Address address = net::choose_listen_address(given, key);
   service_ = std::make_unique<Service>(address, key, options.metrics);
-  address_ = service_->address().to_string();
+  net::Address reached = service_->address();
+  if (given.stands_for(address)) reached.host = given.host;
+  address_ = reached.to_string();
   thread_ = start_thread("kvferry coord", [service = service_.get()] {
     try {
       service->run();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/cache/pool.h"
 #include "engine/copy_job.h"
 #include "engine/resources.h"
 
@@ -69,7 +70,9 @@ void ChannelTable::perform(const core::action::Carry& carry) {
   if (carry.key.channel.role == core::Role::kSender) chunk.bytes = chunk.bytes.first(carry.bytes);
   if (carry.pages) {
     const core::GroupShape& shape = node_.hello.shard.groups[carry.pages->pieces.front().group];
-    chunk.pages = runs_of(*carry.pages, shape, node_.caches.at(shape.name).layout(), chunk.bytes);
+    const core::Pool& pool = core::Pool::of(node_.caches.at(shape.name));
+    chunk.pages = runs_of(*carry.pages, shape, pool.layout(), chunk.bytes);
+    chunk.check_pages = [&pool] { pool.check_unmoved(); };
     metrics_.chunks += 1;
   }
   if (carry.buffer.index != core::action::kGreetingBuffer) {

@@ -21,6 +21,7 @@ struct Access {
 
 /// `call` may run on the node's thread, so it must neither block nor throw.
 inline void when_ended(const Transfer& transfer, std::function<void()> call) {
+  if (transfer.state() != State::kPending) return call();
   Access::state_of(transfer).when_ended(std::move(call));
 }
 

@@ -119,12 +119,13 @@ Settings::Settings(core::Role role, CacheGroups groups, const Options& options)
       node{.hello = hello_of(role, caches, options)},
       transports(transport::find_transports(options.transport)),
       coordinators(net::Address::parse_list(options.coordinator, "coordinator")),
-      listen(net::Address::parse(options.listen, "listen").resolved()),
       key(net::find_key(options.token, options.insecure)),
       max_sms(options.max_sms),
       metrics(options.metrics) {
   KVFERRY_REQUIRE(max_sms >= 0, "max_sms is {}; it cannot be negative", max_sms);
-  net::check_exposure(listen, key);
+  const net::Address given = net::Address::parse(options.listen, "listen");
+  listen = net::choose_listen_address(given, key);
+  if (given.stands_for(listen)) advertise = given;
   for (const transport::TransportKind& kind : transports) {
     node.hello.transports.emplace_back(kind.name);
     node.patience.opening = std::max(node.patience.opening, kind.opening_time);

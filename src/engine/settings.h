@@ -28,11 +28,11 @@ struct Settings {
   core::NodeConfig node;
   std::vector<transport::TransportKind> transports;
   std::vector<net::Address> coordinators;
+  net::Key key;
   /// Numeric, and perhaps a wildcard.
   net::Address listen;
   /// Where peers are to dial instead. Port 0 stands for the listener's.
   std::optional<net::Address> advertise;
-  net::Key key;
   int max_sms = 0;
   std::string metrics;
 };

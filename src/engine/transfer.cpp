@@ -21,7 +21,11 @@ engine::Engine& Transfer::engine() const {
 
 const std::string& Transfer::request_id() const { return shared_->request(); }
 
-State Transfer::state() const { return shared_->show_state(); }
+State Transfer::state() const {
+  const State state = shared_->show_state();
+  if (state == State::kPending) engine_->check_process();
+  return state;
+}
 
 std::optional<TransferError> Transfer::error() const { return shared_->error(); }
 

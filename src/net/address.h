@@ -28,6 +28,11 @@ struct Address {
   Address resolved() const { return all_resolved().front(); }
   std::vector<Address> all_resolved() const;
 
+  /// Whether this is a name, and `listening` the wildcard that was taken in its place.
+  bool stands_for(const Address& listening) const {
+    return listening.is_wildcard() && !is_wildcard();
+  }
+
   // These need a numeric host.
   bool is_loopback() const;
   bool is_wildcard() const;

@@ -133,7 +133,8 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
     socket_.async_receive(
         asio::buffer(reading_, 1), Socket::message_peek,
         [self = shared_from_this()](std::error_code error, size_t) {
-          if (error || self->closed_) return self->read();
+          if (error) return self->lose(error);
+          if (self->closed_) return self->read();
           if (self->reading_[0] == kTransportMark && self->callbacks_.on_transports_socket) {
             self->callbacks_.on_transports_socket(self->socket_);
             self->closed_ = true;
@@ -185,9 +186,7 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
   void read() {
     socket_.async_read_some(asio::buffer(reading_),
                             [self = shared_from_this()](std::error_code error, size_t bytes) {
-                              if (error == asio::error::eof)
-                                return self->lose("it closed the connection");
-                              if (error) return self->lose(error.message());
+                              if (error) return self->lose(error);
                               if (!self->closed_) self->deliver(bytes);
                               if (bytes == self->reading_.size())
                                 self->reading_.resize(std::min(2 * bytes, kMostReadBytes));
@@ -205,10 +204,14 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
       }
       if (!flush_due_) write();  // the next step of a TLS handshake
     } catch (const TransferError& error) {
+      if (error.code() == ErrorCode::kTransport)
+        framing_.put(core::Refusal{{error.code(), error.what()}});
       close();
       callbacks_.on_down({error.code(), error.what()});
     }
   }
+
+  void lose(std::error_code error) { lose(error == asio::error::eof ? kHungUp : error.message()); }
 
   void lose(const std::string& reason) {
     drop();

@@ -44,6 +44,9 @@ class Link {
     std::function<void(Socket&)> on_transports_socket = {};
   };
 
+  /// What `on_down` says when the other end has closed without a word.
+  static constexpr const char* kHungUp = "it closed the connection";
+
   /// Messages may be sent at once; they wait for the connection. A name is resolved each time.
   static Link dial(EventLoop& loop, const Address& address, const Key& key, Callbacks callbacks);
 

@@ -6,6 +6,7 @@
 #include <system_error>
 
 #include "base/limits.h"
+#include "base/log.h"
 #include "base/require.h"
 #include "base/text.h"
 #include "net/tls.h"
@@ -53,11 +54,21 @@ std::string read_token_file(const std::string& path) {
   return text;
 }
 
-void check_exposure(const Address& resolved, const Key& key) {
+Address choose_listen_address(const Address& given, const Key& key) {
+  Address resolved;
+  try {
+    resolved = given.resolved();
+  } catch (const std::invalid_argument& error) {
+    // A pod's name resolves only once the pod is ready.
+    if (!key.tls) throw;
+    log::warn("{}; listening on every interface, under that name", error.what());
+    return {"0.0.0.0", given.port};
+  }
   KVFERRY_REQUIRE(resolved.is_loopback() || key.tls || key.any_user,
                   "listening on {} would let anyone on that network read and write caches; set a "
                   "token (or KVFERRY_TOKEN) on every node, or opt out with insecure",
                   resolved.to_string());
+  return resolved;
 }
 
 }  // namespace kvferry::net

@@ -24,7 +24,8 @@ Key find_key(const std::string& token, bool insecure);
 /// The token in a file: its one line, however the editor saved it. Throws std::invalid_argument.
 std::string read_token_file(const std::string& path);
 
-/// Throws std::invalid_argument if listening there would let strangers in unasked.
-void check_exposure(const Address& resolved, const Key& key);
+/// Where to listen, as a number. With a token, a name that does not resolve yet means every
+/// interface. Throws std::invalid_argument if listening there would let strangers in unasked.
+Address choose_listen_address(const Address& given, const Key& key);
 
 }  // namespace kvferry::net

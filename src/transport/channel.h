@@ -31,6 +31,8 @@ struct Chunk {
   /// If there are any, the same bytes in order, for a path that takes pages. A receiver uses them
   /// unless the chunk comes packed.
   std::vector<std::span<std::byte>> pages = {};
+  /// From any thread, before each use of the pages. Throws if their memory has been taken away.
+  std::function<void()> check_pages = {};
 
   core::Carried carried(bool whole) const { return {id, whole, bytes, packed}; }
 };

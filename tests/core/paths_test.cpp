@@ -118,6 +118,25 @@ TEST(Paths, ATransportThatWasNamedNeverFallsBackAndIsTriedAgainLater) {
   EXPECT_EQ(path_of(receiver, "again"), "staged");
 }
 
+TEST(Paths, OneThatFallsSilentIsLeftThoughEachRequestGivesUpWithinALease) {
+  Cluster cluster;
+  Member& sender = cluster.sender(paths_model());
+  Member& receiver = cluster.receiver(paths_model());
+  const auto hand_over = [&](const std::string& request) {
+    sender.send(request, 1);
+    receiver.receive(request, 1);
+    cluster.advance(kLease / 4);
+    receiver.cancel(request);
+    return receiver.state(request);
+  };
+  ASSERT_EQ(hand_over("before"), "done");
+  receiver.deaf_to = {"staged"};
+  for (int i = 0; i < 3; ++i) EXPECT_EQ(hand_over(std::to_string(i)), "cancelled");
+  for (int i = 3; i < 6; ++i) hand_over(std::to_string(i));
+  EXPECT_EQ(hand_over("after"), "done");
+  EXPECT_EQ(path_of(receiver, "after"), "spare");
+}
+
 TEST(Stalls, HoweverManyPeersFreezeAnotherMovesAndTheirTransfersSurvive) {
   for (const core::Role role : {core::Role::kSender, core::Role::kReceiver}) {
     Cluster cluster;

@@ -46,8 +46,8 @@ TEST(Doors, ListeningBeyondLoopbackNeedsATokenOrAnOptOut) {
   EXPECT_TRUE(refuses([&] { Sender(pool.cache(), options); }, "set a token"));
   EXPECT_TRUE(refuses([&] { Receiver(pool.cache(), options); }, "set a token"));
   EXPECT_TRUE(refuses([] { Coordinator({.listen = "[::]:0"}); }, "set a token"));
-  EXPECT_NO_THROW(net::check_exposure({"0.0.0.0", 0}, net::find_key("", true)));
-  EXPECT_NO_THROW(net::check_exposure({"0.0.0.0", 0}, net::find_key("token", false)));
+  EXPECT_NO_THROW(net::choose_listen_address({"0.0.0.0", 0}, net::find_key("", true)));
+  EXPECT_NO_THROW(net::choose_listen_address({"0.0.0.0", 0}, net::find_key("token", false)));
 }
 
 TEST(Doors, WrongOrMissingTokenIsRefusedWhileTheRightOneWorks) {

@@ -76,6 +76,17 @@ def test_a_name_may_resolve_late_and_to_addresses_that_lead_nowhere():
     """)
 
 
+def test_a_node_may_listen_under_a_name_that_resolves_later():
+    between_two_hosts("""
+        join = start_prefill("localhost:7700", "prefill.svc:7701", transport="tcp")
+        time.sleep(0.5)
+        sh("echo '10.9.0.1 prefill.svc' >> /run/hosts")
+        receive("10.9.0.1:7700").wait()
+        assert target == secret
+        join()
+    """)
+
+
 @needs_nft
 @pytest.mark.parametrize(("encrypt", "path"), [(True, "tls"), (False, "tcp")])
 def test_one_forwarded_port_carries_everything(encrypt, path):

@@ -86,11 +86,14 @@ def test_a_forked_child_keeps_no_port_and_hides_no_death():
 def test_a_forked_child_is_refused_where_it_would_hang():
     run("""
         def child():
-            for call in (incoming.wait, incoming.cancel, receiver.poll):
+            for call in (incoming.wait, incoming.cancel, receiver.poll, lambda: incoming.state):
                 assert "forked child" in str(error_of(call))
+            assert "request" in repr(incoming)
+            own = start(kf.Receiver, coordinator.address, memory)
+            own.receive("the child's", range(8)).cancel(wait=True)
 
-        coordinator = kf.Coordinator()
-        receiver = start(kf.Receiver, coordinator.address)
+        coordinator, memory = kf.Coordinator(), bytearray(1024)
+        receiver = start(kf.Receiver, coordinator.address, memory)
         incoming = receiver.receive("request", range(8))
         forked(child)()
     """)

@@ -27,8 +27,8 @@ inline constexpr Path kAuto{"auto"};
 inline constexpr Path kMapped{"mapped"};
 inline constexpr Path kUcx{"ucx"};
 inline constexpr Path kNccl{"nccl"};
-inline constexpr Path kTcp{"ucx", true};
-inline constexpr Path kClearTcp{"tcp"};
+inline constexpr Path kUcxTcp{"ucx", true};
+inline constexpr Path kTcp{"tcp"};
 inline constexpr Path kTls{.transport = "tcp", .tls = true};
 
 /// What the sections of one run share.

@@ -50,10 +50,11 @@ void raise_descriptor_limit() {
 
 /// Throws now what a standby would otherwise throw on being elected, when it is needed most.
 void rehearse(const CoordinatorOptions& options) {
-  const net::Address address = net::Address::parse(options.listen, "listen").resolved();
+  const net::Address address =
+      net::choose_listen_address(net::Address::parse(options.listen, "listen"),
+                                 net::find_key(options.token, options.insecure));
   KVFERRY_REQUIRE(address.port != 0,
                   "with --etcd, --listen needs a fixed port, which the nodes have in their list");
-  net::check_exposure(address, net::find_key(options.token, options.insecure));
 
   net::EventLoop never_run;
   const net::Listener listener(never_run, address, {}, {});

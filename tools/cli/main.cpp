@@ -95,7 +95,7 @@ void add_transfer_options(CLI::App& command, bench::Settings& settings) {
 
 void settle_transport(bench::Tuning& tuning) {
   if (!tuning.tcp_only && !tuning.tls) return;
-  const std::string meant((tuning.tls ? bench::kTls : bench::kTcp).transport);
+  const std::string meant((tuning.tls ? bench::kTls : bench::kUcxTcp).transport);
   if (tuning.transport != "auto" && tuning.transport != meant) {
     throw CLI::ValidationError(tuning.tls ? "--tls" : "--tcp",
                                "it means --transport " + meant + ", not " + tuning.transport);

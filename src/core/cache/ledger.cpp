@@ -88,7 +88,8 @@ Item* allocate_zeroed(int64_t count) {
 }  // namespace
 
 Ledger::Ledger(int64_t num_slots)
-    : uses_(allocate_zeroed<uint8_t>(num_slots / kSlotsPerByte + 1), &std::free),
+    : num_slots_(num_slots),
+      uses_(allocate_zeroed<uint8_t>(num_slots / kSlotsPerByte + 1), &std::free),
       readers_(allocate_zeroed<int32_t>(num_slots), &std::free) {
   // Page faults would otherwise be most of a scheduler's first calls.
   volatile uint8_t* const uses = uses_.get();
@@ -158,6 +159,13 @@ void Ledger::release_locked(std::span<const int32_t> slots) {
   };
   walk(uses, slots, free_byte, free_slot);
   claimed_ -= freed;
+}
+
+void Ledger::forget() {
+  if (!mutex_.try_lock() || claimed_ > 0)
+    std::fill_n(uses_.get(), num_slots_ / kSlotsPerByte + 1, 0);
+  claimed_ = 0;
+  std::construct_at(&mutex_);  // a thread that the child lacks may have held it
 }
 
 std::optional<Access> Ledger::conflict(Range slots, Access access) const {

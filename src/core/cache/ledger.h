@@ -24,6 +24,9 @@ class Ledger {
   void claim(std::span<const int32_t> slots, Access access);
   void release(std::span<const int32_t> slots);
 
+  /// In a forked child, where the claims of the parent would never end.
+  void forget();
+
   /// How a slot of the range is in use, if that is in the way of `access`.
   std::optional<Access> conflict(Range slots, Access access) const;
   int64_t claimed() const;
@@ -35,6 +38,7 @@ class Ledger {
 
   void release_locked(std::span<const int32_t> slots);
 
+  const int64_t num_slots_;
   mutable std::mutex mutex_;
   // Two bits a slot. Callers claim and the node's thread releases, so each cache line that a
   // request touches crosses between cores twice.

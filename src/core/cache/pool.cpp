@@ -56,12 +56,6 @@ int64_t common_slots(const CacheLayout& layout) {
   return slots;
 }
 
-/// Guarded by `fork_mutex`, and never destroyed: a pool may outlast static destructors.
-std::set<Pool*>& all_pools() {
-  static auto* const kPools = new std::set<Pool*>;
-  return *kPools;
-}
-
 template <typename Slot>
 void narrow(std::span<const Slot> slots, size_t skip, int64_t num_slots, int32_t* out) {
   // No exit from the loop, so that it vectorises: this runs on the scheduler's thread.
@@ -76,13 +70,24 @@ void narrow(std::span<const Slot> slots, size_t skip, int64_t num_slots, int32_t
 
 }  // namespace
 
+std::set<Pool*>& Pool::all() {
+  // Never destroyed: a pool may outlast static destructors.
+  static auto* const kPools = [] {
+    on_fork([] {
+      for (Pool* const pool : all()) pool->ledger_.forget();
+    });
+    return new std::set<Pool*>;
+  }();
+  return *kPools;
+}
+
 Pool::Pool(CacheLayout layout)
     : layout_(completed(std::move(layout))),
       num_slots_(common_slots(layout_)),
       ledger_(num_slots_),
       overlap_(find_overlap(layout_)) {
   const std::lock_guard lock(fork_mutex());
-  for (Pool* const other : all_pools()) {
+  for (Pool* const other : all()) {
     if (other->layout_.device != layout_.device) continue;
     std::vector<SlotMap> maps = map_slots(layout_, other->layout_);
     if (maps.empty()) continue;
@@ -90,12 +95,12 @@ Pool::Pool(CacheLayout layout)
     other->neighbours_[this] = map_slots(other->layout_, layout_);
     has_neighbours_ = other->has_neighbours_ = true;
   }
-  all_pools().insert(this);
+  all().insert(this);
 }
 
 Pool::~Pool() {
   const std::lock_guard lock(fork_mutex());
-  all_pools().erase(this);
+  all().erase(this);
   for (const auto& [other, maps] : neighbours_) other->neighbours_.erase(this);
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -47,6 +48,8 @@ class Pool {
   void check_unmoved() const;
 
  private:
+  /// Guarded by `fork_mutex`.
+  static std::set<Pool*>& all();
   void check_neighbours(std::span<const int32_t> slots, Access access) const;
 
   CacheLayout layout_;

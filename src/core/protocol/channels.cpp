@@ -252,9 +252,12 @@ void Channels::on_carried(ChannelKey key, const Carried& carried) {
   Channel& channel = channels_.at(key);
   const Carrying chunk = channel.carrying.at(carried.id);
   const bool withdrawn = chunk.abandoned && chunk.can_be_withdrawn;
-  if (!carried.whole && !withdrawn) on_fault(key, "a chunk was lost");
+  if (!carried.whole && !channel.closing)
+    withdrawn ? shut_if_silent(key, channel) : shut(key, "a chunk was lost");
   channel.carrying.erase(carried.id);
+  if (channel.carrying.empty()) channel.waited += node_.now - channel.moved;
   if (carried.whole && !channel.closing) {
+    channel.waited = {};
     Duration& stall_time = histories_[key.link].stall_time;
     stall_time = std::max(stall_time - stall_time / 8, 4 * (node_.now - channel.moved));
     channel.moved = node_.now;
@@ -283,6 +286,11 @@ void Channels::on_carried(ChannelKey key, const Carried& carried) {
 
 void Channels::on_fault(ChannelKey key, const std::string& reason) {
   if (find_open(key) != nullptr) shut(key, reason);
+}
+
+void Channels::shut_if_silent(ChannelKey key, const Channel& channel) {
+  if (channel.waited + (node_.now - channel.moved) < node_.hello.lease) return;
+  shut(key, fmt::format("it has moved nothing for {:g} s", Seconds(node_.hello.lease).count()));
 }
 
 void Channels::shut(ChannelKey key, const std::optional<std::string>& fault) {
@@ -366,7 +374,7 @@ void Channels::on_timer() {
     if (!channel.paths || channel.greeting) {
       shut(key, channel.paths ? "no greeting crossed it in time" : "it did not open in time");
     } else if (abandoned && node_.now >= limit) {
-      shut(key, fmt::format("it has moved nothing for {:g} s", Seconds(node_.hello.lease).count()));
+      shut_if_silent(key, channel);
     } else {
       set_timer(key, channel, abandoned ? limit : Time::max());
     }

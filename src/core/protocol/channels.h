@@ -77,6 +77,8 @@ class Channels {
     /// Under way on a receiver; on a sender, waiting for its end to open.
     std::optional<Staging> greeting = {};
     std::map<ChunkId, Carrying> carrying = {};
+    /// How long, since a chunk last crossed, it held others in vain before `moved`.
+    Duration waited{};
     Time timer = Time::max();  // its key in `timers_`
     bool closing = false;
   };
@@ -118,6 +120,7 @@ class Channels {
   void close(ChannelKey key, const std::optional<std::string>& fault);
   /// The same, and tells the other end.
   void shut(ChannelKey key, const std::optional<std::string>& fault);
+  void shut_if_silent(ChannelKey key, const Channel& channel);
   void set_timer(ChannelKey key, Channel& channel, Time time);
   void reclaim_buffers();
 

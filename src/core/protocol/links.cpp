@@ -187,11 +187,13 @@ void Links::on_down(LinkId id, const Failure& failure) {
   const std::string& address = link.theirs.address;
   const bool hint = link.state == State::kDialled && failure.code == ErrorCode::kPeerLost &&
                     (address.starts_with("127.") || address.starts_with("[::1]"));
-  drop(id,
-       {failure.code,
-        failure.message +
-            (hint ? "; if it is on another machine, its `listen` must not be loopback" : "")},
-       std::nullopt);
+  drop(
+      id,
+      {failure.code,
+       failure.message +
+           (hint ? "; if it is on another machine, its `listen` or `advertise` must not be loopback"
+                 : "")},
+      std::nullopt);
 }
 
 void Links::drop_all(const Failure& failure) {

@@ -86,7 +86,8 @@ class Bundle::Stream : public std::enable_shared_from_this<Stream> {
     if (!chunk_) co_return co_await sleep(core::Time::max());
     header_ = {chunk_->id, static_cast<uint32_t>(chunk_->bytes.size()), chunk_->packed ? 1U : 0U};
     Runs header({std::as_writable_bytes(std::span(&header_, 1))});
-    runs_ = Runs(chunk_->pages.empty() ? std::vector{chunk_->bytes} : chunk_->pages);
+    runs_ = Runs(chunk_->pages.empty() ? std::vector{chunk_->bytes} : chunk_->pages,
+                 chunk_->check_pages);
     co_await connection_.write(header, /*more=*/true);
     co_await connection_.write(runs_, /*more=*/false);
     answer(bundle, true);
@@ -109,7 +110,7 @@ class Bundle::Stream : public std::enable_shared_from_this<Stream> {
       chunk_->bytes = chunk_->bytes.first(header_.bytes);
       chunk_->packed = header_.packed != 0;
       in_pages_ = !chunk_->packed && page_bytes == header_.bytes;
-      runs_ = Runs(in_pages_ ? chunk_->pages : std::vector{chunk_->bytes});
+      runs_ = Runs(in_pages_ ? chunk_->pages : std::vector{chunk_->bytes}, chunk_->check_pages);
     }
     co_await connection_.read(runs_);
     answer(bundle, true);
@@ -138,10 +139,15 @@ awaitable<void> Bundle::Stream::run(std::shared_ptr<Stream> self, std::shared_pt
   std::optional<std::string> trouble;
   bool authentic = false;
   try {
+    self->alarm_.expires_after(kOpeningTime);
+    self->alarm_.async_wait([self](std::error_code cancelled) {
+      if (!cancelled) self->connection_.socket().shut();
+    });
     if (address && !self->stopped_) co_await self->connect(*address, setup.name);
     using Side = net::TlsKey::Side;
     co_await self->connection_.authenticate(bundle->key(), address ? Side::kClient : Side::kServer,
                                             setup.encrypts);
+    self->alarm_.cancel();
     authentic = true;
     while (!self->stopped_) {
       // Not a conditional expression, whose temporaries g++ 12 destroys twice in a coroutine.

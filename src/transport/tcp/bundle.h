@@ -23,6 +23,8 @@ using Name = std::array<uint8_t, 16>;
 class Bundle : public std::enable_shared_from_this<Bundle> {
  public:
   static constexpr size_t kMaxStreams = 16;
+  /// For a new connection to say its name, and again to prove the key.
+  static constexpr std::chrono::seconds kOpeningTime{10};
 
   struct Setup {
     bool sends = false;

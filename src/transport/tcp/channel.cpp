@@ -20,6 +20,9 @@ namespace kvferry::transport {
 namespace tcp {
 namespace {
 
+/// Connections that have yet to say their names, and may be anyone's.
+constexpr int64_t kMaxArrivals = 1024;
+
 /// A thread moves 2 to 5 GB/s. The other cores are for the copies and for the program.
 size_t choose_thread_count() { return std::clamp<size_t>(net::count_cores() / 2, 1, 8); }
 
@@ -36,6 +39,8 @@ class TcpTransport final : public Transport {
   ~TcpTransport() override {
     for (Worker& worker : workers_) worker.context.stop();
     for (Worker& worker : workers_) worker.thread.join();
+    // What is left on one worker may own sockets of another.
+    for (Worker& worker : workers_) worker.context.shutdown();
   }
 
   std::unique_ptr<Channel> open(const ChannelSetup& setup, Outbox& outbox) override;
@@ -43,13 +48,15 @@ class TcpTransport final : public Transport {
   void accept(net::Socket& socket) override {
     struct Arrival {
       net::Socket socket;
-      asio::steady_timer timer{socket.get_executor(), std::chrono::seconds(10)};
+      std::shared_ptr<void> counted;
+      asio::steady_timer timer{socket.get_executor(), Bundle::kOpeningTime};
       uint8_t mark = 0;
       Name name = {};
     };
+    if (arrivals_.use_count() > kMaxArrivals) return;
     std::shared_ptr<Arrival> arrival;
     try {
-      arrival = std::make_shared<Arrival>(Arrival{socket.moved_to(next_executor())});
+      arrival = std::make_shared<Arrival>(Arrival{socket.moved_to(next_executor()), arrivals_});
     } catch (const std::system_error& error) {
       return log::warn("cannot take a stream: {}", error.what());
     }
@@ -70,7 +77,7 @@ class TcpTransport final : public Transport {
     if (workers_.size() < thread_count_) {
       std::list<Worker> fresh(1);
       fresh.front().thread =
-          start_thread("kvferry tcp", [&context = fresh.front().context] { context.run(); });
+          start_thread("kvferry tcp", [&worker = fresh.front()] { worker.run(); });
       workers_.splice(workers_.begin(), fresh);
     }
     workers_.splice(workers_.end(), workers_, workers_.begin());
@@ -87,7 +94,19 @@ class TcpTransport final : public Transport {
     // Makes the loop take its descriptors now, where their want can be reported.
     Worker() { const net::Socket first(context.get_executor()); }
 
-    asio::io_context context{1};
+    void run() {
+      while (!context.stopped()) {
+        try {
+          context.run();
+        } catch (const std::bad_alloc&) {  // NOLINT(*-empty-catch): that stream's channel times out
+        }
+      }
+    }
+
+    struct : asio::io_context {
+      using io_context::io_context;
+      using io_context::shutdown;
+    } context{1};
     asio::executor_work_guard<asio::io_context::executor_type> work{context.get_executor()};
     std::thread thread;
   };
@@ -100,6 +119,7 @@ class TcpTransport final : public Transport {
 
   const NodeResources& node_;
   const size_t thread_count_ = choose_thread_count();
+  const std::shared_ptr<void> arrivals_ = std::make_shared<char>();
   std::list<Worker> workers_;  // the next to be given a stream comes first
   std::mutex mutex_;
   std::map<Name, std::shared_ptr<Bundle>> bundles_;  // of the channels that are dialled

@@ -19,6 +19,8 @@ using net::Socket;
 constexpr int kTlsBufferBytes = 256 << 10;
 /// Less than any NAT's or firewall's memory of an idle connection.
 constexpr int kKeepAliveS = 20;
+/// The kernel would retransmit into a dead route for a quarter of an hour.
+constexpr int kUnacknowledgedMs = 15'000;
 
 [[noreturn]] void throw_closed() { throw std::runtime_error("the peer has closed a stream"); }
 
@@ -50,6 +52,8 @@ asio::awaitable<void> Connection::authenticate(const net::TlsKey& key, net::TlsK
   const int descriptor = socket_.native_handle();
   static_cast<void>(
       setsockopt(descriptor, IPPROTO_TCP, TCP_KEEPIDLE, &kKeepAliveS, sizeof kKeepAliveS));
+  static_cast<void>(setsockopt(descriptor, IPPROTO_TCP, TCP_USER_TIMEOUT, &kUnacknowledgedMs,
+                               sizeof kUnacknowledgedMs));
 
   tls_ = key.start_session(side);
   SSL* const ssl = tls_.get();
@@ -78,6 +82,7 @@ Socket::wait_type Connection::wanted_after(int result) const {
 }
 
 std::optional<Socket::wait_type> Connection::try_once(Runs& runs, bool writes, bool more) {
+  runs.check();
   const std::span<const std::span<std::byte>> left = runs.left();
   if (tls_) {
     size_t bytes = 0;

@@ -3,6 +3,7 @@
 #include <asio/awaitable.hpp>
 
 #include <cstddef>
+#include <functional>
 #include <optional>
 #include <span>
 #include <utility>
@@ -17,7 +18,13 @@ namespace kvferry::transport::tcp {
 class Runs {
  public:
   Runs() = default;
-  explicit Runs(std::vector<std::span<std::byte>> runs) : runs_(std::move(runs)) {}
+  explicit Runs(std::vector<std::span<std::byte>> runs, std::function<void()> check = {})
+      : runs_(std::move(runs)), check_(std::move(check)) {}
+
+  /// Throws if they may no longer be touched.
+  void check() const {
+    if (check_) check_();
+  }
 
   std::span<const std::span<std::byte>> left() const { return std::span(runs_).subspan(next_); }
   void advance(size_t bytes);
@@ -27,6 +34,7 @@ class Runs {
 
  private:
   std::vector<std::span<std::byte>> runs_;
+  std::function<void()> check_;
   size_t next_ = 0;
 };
 

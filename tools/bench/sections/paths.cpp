@@ -47,7 +47,7 @@ Scenario one_buffer(const Run& run, Carrier carrier, Device device, int64_t toke
 /// The rate of one contiguous buffer of up to `most_tokens` of llama3-8b.
 double buffer_rate(Run& run, Carrier carrier, Device device, int64_t most_tokens = 2048) {
   const int64_t tokens = std::min(run.tokens(kLlama8b, 1), most_tokens);
-  const Path path = carrier == Carrier::kUcxBuffer ? kTcp : kNccl;
+  const Path path = carrier == Carrier::kUcxBuffer ? kUcxTcp : kNccl;
   return run.bare_rate(one_buffer(run, carrier, device, tokens, path), tokens);
 }
 
@@ -55,7 +55,7 @@ double buffer_rate(Run& run, Carrier carrier, Device device, int64_t most_tokens
 /// 1 GiB, which no cache holds, unless the engine's pools are smaller too.
 Measurement::Baseline sockets_ceiling(Run& run, int64_t most_tokens = kStandardTokens) {
   const int64_t tokens = std::min(kRequestsPerPool * run.tokens(kLlama8b), most_tokens);
-  const Scenario scenario = one_buffer(run, Carrier::kSockets, Device::host(), tokens, kClearTcp);
+  const Scenario scenario = one_buffer(run, Carrier::kSockets, Device::host(), tokens, kTcp);
   Measurement::Baseline best;
   for (const int count : kSocketCounts) {
     const double rate = run.bare_rate(scenario, tokens, count);
@@ -67,7 +67,7 @@ Measurement::Baseline sockets_ceiling(Run& run, int64_t most_tokens = kStandardT
 /// Both kinds of the engine's own TCP, unless the user has asked for one way over TCP.
 std::vector<Path> tcp_paths(const Run& run) {
   if (run.chosen_path().over_tcp()) return {run.chosen_path()};
-  return {kClearTcp, kTls};
+  return {kTcp, kTls};
 }
 
 /// How engines that take a list of descriptors move the same pages. Their rate does not depend on
@@ -122,7 +122,7 @@ void measure_nccl(Run& run, Results& results) {
 }
 
 void measure_tcp(Run& run, Results& results) {
-  const bool by_ucx = run.chosen_path() == kTcp;
+  const bool by_ucx = run.chosen_path() == kUcxTcp;
   const Measurement::Baseline bare =
       by_ucx ? Measurement::Baseline{"one host buffer",
                                      buffer_rate(run, Carrier::kUcxBuffer, Device::host())}
