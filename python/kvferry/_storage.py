@@ -49,23 +49,26 @@ class TorchOwner(NamedTuple):
 
 
 def find_owners(addresses: Iterable[int]) -> dict[int, list[TorchOwner]]:
-    """The live storages, and tensors that are not views, that hold each address.
+    """The live storages and tensors that hold each address, with its base in place of a view.
 
     Neither a capsule nor a raw address says where it came from, so this asks the garbage collector.
     """
     found: dict[int, list[TorchOwner]] = {address: [] for address in addresses}
     if found and (torch := sys.modules.get("torch")):
+        seen = set()
         for candidate in _instances(torch.Tensor, torch.UntypedStorage):
             # Sparse, lazy and traced tensors each have their own way of refusing.
             with contextlib.suppress(Exception):
                 owner = TorchOwner.of(candidate)
                 if not owner or owner.storage.device.type not in ("cpu", "cuda"):
                     continue
-                if getattr(candidate, "_base", None) is None:
-                    start, size = owner.storage.data_ptr(), owner.storage.nbytes()
-                    for address in found:
-                        if start <= address < start + size:
-                            found[address].append(owner)
+                start, size = owner.storage.data_ptr(), owner.storage.nbytes()
+                for address, owners in found.items():
+                    if start <= address < start + size:
+                        root = owner.with_base()[-1]
+                        if (key := (address, id(root.tensor), root.storage._cdata)) not in seen:
+                            seen.add(key)
+                            owners.append(root)
     return found
 
 

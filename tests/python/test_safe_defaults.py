@@ -157,6 +157,14 @@ def test_a_storage_that_has_moved_is_an_error_at_the_next_call(cluster, form, mo
             call()
 
 
+def test_a_storage_is_found_where_python_has_seen_only_a_view_of_it(cluster):
+    pool = torch.nn.functional.linear(torch.ones(2, 8, 4), torch.ones(4, 4), torch.ones(4))
+    cache = kf.KvCache(by_address(pool), "kv slot dim")
+    pool.share_memory_()
+    with pytest.raises(ValueError, match="storage has moved"):
+        cluster.sender(cache)
+
+
 @pytest.mark.parametrize("form", ["view of a tensor", "numpy"])
 def test_a_storage_that_moved_before_the_cache_was_made_is_refused(form):
     tensor = layer()
