@@ -103,42 +103,50 @@ class Unreported:
     """The objects that `poll` may yet return. Holding its lock hides a transfer until it is added.
 
     The engine decides which ends are kept. This only makes `poll` give back the caller's own
-    objects, and until the first `poll` it keeps so few alive that the engine can let ends go.
+    objects. Until the first `poll` it keeps no more ends alive than the engine does.
     """
 
-    _MOST_UNSEEN = 4096
-    _MOST_SEEN = 64
+    _MOST_BYTES = 16 << 20
+    _BYTES_OF_AN_END = 1024
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._polled = False
-        self._loose = weakref.WeakValueDictionary[_native.Transfer, Transfer]()
-        self._kept = collections.OrderedDict[_native.Transfer, Transfer]()
-        self._seen = collections.deque[Transfer](maxlen=self._MOST_SEEN)
+        self._all = weakref.WeakValueDictionary[_native.Transfer, Transfer]()
+        # These two keep them alive. One that has ended is in the first until it has been weighed.
+        self._pending = collections.OrderedDict[_native.Transfer, Transfer]()
+        self._ended = collections.OrderedDict[_native.Transfer, tuple[Transfer, int]]()
+        self._ended_bytes = 0
 
     def add(self, transfer: "Transfer") -> None:
-        self._kept[transfer._handle] = transfer
-        if not self._polled and len(self._kept) > self._MOST_UNSEEN:
-            self._loosen(next(iter(self._kept)))
-
-    def note_seen(self, native: _native.Transfer) -> None:
-        with self.lock:
-            if not self._polled and native in self._kept:
-                self._seen.append(self._loosen(native))
+        # Two for each new one, so that ends are found faster than they come.
+        for _ in range(0 if self._polled else min(2, len(self._pending))):
+            self._weigh(next(iter(self._pending)))
+        self._all[transfer._handle] = self._pending[transfer._handle] = transfer
 
     def take(self, native: _native.Transfer) -> "Transfer | None":
         with self.lock:
-            transfer = self._kept.pop(native, None) or self._loose.pop(native, None)
-            if transfer is not None and transfer in self._seen:
-                self._seen.remove(transfer)
+            transfer = self._all.pop(native, None)
+            self._let_go(native)
             return transfer
 
     def begin_polling(self) -> None:
         self._polled = True
 
-    def _loosen(self, native: _native.Transfer) -> "Transfer":
-        transfer = self._loose[native] = self._kept.pop(native)
-        return transfer
+    def _weigh(self, native: _native.Transfer) -> None:
+        # Not by `state`, which would tell the engine that the caller has seen the end.
+        if not Report(*native.report).seconds:
+            self._pending.move_to_end(native)
+            return
+        size = self._BYTES_OF_AN_END + len(getattr(native, "payload", None) or b"")
+        self._ended[native] = self._pending.pop(native), size
+        self._ended_bytes += size
+        while self._ended_bytes > self._MOST_BYTES:
+            self._let_go(next(iter(self._ended)))
+
+    def _let_go(self, native: _native.Transfer) -> None:
+        self._pending.pop(native, None)
+        self._ended_bytes -= self._ended.pop(native, (None, 0))[1]
 
 
 class Transfer:
@@ -166,10 +174,7 @@ class Transfer:
     @property
     def state(self) -> State:
         """Never blocks."""
-        state = State(self._handle.state)
-        if state is not State.PENDING and (unreported := self._unreported()):
-            unreported.note_seen(self._handle)
-        return state
+        return State(self._handle.state)
 
     @property
     def error(self) -> TransferError | None:

@@ -25,11 +25,16 @@ def read_state(incoming):
     until(lambda: incoming.state is kf.State.DONE)
 
 
-def test_a_program_that_only_reads_the_state_runs_in_flat_memory(pair):
+def read_payload(incoming):
+    until(lambda: incoming.payload)
+
+
+@pytest.mark.parametrize("end", [read_state, read_payload])
+def test_a_program_that_neither_waits_nor_polls_runs_in_flat_memory(pair, end):
     for number in range(400):
         if number == 100:
             settled = resident_bytes()
-        move_with_payload(pair, f"request-{number}", read_state)
+        move_with_payload(pair, f"request-{number}", end)
     assert resident_bytes() - settled < 50 * MIB
 
 
@@ -45,6 +50,14 @@ def test_the_first_poll_has_every_end_that_the_caller_still_holds(pair):
     for number in range(120):
         move_with_payload(pair, f"request-{number}", lambda t: read_state(t) or held.append(t))
     assert pair.receiver.poll() == held
+
+
+def test_the_first_poll_has_the_callers_own_objects_while_they_weigh_little(pair):
+    for number in range(6000):
+        incoming = pair.receiver.receive(f"request-{number}", [])
+        incoming.number = number
+        incoming.cancel(wait=number % 500 == 499)
+    assert sorted(incoming.number for incoming in pair.receiver.poll()) == list(range(6000))
 
 
 def test_a_first_poll_that_comes_too_late_says_so(pair):
