@@ -170,8 +170,8 @@ TEST(Doors, AFaultOnOnePathMovesThePeerToTheNextAndIsCounted) {
   PairSetup setup{.sending = options_for(coordinator.address()), .receiver_tap = valve.tap()};
   const std::string address = setup.receiving.metrics = Coordinator().address();
   Pair pair(setup);
-  EXPECT_TRUE(pair.move("broken off", 1000).path.starts_with("mapped/host+ucx/"));
-  EXPECT_TRUE(pair.move("the next", 100).path.starts_with("ucx/"));
+  EXPECT_EQ(pair.move("broken off", 1000).path, "mapped/host+tcp");
+  EXPECT_EQ(pair.move("the next", 100).path, "tcp");
   RawSocket client(address);
   client.write("GET /metrics HTTP/1.1\r\n\r\n");
   EXPECT_NE(client.read_to_end().find("kvferry_path_fallbacks_total 1\n"), std::string::npos);
