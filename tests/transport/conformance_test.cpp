@@ -20,6 +20,7 @@ struct Way {
   /// UCX_TLS, or null.
   const char* ucx_transports;
   std::string path;
+  std::string token = {};
 };
 
 void PrintTo(const Way& way, std::ostream* out) { *out << way.name; }
@@ -91,9 +92,10 @@ class Conformance : public testing::TestWithParam<Way> {
     // NCCL takes two ranks on one GPU only if it believes them to be on two machines.
     setenv("NCCL_HOSTID", std::to_string(getpid()).c_str(), 1);
     setenv("NCCL_RAS_ENABLE", "0", 1);
-    if (leads) coordinator.emplace();
+    if (leads) coordinator.emplace(CoordinatorOptions{.token = way.token});
     partner.emplace(leads ? coordinator->address() : "");
     options = options_for(partner->message(), way.transport);
+    options.token = way.token;
     options.staging_bytes = 16 * (132 << 10);
   }
 
@@ -138,13 +140,17 @@ std::vector<Way> host_ways() {
   if (rdma_path() != nullptr) return {{"HostUcxRdma", "ucx", false, "rc", rdma_path()}};
   return {{"HostMapped", "mapped", false, nullptr, "mapped/host"},
           {"HostUcxShared", "ucx", false, nullptr, "ucx/sysv"},
-          {"HostUcxTcp", "ucx", false, "tcp", "ucx/tcp"}};
+          {"HostUcxTcp", "ucx", false, "tcp", "ucx/tcp"},
+          {"HostTcp", "tcp", false, nullptr, "tcp"},
+          {"HostTls", "tcp", false, nullptr, "tls", "a token"}};
 }
 
 std::vector<Way> gpu_ways() {
   return {{"GpuMapped", "auto", true, nullptr, "mapped/gpu"},
           {"GpuUcxIpc", "ucx", true, nullptr, "ucx/cuda_ipc"},
           {"GpuUcxTcp", "ucx", true, "tcp", "ucx/tcp"},
+          {"GpuTcp", "tcp", true, nullptr, "tcp"},
+          {"GpuTls", "tcp", true, nullptr, "tls", "a token"},
           {"GpuNccl", "nccl", true, nullptr, "nccl"}};
 }
 

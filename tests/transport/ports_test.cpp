@@ -1,5 +1,4 @@
-// Which NICs a GPU takes. The machines are synthesised after the block diagrams of common 8-GPU
-// servers, not recorded from real ones.
+// Which NICs a GPU takes, on real machines as their makers have recorded them.
 
 #include "transport/ucx/ports.h"
 
@@ -8,34 +7,45 @@
 #include <unistd.h>
 
 #include <fstream>
+#include <iterator>
+#include <sstream>
+
+#include "transport/recorded_machines.h"
 
 namespace kvferry::test {
 namespace {
 
 namespace fs = std::filesystem;
 
+std::vector<std::string> words_of(const std::string& text) {
+  std::istringstream stream(text);
+  return {std::istream_iterator<std::string>(stream), {}};
+}
+
 /// A folder with as much of sysfs as the choice reads.
 class Machine {
  public:
-  Machine() { fs::create_directories(root_ / "sys/bus/pci/devices"); }
+  explicit Machine(const RecordedMachine& record) {
+    fs::create_directories(root_ / "sys/bus/pci/devices");
+    for (const RecordedDevice& gpu : record.gpus) gpus_.push_back(add_device(gpu).filename());
+    for (const RecordedDevice& nic : record.nics) add_nic(nic, record.gigabits);
+  }
   ~Machine() { fs::remove_all(root_); }
   Machine(const Machine&) = delete;
   Machine& operator=(const Machine&) = delete;
 
-  /// `bridges` leads from the host bridge to the device.
-  void add_gpu(const std::string& bridges, int numa_node) {
-    gpus_.push_back(add_device(bridges, numa_node).filename());
-  }
-
-  void add_nic(const std::string& bridges, int numa_node, int gigabits = 400) {
-    const std::string name = fmt::format("mlx5_{}", nics_);
-    const std::string verbs = fmt::format("uverbs{}", nics_++);
-    const fs::path folder = root_ / "sys/class/infiniband" / name;
-    write(folder / "ports/1/state", "4: ACTIVE");
-    write(folder / "ports/1/rate", fmt::format("{} Gb/sec (4X)", gigabits));
-    write(root_ / "sys/class/infiniband_verbs" / verbs / "ibdev", name);
-    write(root_ / "dev/infiniband" / verbs, "");
-    fs::create_directory_symlink(add_device(bridges, numa_node), folder / "device");
+  void add_nic(const RecordedDevice& nic, int gigabits) {
+    const fs::path device = add_device(nic);
+    for (const int number : nic.ports) {
+      const std::string name = fmt::format("mlx5_{}", number);
+      const std::string verbs = fmt::format("uverbs{}", number);
+      const fs::path folder = root_ / "sys/class/infiniband" / name;
+      write(folder / "ports/1/state", "4: ACTIVE");
+      write(folder / "ports/1/rate", fmt::format("{} Gb/sec (4X)", gigabits));
+      write(root_ / "sys/class/infiniband_verbs" / verbs / "ibdev", name);
+      write(root_ / "dev/infiniband" / verbs, "");
+      fs::create_directory_symlink(device, folder / "device");
+    }
   }
 
   void take_down(const std::string& nic) const {
@@ -43,16 +53,22 @@ class Machine {
   }
   void withhold(const std::string& verbs) const { fs::remove(root_ / "dev/infiniband" / verbs); }
 
-  /// For a node on that GPU, or on the host.
+  /// For a node on that GPU, or on the host: the numbers of its devices, as in "3 4".
   std::string ports_of(std::optional<int> gpu) const {
     std::vector<transport::RdmaPort> ports = transport::find_rdma_ports(root_);
     std::erase_if(ports, [](const auto& port) { return !port.active || !port.accessible; });
     std::optional<transport::PciPlace> place;
     if (gpu) place = transport::find_pci_device(gpus_.at(*gpu), root_);
-    std::string names;
+    std::string numbers;
     for (const transport::RdmaPort& port : transport::choose_ports(ports, place))
-      names += (names.empty() ? "" : " ") + port.name;
-    return names;
+      numbers += (numbers.empty() ? "" : " ") + port.name.substr(5, port.name.find(':') - 5);
+    return numbers;
+  }
+
+  std::string ports_of_each_gpu() const {
+    std::string text = ports_of(0);
+    for (int gpu = 1; gpu < std::ssize(gpus_); ++gpu) text += ", " + ports_of(gpu);
+    return text;
   }
 
  private:
@@ -61,78 +77,58 @@ class Machine {
     std::ofstream(file) << line << '\n';
   }
 
-  fs::path add_device(const std::string& bridges, int numa_node) {
-    const std::string address = fmt::format("0000:{:02x}:00.0", 0xa0 + devices_++);
-    fs::path folder = root_ / "sys/devices" / bridges / address;
-    write(folder / "numa_node", std::to_string(numa_node));
-    fs::create_directory_symlink(folder, root_ / "sys/bus/pci/devices" / address);
+  /// The records leave out host bridges and the port above each step, so each step gets its own.
+  fs::path add_device(const RecordedDevice& device) const {
+    const std::vector<std::string> steps = words_of(device.steps);
+    fs::path folder = root_ / "sys/devices" / fmt::format("pci{:0>4}:00", steps.front());
+    for (const std::string& step : steps) {
+      const bool is_domain = step.size() == 4;
+      folder /= is_domain ? step + ":00:00.0" : fmt::format("port-{0}/0000:{0}:00.0", step);
+    }
+    write(folder / "numa_node", std::to_string(device.numa_node));
+    fs::create_directory_symlink(folder, root_ / "sys/bus/pci/devices" / folder.filename());
     return folder;
   }
 
   fs::path root_ = fs::temp_directory_path() / fmt::format("kvferry-sysfs-{}", getpid());
   std::vector<std::string> gpus_;
-  int nics_ = 0;
-  int devices_ = 0;
 };
 
-/// A port of the one PCIe switch under a host bridge.
-std::string switch_port(int bridge, int port) {
-  return fmt::format("pci0000:{0}0/0000:{0}0:01.0/0000:{0}1:00.0/0000:{0}2:0{1}.0", bridge, port);
-}
-
-/// Each GPU shares a switch with one NIC, and each socket has a slower NIC for storage.
-void add_switch_for_each_gpu(Machine& machine) {
-  for (int gpu = 0; gpu < 8; ++gpu) {
-    machine.add_gpu(switch_port(gpu, 0), gpu / 4);
-    machine.add_nic(switch_port(gpu, 1), gpu / 4);
-  }
-  for (int socket = 0; socket < 2; ++socket)
-    machine.add_nic(switch_port(8 + socket, 0), socket, 100);
-}
-
 TEST(RdmaPorts, GpuTakesTheNicOnItsOwnSwitch) {
-  Machine machine;
-  add_switch_for_each_gpu(machine);
-  for (int gpu = 0; gpu < 8; ++gpu) EXPECT_EQ(machine.ports_of(gpu), fmt::format("mlx5_{}:1", gpu));
+  EXPECT_EQ(Machine(oracle_h100()).ports_of_each_gpu(),
+            "18 19, 26 27, 28 29, 30 31, 32 33, 20 21, 22 23, 24 25");
+  EXPECT_EQ(Machine(ibm_h100()).ports_of_each_gpu(), "7, 6, 5, 4, 3, 2, 1, 0");
 }
 
-TEST(RdmaPorts, TwoGpusOnASwitchShareItsTwoNics) {
-  Machine machine;
-  for (int gpu = 0; gpu < 8; ++gpu) {
-    machine.add_gpu(switch_port(gpu / 2, gpu % 2), gpu / 4);
-    machine.add_nic(switch_port(3 - gpu / 2, 2 + gpu % 2), 1 - gpu / 4);  // numbered the other way
-  }
-  for (int gpu = 0; gpu < 8; ++gpu) {
-    const int first = 6 - gpu / 2 * 2;
-    EXPECT_EQ(machine.ports_of(gpu), fmt::format("mlx5_{}:1 mlx5_{}:1", first, first + 1));
-  }
+TEST(RdmaPorts, GpusShareOnlyTheNicsThatAreEquallyNear) {
+  EXPECT_EQ(Machine(oracle_a100()).ports_of_each_gpu(),
+            "18 19, 26 27, 28 29 30 31, 28 29 30 31, 32 33, 20 21, 22 23 24 25, 22 23 24 25");
+  EXPECT_EQ(Machine(amd_gfx90a()).ports_of_each_gpu(), "1 2, 1 2, 3 4, 3 4, 6, 7, 8, 9");
 }
 
-TEST(RdmaPorts, GpuWhoseNicIsDownOrWithheldStaysOnItsSocket) {
-  Machine machine;
-  add_switch_for_each_gpu(machine);
-  machine.take_down("mlx5_5");
-  machine.withhold("uverbs6");
-  EXPECT_EQ(machine.ports_of(5), "mlx5_4:1 mlx5_7:1 mlx5_9:1");
-  EXPECT_EQ(machine.ports_of(6), "mlx5_4:1 mlx5_7:1 mlx5_9:1");
+TEST(RdmaPorts, VirtualMachineThatHidesItsSwitchesGivesAGpuThoseOfItsNumaNode) {
+  EXPECT_EQ(Machine(azure_a100()).ports_of_each_gpu(), "0 1, 0 1, 2 3, 2 3, 4 5, 4 5, 6 7, 6 7");
 }
 
-TEST(RdmaPorts, VirtualMachineThatHidesItsTopologyGivesEachGpuAll) {
-  Machine machine;
-  for (int gpu = 0; gpu < 8; ++gpu) {
-    machine.add_gpu("pci0000:00", -1);
-    machine.add_nic("pci0000:00", -1);
-  }
-  EXPECT_EQ(machine.ports_of(3), machine.ports_of({}));
-  EXPECT_EQ(std::ranges::count(machine.ports_of(3), ':'), 8);
+TEST(RdmaPorts, VirtualMachineThatHidesItsNumaNodesTooGivesEachGpuAll) {
+  RecordedMachine record = azure_a100();
+  for (RecordedDevice& gpu : record.gpus) gpu.numa_node = -1;
+  for (RecordedDevice& nic : record.nics) nic.numa_node = -1;
+  EXPECT_EQ(Machine(record).ports_of(3), "0 1 2 3 4 5 6 7");
+}
+
+TEST(RdmaPorts, GpuWhoseNicIsDownOrWithheldTakesTheNextNearest) {
+  const Machine machine(amd_gfx90a());
+  machine.take_down("mlx5_6");
+  EXPECT_EQ(machine.ports_of(4), "7");
+  machine.withhold("uverbs7");
+  EXPECT_EQ(machine.ports_of(4), "8 9");
 }
 
 TEST(RdmaPorts, HostTakesTheEightFastest) {
-  Machine machine;
-  machine.add_nic(switch_port(9, 0), 0, 25);
-  for (int nic = 0; nic < 8; ++nic) machine.add_nic(switch_port(nic, 0), nic / 4);
-  EXPECT_EQ(machine.ports_of({}),
-            "mlx5_1:1 mlx5_2:1 mlx5_3:1 mlx5_4:1 mlx5_5:1 mlx5_6:1 mlx5_7:1 mlx5_8:1");
+  Machine machine(amd_gfx90a());
+  machine.add_nic({0, "41", {0}}, 25);
+  EXPECT_EQ(machine.ports_of({}), "1 2 3 4 6 7 8 9");
 }
 
 }  // namespace
