@@ -11,8 +11,7 @@ Survey healthy_server() {
           .gpus = {"H100"},
           .ucx = {.version = "1.22.0"},
           .ucx_transports = {"tcp", "cuda_copy", "cuda_ipc", "rc_mlx5"},
-          .ucx_has_rdma = true,
-          .rdma_reaches_gpu = true,
+          .rdma_ports = "mlx5_0:1",
           .nccl = {.version = "2.28.9"},
           .nics = {{.name = "mlx5_0:1", .rdma = true}}};
 }
@@ -39,8 +38,13 @@ TEST(Doctor, EachFaultGetsItsOwnCureAndNoOther) {
          s.built_with_cuda = false;
        }},
       {"libucx-cu12", [](Survey& s) { s.ucx_transports.resize(1); }},
-      {"conda-forge", [](Survey& s) { s.ucx_has_rdma = false; }},
-      {"nvidia-peermem", [](Survey& s) { s.rdma_reaches_gpu = false; }},
+      {"some port's remedy", [](Survey& s) { s.rdma_complaint = "some port's remedy"; }},
+      {"every port's remedy",
+       [](Survey& s) {
+         s.rdma_ports.clear();
+         s.rdma_complaint = "every port's remedy";
+       }},
+      {"nvidia-peermem", [](Survey& s) { s.gpudirect_shortfall = "load nvidia-peermem"; }},
       {"ulimit -l", [](Survey& s) { s.locked_memory_limit_bytes = 8 << 20; }}};
   for (const auto& [cure, spoil] : faults) {
     Survey survey = healthy_server();

@@ -17,11 +17,14 @@ def test_a_broken_ucx_on_the_library_path_is_passed_over_and_each_path_is_tried(
     assert os.path.exists(re.fullmatch(r"1\.\d+\.\d+ from (.+)", loaded)[1])
     assert "tcp" in transports.split()
     assert str(tmp_path) in passed_over
-    transfers = findings_of(result, "transfer")[:3]
+    transfers = findings_of(result, "transfer")[:5]
     assert {f["verdict"] for f in transfers} == {"ok"}
     paths = " ".join(re.search(r"by (\S+), every byte", f["text"])[1] for f in transfers)
-    assert re.fullmatch("mapped/host ucx/(sysv|posix) ucx/tcp", paths)
+    assert re.fullmatch("mapped/host tcp tls ucx/(sysv|posix) ucx/tcp", paths)
     assert all(findings_of(result, topic) for topic in ("gpu", "nccl", "nic", "rdma"))
+    [network] = findings_of(result, "network")
+    assert "no NIC was tried" in network["text"]
+    assert "kvferry link" in network["advice"]
 
 
 def test_a_slow_path_is_a_warning_with_its_cure(kvferry):
@@ -36,4 +39,4 @@ def test_without_ucx_it_fails_and_says_what_to_install(kvferry, tmp_path):
     assert ucx["verdict"] == "error"
     assert ucx["advice"].startswith("KVFERRY_UCX_DIR names no usable UCX")
     assert "pip install libucx" in ucx["advice"]
-    assert findings_of(result, "transfer")[0]["verdict"] == "ok"
+    assert [f["verdict"] for f in findings_of(result, "transfer")[:3]] == ["ok"] * 3

@@ -16,6 +16,7 @@ import numpy as np
 
 import kvferry as kf
 
+PROGRAMS = Path(os.environ["KVFERRY_BUILD_DIR"], "bin")
 HOST = "10.1.0.1"
 RDMA = "ucx/rc_verbs"
 TOKENS, TOKEN_BYTES = 1024, 4096
@@ -102,6 +103,12 @@ class Inside(logging.Handler):
             call(libc.setns, network.fileno(), CLONE_NEWNET)
         call(libc.mount, b"none", b"/sys", b"sysfs", 0, None)
 
+    def hide_rdma_devices(self):
+        call(libc.mount, b"none", b"/sys/class/infiniband", b"tmpfs", 0, None)
+
+    def show_rdma_devices(self):
+        call(libc.umount, b"/sys/class/infiniband")
+
     def limit_locked_memory(self, limit_bytes):
         """Root may ignore the limit by a capability. This keeps its access to the files."""
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (limit_bytes, limit_bytes))
@@ -147,6 +154,15 @@ class Inside(logging.Handler):
 
     def close(self):
         self.node.close()
+
+    def launch(self, *arguments):
+        program = [PROGRAMS / "kvferry", *map(str, arguments)]
+        self.program = subprocess.Popen(program, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+
+    def outcome(self):
+        """The program's status, output and errors."""
+        output, errors = self.program.communicate()
+        return self.program.returncode, output, errors
 
 
 def obey(pipe):
@@ -257,3 +273,5 @@ class Lab:
             if "netem" in row:
                 run(f"tc qdisc del dev {row.split()[4]} root")
         run("ip link set decode0 up")
+        run("ip link set decode1 mtu 4200")
+        run("ip address replace 10.2.0.1/24 dev prefill0")

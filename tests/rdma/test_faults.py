@@ -42,6 +42,43 @@ def test_a_rail_that_never_worked_costs_only_its_share(lab, fault):
     assert uses(lab, *lab.pair(rails=BOTH), 1)
 
 
+def test_a_rail_that_drops_full_packets_is_never_used(lab):
+    prefill, decode = lab.pair(rails=BOTH)
+    assert lab.move(lab.node("prefill"), decode, 1) == RDMA  # has it start its rails
+    run("ip link set decode1 mtu 1500")
+    deadline = time.monotonic() + 3
+    while time.monotonic() < deadline:
+        assert lab.move(prefill, decode) == RDMA
+    assert decode.warnings() == ""
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("link set decode0 down", "link set decode0 up"),
+        ("address flush dev prefill0", "address add 10.2.0.1/24 dev prefill0"),
+    ],
+    ids=["link", "address"],
+)
+@pytest.mark.parametrize("rails", [(0,), BOTH], ids=["only", "second"])
+def test_a_port_that_comes_up_late_serves_a_peer_that_has_connected(lab, rails, before, after):
+    run(f"ip {before}")
+    pair = lab.pair(rails=rails)
+    assert lab.move(*pair, 16) == (RDMA if rails == BOTH else "tcp")
+    run(f"ip {after}")
+    until(lambda: lab.move(*pair, 16) == RDMA)
+    until(lambda: uses(lab, *pair, 0))
+
+
+def test_a_device_that_appears_after_the_node_has_started_is_used(lab):
+    process = lab.process(["prefill0"])
+    process.hide_rdma_devices()
+    process.start("Sender", lab.coordinator)
+    assert lab.move(process, lab.node("decode"), 16) == "tcp"
+    process.show_rdma_devices()
+    assert lab.move(process, lab.node("decode"), 16) == RDMA
+
+
 def test_rails_find_each_other_however_they_are_numbered(lab):
     assert uses(lab, lab.node("prefill", BOTH), lab.node("decode", (1,)), 1)
 
@@ -66,7 +103,9 @@ def test_ports_that_are_up_but_cut_off_give_way_to_tcp_and_hold_up_nobody(lab):
 
 def test_named_ucx_takes_its_own_tcp_when_cut_off(lab):
     shape(0, DEAD)
-    assert lab.move(*lab.pair(transport="ucx")) == "ucx/tcp"
+    prefill, decode = lab.pair(transport="ucx")
+    assert lab.move(prefill, decode) == "ucx/tcp"
+    assert "no RDMA rail reaches the peer" in decode.warnings()
 
 
 def test_named_ucx_without_tcp_tells_both_sides_which_rail_failed(lab):

@@ -6,10 +6,9 @@ import time
 from pathlib import Path
 
 import pytest
-from lab import HOST, RDMA, TOKEN_BYTES, TOKENS, bytes_on, connected_queue_pairs, run, until
+from lab import HOST, PROGRAMS, RDMA, TOKEN_BYTES, TOKENS, bytes_on, connected_queue_pairs, run, until
 
 DEPS = Path(__file__).resolve().parents[2] / ".deps"
-PROGRAMS = Path(os.environ["KVFERRY_BUILD_DIR"], "bin")
 
 
 @pytest.mark.short

@@ -22,21 +22,23 @@ struct Trial {
   std::string advice = {};
 
   std::string name() const {
-    return fmt::format("{} {}{}", device.is_cuda() ? "GPU" : "host", path.transport,
-                       path.tcp_only ? " over TCP" : "");
+    return fmt::format("{} {}{}{}", device.is_cuda() ? "GPU" : "host", path.transport,
+                       path.tcp_only ? " over TCP" : "", path.tls ? " with a token" : "");
   }
 };
 
 std::vector<Trial> trials_for(const Survey& survey) {
   const bool has_ucx = survey.ucx.error.empty();
-  std::vector<Trial> trials{{Device::host(), bench::kMapped}};
+  std::vector<Trial> trials{{Device::host(), bench::kMapped},
+                            {Device::host(), bench::kTcp},
+                            {Device::host(), bench::kTls}};
   if (has_ucx) {
     trials.push_back({Device::host(),
                       bench::kUcx,
                       {"ucx/tcp"},
                       "UCX could not share memory: unset UCX_TLS, and give a container more "
                       "/dev/shm"});
-    trials.push_back({Device::host(), bench::kTcp});
+    trials.push_back({Device::host(), bench::kUcxTcp});
   }
   if (survey.gpus.empty()) return trials;
 
@@ -44,6 +46,7 @@ std::vector<Trial> trials_for(const Survey& survey) {
                     bench::kMapped,
                     {"mapped/host"},
                     "CUDA IPC did not work: containers must share their IPC and PID namespaces"});
+  trials.push_back({Device::cuda(), bench::kTls});
   if (has_ucx) {
     trials.push_back({Device::cuda(),
                       bench::kUcx,
@@ -100,6 +103,9 @@ void run_doctor(const DoctorOptions& options) {
   const Survey survey = survey_machine();
   std::ranges::for_each(judge(survey), report);
   for (const Trial& trial : trials_for(survey)) report(attempt(trial, options.timeout_s));
+  report({"network", Finding::Verdict::kNote,
+          "these transfers stayed on this machine, so no NIC was tried",
+          "`kvferry link --listen HOST:PORT` tries every path to another machine"});
 
   if (options.json) write(stdout, to_json(findings) + '\n');
   const auto errors = std::ranges::count(findings, Finding::Verdict::kError, &Finding::verdict);

@@ -34,8 +34,13 @@ struct Survey {
   /// Other copies on the library path.
   std::vector<std::string> other_ucx_paths = {};
   std::vector<std::string> ucx_transports = {};
-  bool ucx_has_rdma = false;
-  bool rdma_reaches_gpu = false;
+
+  /// The RDMA ports that have started and registered host memory.
+  std::string rdma_ports = {};
+  /// Why active ones have not, with the remedy.
+  std::string rdma_complaint = {};
+  /// Why the first GPU's ports have not registered its memory.
+  std::string gpudirect_shortfall = {};
   /// For each GPU, the RDMA ports that a node on it would take.
   std::vector<std::string> ports_of_gpus = {};
 

@@ -70,26 +70,27 @@ void judge_nics(const Survey& survey, Findings& findings) {
 }
 
 void judge_rdma(const Survey& survey, Findings& findings) {
-  if (!survey.ucx_has_rdma) {
-    if (std::ranges::any_of(survey.nics, [](const Nic& nic) { return nic.rdma && nic.up; })) {
-      findings.push_back({"rdma", kWarning, "UCX cannot use the RDMA ports, and falls back on TCP",
-                          "install libibverbs and its drivers, and give a container "
-                          "/dev/infiniband; if this UCX has no verbs module, name the lib folder "
-                          "of conda-forge's ucx or of HPC-X in KVFERRY_UCX_DIR"});
-    } else {
-      findings.push_back({"rdma", kNote, "no active port, so other machines are reached by TCP"});
-    }
-    return;
+  if (!survey.rdma_complaint.empty()) {
+    findings.push_back({"rdma", kWarning,
+                        survey.rdma_ports.empty()
+                            ? "no port can be used, so other machines are reached by TCP"
+                            : "some ports cannot be used",
+                        survey.rdma_complaint});
+  } else if (survey.rdma_ports.empty()) {
+    findings.push_back({"rdma", kNote, "no active port, so other machines are reached by TCP"});
   }
-  findings.push_back({"rdma", kOk, "UCX has RDMA devices; the transfers below do not try them"});
+  if (survey.rdma_ports.empty()) return;
+  findings.push_back({"rdma", kOk, "host memory was registered with " + survey.rdma_ports});
   for (size_t gpu = 0; gpu < survey.ports_of_gpus.size(); ++gpu) {
     findings.push_back(
         {"rdma", kOk, fmt::format("cuda:{} takes {}", gpu, survey.ports_of_gpus[gpu])});
   }
-  if (!survey.gpus.empty() && !survey.rdma_reaches_gpu) {
+  if (!survey.gpudirect_shortfall.empty()) {
     findings.push_back({"rdma", kWarning,
                         "it cannot reach GPU memory, so pages go through the host",
-                        "load the nvidia-peermem module, or use the open driver with DMA-BUF"});
+                        survey.gpudirect_shortfall});
+  } else if (!survey.gpus.empty()) {
+    findings.push_back({"rdma", kOk, "memory of cuda:0 was registered with its ports"});
   }
   // Staging is registered with the NIC, which locks it.
   constexpr uint64_t kEnoughBytes = uint64_t{1} << 30;

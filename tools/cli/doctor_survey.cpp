@@ -18,6 +18,7 @@
 #include "gpu/device.h"
 #include "transport/ucx/library.h"
 #include "transport/ucx/ports.h"
+#include "transport/ucx/rail_set.h"
 #include "transport/ucx/settings.h"
 #include "transport/ucx/system_limits.h"
 
@@ -47,11 +48,7 @@ void survey_ucx(Survey& survey) {
     const transport::UcxLibrary& ucx = transport::UcxLibrary::get();
     survey.ucx.version = ucx.version();
     survey.ucx_path = ucx.path();
-    for (const transport::UcxDevice& device : ucx.devices()) {
-      add_once(survey.ucx_transports, device.transport);
-      survey.ucx_has_rdma |= device.rdma;
-      survey.rdma_reaches_gpu |= device.rdma && device.reaches_gpu;
-    }
+    survey.ucx_transports = ucx.transports();
   } catch (const std::runtime_error& error) {
     survey.ucx.error = error.what();
   }
@@ -131,9 +128,37 @@ void survey_rdma_ports(Survey& survey) {
   });
   for (int gpu = 0; gpu < gpu::count() && !ports.empty(); ++gpu) {
     const auto place = transport::find_pci_device(gpu::pci_address(Device::cuda(gpu)));
-    std::string& names = survey.ports_of_gpus.emplace_back();
-    for (const transport::RdmaPort& port : transport::choose_ports(ports, place))
-      names += (names.empty() ? "" : ", ") + port.name;
+    survey.ports_of_gpus.push_back(transport::names_of(transport::choose_ports(ports, place)));
+  }
+}
+
+/// Starts rails as a sender would: on the host with staging of the usual size, or on a GPU.
+void start_rails(Survey& survey, Device device) {
+  constexpr size_t kStagingBytes = 16 * transport::kHostChunks.usual;
+  transport::NodeResources node{.device = device};
+  node.hello.shard.role = core::Role::kSender;
+  node.staging[core::Staging::kHost] = gpu::Buffer::on(Device::host(), kStagingBytes);
+  if (device.is_cuda()) node.staging[core::Staging::kGpu] = gpu::Buffer::on(device, kStagingBytes);
+
+  transport::RailSet rails(node);
+  const transport::RailChoice choice = rails.choose();
+  if (survey.rdma_complaint.empty()) survey.rdma_complaint = choice.complaint;
+  for (const transport::Rail* const rail : choice.rails) {
+    if (!device.is_cuda())
+      survey.rdma_ports += (survey.rdma_ports.empty() ? "" : ", ") + rail->port();
+    if (!rail->gpu_shortfall().empty()) survey.gpudirect_shortfall = rail->gpu_shortfall();
+  }
+}
+
+void survey_rails(Survey& survey) {
+  if (!transport::has_rdma_devices()) return;
+  start_rails(survey, Device::host());
+  if (survey.rdma_ports.empty() || survey.gpus.empty()) return;
+  try {
+    const gpu::DeviceScope scope(Device::cuda());
+    start_rails(survey, Device::cuda());
+  } catch (const gpu::CudaError& error) {
+    survey.gpudirect_shortfall = error.what();
   }
 }
 
@@ -149,6 +174,7 @@ Survey survey_machine() {
   survey_ucx(survey);
   survey_interfaces(survey.nics);
   survey_rdma_ports(survey);
+  survey_rails(survey);
   survey.locked_memory_limit_bytes = transport::locked_memory_limit_bytes();
   return survey;
 }

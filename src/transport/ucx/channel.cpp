@@ -12,6 +12,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "base/log.h"
 #include "transport/signals.h"
 #include "transport/ucx/rdma_channel.h"
 #include "transport/ucx/routes.h"
@@ -41,7 +42,7 @@ class UcxChannel final : public Channel {
         named_(routes.named() || setup.peer->hello.transports.size() == 1) {
     if (setup.sends()) {
       send(routes.offer(setup.interface));
-    } else if (!named_ && !routes.has_rdma_ports() && setup.peer->chunk_bytes[Staging::kGpu] == 0) {
+    } else if (!named_ && !has_rdma_devices() && setup.peer->chunk_bytes[Staging::kGpu] == 0) {
       chosen_ = true;
       outbox_.paths.emplace();
     }
@@ -151,8 +152,9 @@ class UcxChannel final : public Channel {
     end.lasting = made->failure && made->lasting;
     if (made->failure) throw std::runtime_error(*made->failure);
     note(made->ipc_shortfall);
+    const LatestRails latest = [this] { return routes_.latest_rails(); };
     end.channel = end.route == UcxRoute::Rdma
-                      ? open_rdma_channel(routes_.node(), made->rails, setup_, end.outbox)
+                      ? open_rdma_channel(routes_.node(), made->rails, latest, setup_, end.outbox)
                       : open_message_channel(std::move(made->messages), setup_, end.outbox);
     // Its address goes out even if the peer's is refused, so that the peer finds the same cause.
     move_to_end(end.outbox.signals, outbox_.signals);
@@ -218,7 +220,7 @@ class UcxChannel final : public Channel {
     same_machine_ = offer.machine == own.machine;
     may_use_ipc_ = same_machine_ && offer.process != own.process && offer.gpu_staging &&
                    setup_.peer->chunk_bytes[Staging::kGpu] > 0;
-    if (offer.rdma && routes_.has_rdma_ports()) untried_.push_back(UcxRoute::Rdma);
+    if (offer.rdma && has_rdma_devices()) untried_.push_back(UcxRoute::Rdma);
     if (named_ || may_use_ipc_)
       untried_.insert(same_machine_ ? untried_.begin() : untried_.end(), UcxRoute::Messages);
   }
@@ -285,12 +287,15 @@ class UcxChannel final : public Channel {
     if (choice.paths.empty() && named_ && !both_named)
       note(R"(UCX's TCP leaves a machine only with transport="ucx" on both sides)");
     // Unlike a refusal, a fault is reported and has the channel tried again later.
-    if (const End& rdma = end_of(UcxRoute::Rdma);
-        choice.paths.empty() && rdma.begun && !rdma.lasting) {
+    const End& rdma = end_of(UcxRoute::Rdma);
+    const bool rdma_failed = rdma.stopped && !rdma.lasting;
+    if (rdma_failed && choice.paths.empty()) {
       chosen_ = true;
       outbox_.fault = notes_;
       return;
     }
+    if (rdma_failed && best(Staging::kHost).rank() == 1)
+      log::warn("UCX takes its TCP to {}: {}", setup_.peer->name, notes_);
     outbox_.shortfall = notes_;
     adopt(choice);
     send(std::move(choice));

@@ -67,8 +67,8 @@ void RdmaConnection::connect() {
 
   const ucp_request_param_t on_host{.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE,
                                     .memory_type = UCS_MEMORY_TYPE_HOST};
-  uint64_t& scratch = rail_.reader().scratch();
-  probe_ = ucx_.ucp_get_nbx(endpoint_, &scratch, sizeof scratch, remote_.host->start,
+  const std::span<std::byte> scratch = rail_.reader().scratch();
+  probe_ = ucx_.ucp_get_nbx(endpoint_, scratch.data(), scratch.size(), remote_.host->start,
                             keys_[Staging::kHost].get(), &on_host);
   proved_ = probe_ == nullptr;
 }

@@ -131,7 +131,7 @@ std::vector<std::string> candidate_folders() {
     if (!folder.empty() && access((folder + "/libucp.so.0").c_str(), F_OK) == 0)
       folders.push_back(folder);
   }
-  if (!find_rdma_ports().empty()) std::ranges::stable_partition(folders, has_verbs);
+  if (has_rdma_devices()) std::ranges::stable_partition(folders, has_verbs);
   return folders;
 }
 
@@ -214,8 +214,8 @@ void UcxLibrary::check(ucs_status_t status, const char* doing) const {
                                        detail.empty() ? "" : " (" + detail + ")"));
 }
 
-std::vector<UcxDevice> UcxLibrary::devices() const {
-  std::vector<UcxDevice> devices;
+std::vector<std::string> UcxLibrary::transports() const {
+  std::vector<std::string> names;
   const auto add_domain = [&](uct_component_h component, const char* name) {
     uct_md_config_t* config = nullptr;
     check(KVFERRY_FIND(uct_md_config_read)(component, nullptr, nullptr, &config),
@@ -226,18 +226,11 @@ std::vector<UcxDevice> UcxLibrary::devices() const {
     if (status != UCS_OK) return;  // UCX passes over such a device too
     const std::unique_ptr<uct_md, void (*)(uct_md_h)> domain(opened, KVFERRY_FIND(uct_md_close));
 
-    uct_md_attr_t attributes{};
-    check(KVFERRY_FIND(uct_md_query)(opened, &attributes), "asking about a device");
-    const bool reaches_gpu = (attributes.cap.reg_mem_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA)) != 0 ||
-                             (attributes.cap.flags & UCT_MD_FLAG_REG_DMABUF) != 0;
     uct_tl_resource_desc_t* list = nullptr;
     unsigned count = 0;
     check(KVFERRY_FIND(uct_md_query_tl_resources)(opened, &list, &count), "listing its transports");
     for (const uct_tl_resource_desc_t& resource : std::span(list, count)) {
-      const std::string transport = resource.tl_name;
-      devices.push_back({transport, resource.dev_name,
-                         resource.dev_type == UCT_DEVICE_TYPE_NET && transport != "tcp",
-                         reaches_gpu});
+      if (std::ranges::count(names, resource.tl_name) == 0) names.emplace_back(resource.tl_name);
     }
     KVFERRY_FIND(uct_release_tl_resource_list)(list);
   };
@@ -256,7 +249,7 @@ std::vector<UcxDevice> UcxLibrary::devices() const {
     check(KVFERRY_FIND(uct_component_query)(component, &attributes), "listing its devices");
     for (const uct_md_resource_desc_t& domain : domains) add_domain(component, domain.md_name);
   }
-  return devices;
+  return names;
 }
 
 }  // namespace kvferry::transport

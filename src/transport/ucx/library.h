@@ -7,16 +7,6 @@
 
 namespace kvferry::transport {
 
-/// One way in which UCX can move bytes, such as "tcp" on "eth0" or "rc_mlx5" on "mlx5_0:1".
-struct UcxDevice {
-  std::string transport;
-  std::string name;
-  /// A network device that is not TCP's.
-  bool rdma = false;
-  /// It can register GPU memory.
-  bool reaches_gpu = false;
-};
-
 // clang-format off
 #define KVFERRY_UCP_CALLS(CALL)                                                                   \
   CALL(ucp_am_recv_data_nbx) CALL(ucp_am_send_nbx) CALL(ucp_cleanup) CALL(ucp_config_modify)      \
@@ -46,7 +36,8 @@ class UcxLibrary {
 
   const std::string& path() const { return path_; }
   const std::string& version() const { return version_; }
-  std::vector<UcxDevice> devices() const;
+  /// Those that have a device on this machine, such as "tcp" and "rc_mlx5".
+  std::vector<std::string> transports() const;
   bool has_verbs_module() const;
 
   /// These take whatever a call that begins a request has returned.

@@ -35,8 +35,6 @@ struct Header {
   uint64_t packed = 0;
 };
 
-/// Each peer has a worker of its own. A dead one can then jam no queue but its own, and destroying
-/// the worker is a sure end to all that UCX does on its behalf.
 void require_same(const std::string& ours, const std::string& theirs) {
   if (ours == theirs) return;
   throw std::runtime_error(fmt::format(

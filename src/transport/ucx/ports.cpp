@@ -31,6 +31,12 @@ std::vector<fs::path> entries_of(const fs::path& folder) {
   return entries;
 }
 
+bool has_ipv4_gid(const fs::path& port) {
+  return std::ranges::any_of(entries_of(port / "gids"), [](const fs::path& gid) {
+    return first_line(gid).starts_with("0000:0000:0000:0000:0000:ffff:");
+  });
+}
+
 PciPlace place_of(const fs::path& link) {
   std::error_code absent;
   PciPlace place{fs::canonical(link, absent)};
@@ -38,7 +44,7 @@ PciPlace place_of(const fs::path& link) {
   return place;
 }
 
-/// Greater is nearer: the host bridge and switch ports that two devices share, then the socket.
+/// Greater is nearer: the host bridge and switch ports that two devices share, then the NUMA node.
 std::pair<int, bool> nearness(const PciPlace& a, const PciPlace& b) {
   const auto parting = std::ranges::mismatch(a.folder, b.folder).in1;
   const auto host_bridge = std::find_if(a.folder.begin(), parting, [](const fs::path& step) {
@@ -49,6 +55,8 @@ std::pair<int, bool> nearness(const PciPlace& a, const PciPlace& b) {
 
 }  // namespace
 
+bool has_rdma_devices() { return !entries_of("/sys/class/infiniband").empty(); }
+
 std::vector<RdmaPort> find_rdma_ports(const fs::path& root) {
   std::set<std::string> accessible;
   for (const fs::path& verbs : entries_of(root / "sys/class/infiniband_verbs")) {
@@ -58,10 +66,12 @@ std::vector<RdmaPort> find_rdma_ports(const fs::path& root) {
   std::vector<RdmaPort> ports;
   for (const fs::path& device : entries_of(root / "sys/class/infiniband")) {
     for (const fs::path& port : entries_of(device / "ports")) {
+      const std::string link_layer = first_line(port / "link_layer");
       ports.push_back({.name = device.filename().string() + ":" + port.filename().string(),
                        .active = first_line(port / "state").ends_with(" ACTIVE"),
                        .accessible = accessible.contains(device.filename()),
-                       .link_layer = first_line(port / "link_layer"),
+                       .link_layer = link_layer,
+                       .has_ipv4 = link_layer == "Ethernet" && has_ipv4_gid(port),
                        .gigabits = std::strtod(first_line(port / "rate").c_str(), nullptr),
                        .place = place_of(device / "device")});
     }
@@ -71,6 +81,12 @@ std::vector<RdmaPort> find_rdma_ports(const fs::path& root) {
 
 PciPlace find_pci_device(const std::string& address, const fs::path& root) {
   return place_of(root / "sys/bus/pci/devices" / address);
+}
+
+std::string names_of(const std::vector<RdmaPort>& ports) {
+  std::string names;
+  for (const RdmaPort& port : ports) names += (names.empty() ? "" : ", ") + port.name;
+  return names;
 }
 
 std::vector<RdmaPort> choose_ports(std::vector<RdmaPort> ports,

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <functional>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <thread>
 
@@ -43,7 +45,8 @@ class RailReader {
 
   ucp_worker_h worker() const { return worker_.get(); }
   /// Where the reads that prove a connection land. It outlives them all, and nobody looks at it.
-  uint64_t& scratch() { return scratch_; }
+  /// It takes a packet of the largest size, because a fabric whose MTUs differ passes small ones.
+  std::span<std::byte> scratch() { return scratch_; }
 
   /// Has `wake` called whenever a request may have ended, until it is removed.
   void add_waiter(const std::function<void()>& wake) { waiters_.insert(&wake); }
@@ -55,7 +58,7 @@ class RailReader {
   void on_readable(net::EventLoop& loop);
 
   const UcxLibrary& ucx_;
-  uint64_t scratch_ = 0;
+  std::array<std::byte, 4096> scratch_{};
   UcxOwned<ucp_worker_h> worker_;
   int descriptor_ = -1;
   std::optional<net::Watch> watch_;

@@ -6,14 +6,14 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "base/log.h"
 #include "transport/ucx/system_limits.h"
 
 namespace kvferry::transport {
 namespace {
 
 /// A fleet that arrives at once must not wait for the same failure once for each peer.
-constexpr std::chrono::seconds kRestAfterFailure{5};
+constexpr core::Duration kShortestRest = std::chrono::seconds(5);
+constexpr core::Duration kLongestRest = std::chrono::seconds(80);
 /// What a rail's workers pin besides the staging, generously.
 constexpr uint64_t kWorkerBytes = uint64_t{32} << 20;
 
@@ -22,18 +22,14 @@ bool has_libibverbs() {
                                                dlclose) != nullptr;
 }
 
-std::string names_of(const std::vector<RdmaPort>& ports) {
-  std::string names;
-  for (const RdmaPort& port : ports) names += (names.empty() ? "" : ", ") + port.name;
-  return names;
-}
-
 }  // namespace
 
-std::vector<Rail*> RailSet::choose() {
+RailChoice RailSet::choose() {
   std::vector<RdmaPort> ports = find_rdma_ports();
+  const bool may_come_up = std::ranges::any_of(ports, [](const RdmaPort& port) {
+    return !port.active && port.accessible && is_allowed_device(port.name);
+  });
   std::erase_if(ports, [](const RdmaPort& port) { return !port.active; });
-  if (ports.empty()) throw std::runtime_error("no RDMA port is active");
   const std::string active = names_of(ports);
 
   std::string cause = "this process cannot open /dev/infiniband; give a container those devices";
@@ -44,45 +40,38 @@ std::vector<Rail*> RailSet::choose() {
   }
   std::erase_if(ports, [](const RdmaPort& port) { return !is_allowed_device(port.name); });
 
-  std::optional<PciPlace> gpu;
-  if (node_.device.is_cuda()) gpu = find_pci_device(gpu::pci_address(node_.device));
-  std::vector<Rail*> rails;
+  if (node_.device.is_cuda() && !gpu_) gpu_ = find_pci_device(gpu::pci_address(node_.device));
+  RailChoice choice;
   std::vector<RdmaPort> failed;
   // Where the nearest do not start, the next nearest get their turn.
-  while (rails.empty() && !ports.empty()) {
-    for (const RdmaPort& port : choose_ports(ports, gpu)) {
+  while (choice.rails.empty() && !ports.empty()) {
+    for (const RdmaPort& port : choose_ports(ports, gpu_)) {
       std::erase_if(ports, [&](const RdmaPort& other) { return other.name == port.name; });
       const Attempt& attempt = start(port);
-      attempt.rail ? rails.push_back(attempt.rail.get()) : failed.push_back(port);
+      if (!attempt.rail && failed.empty()) cause = attempt.failure;
+      attempt.rail ? choice.rails.push_back(attempt.rail.get()) : failed.push_back(port);
     }
   }
-  if (!failed.empty()) cause = attempts_.at(failed.front().name).failure;
-  if (failed.empty() && !rails.empty()) return rails;
-
-  const std::string complaint = fmt::format("RDMA is active on {}, but cannot be used: {}",
-                                            rails.empty() ? active : names_of(failed), cause);
-  warn_once(complaint);
-  if (rails.empty()) throw std::runtime_error(complaint);
-  return rails;
-}
-
-bool RailSet::empty() const {
-  return std::ranges::all_of(attempts_, [](const auto& entry) { return !entry.second.rail; });
+  if (const std::string unused = choice.rails.empty() ? active : names_of(failed); !unused.empty())
+    choice.complaint = fmt::format("RDMA is active on {}, but cannot be used: {}", unused, cause);
+  choice.lasting = !may_come_up && std::ranges::none_of(attempts_, [](const auto& entry) {
+    return entry.second.rail != nullptr;
+  });
+  return choice;
 }
 
 const RailSet::Attempt& RailSet::start(const RdmaPort& port) {
-  const auto [entry, fresh] = attempts_.try_emplace(port.name);
+  const auto [entry, fresh] = attempts_.try_emplace({port.name, port.has_ipv4});
   Attempt& attempt = entry->second;
-  if (attempt.rail || (!fresh && core::Time::clock::now() < attempt.time + kRestAfterFailure))
-    return attempt;
+  if (attempt.rail || core::Time::clock::now() < attempt.next_time) return attempt;
   try {
     attempt.rail = std::make_unique<Rail>(node_, port);
-    log::info("{} uses RDMA on {}", node_.hello.shard.name(), port.name);
   } catch (const std::runtime_error& error) {
     // UCX's words have addresses in them, which would make each failure look new.
     if (fresh) attempt.failure = fmt::format("{}{}", remedies(), error.what());
+    attempt.rest = std::clamp(2 * attempt.rest, kShortestRest, kLongestRest);
+    attempt.next_time = core::Time::clock::now() + attempt.rest;
   }
-  attempt.time = core::Time::clock::now();
   return attempt;
 }
 
@@ -113,10 +102,6 @@ std::string RailSet::remedies() const {
   return !text.empty() ? text
                        : "check that `ibv_devinfo -v` shows the port with a GID (Debian's drivers "
                          "are in ibverbs-providers); ";
-}
-
-void RailSet::warn_once(const std::string& text) {
-  if (std::exchange(warned_, text) != text) log::warn("{}: {}", node_.hello.shard.name(), text);
 }
 
 }  // namespace kvferry::transport

@@ -2,7 +2,9 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "transport/ucx/ports.h"
@@ -10,31 +12,37 @@
 
 namespace kvferry::transport {
 
+struct RailChoice {
+  std::vector<Rail*> rails = {};
+  /// Why active ports cannot be used, with the remedy.
+  std::string complaint = {};
+  /// There has never been a rail, and no port that may yet come up would change that.
+  bool lasting = false;
+};
+
 /// The rails that a node has started. They last as long as it does. For one thread at a time.
 class RailSet {
  public:
   explicit RailSet(const NodeResources& node) : node_(node) {}
 
-  /// Those that a new peer should use, as the ports are now. Starts what is missing, which is slow.
-  /// Throws std::runtime_error if there is none, and also warns if there are active ports.
-  std::vector<Rail*> choose();
-  /// Whether none has ever started.
-  bool empty() const;
+  /// Those to use as the ports are now. Starts what is missing, which is slow.
+  RailChoice choose();
 
  private:
   struct Attempt {
     std::unique_ptr<Rail> rail;
     std::string failure;
-    core::Time time;
+    core::Time next_time;
+    core::Duration rest{};
   };
 
   const Attempt& start(const RdmaPort& port);
   std::string remedies() const;
-  void warn_once(const std::string& text);
 
   const NodeResources& node_;
-  std::map<std::string, Attempt> attempts_;
-  std::string warned_;
+  std::optional<PciPlace> gpu_;
+  /// By name and `has_ipv4`, because UCX keeps the GID that it found when the rail started.
+  std::map<std::pair<std::string, bool>, Attempt> attempts_;
 };
 
 }  // namespace kvferry::transport

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <deque>
+#include <map>
+#include <set>
 #include <stdexcept>
 #include <utility>
 
@@ -17,7 +19,9 @@ namespace {
 using core::ChunkId;
 using core::Staging;
 
+/// That a sender may offer at once, and over time.
 constexpr size_t kMaxRemoteRails = 8;
+constexpr size_t kMaxKnownRemotes = 256;
 constexpr core::Duration kLeastProofTime = std::chrono::seconds(2);
 /// Between two attempts at a pair of rails, doubling.
 constexpr core::Duration kShortestRest = std::chrono::seconds(1);
@@ -32,15 +36,24 @@ std::string gpu_shortfall_of(const std::vector<Rail*>& rails) {
   return std::ranges::any_of(rails, reaches) ? "" : rails.front()->gpu_shortfall();
 }
 
+/// Says whether that has changed them. Where no port is active, they stay.
+bool follow(const LatestRails& latest, std::vector<Rail*>& rails) {
+  std::vector<Rail*> chosen = latest();
+  if (chosen.empty() || chosen == rails) return false;
+  rails = std::move(chosen);
+  return true;
+}
+
 class RdmaSender final : public Channel {
  public:
-  RdmaSender(const NodeResources& node, const std::vector<Rail*>& rails, Outbox& outbox)
-      : node_(node), outbox_(outbox), lent_(outbox) {
-    signal::UcxRailsT offer;
-    for (const Rail* const rail : rails)
-      offer.rails.push_back(std::make_unique<signal::UcxRailT>(rail->describe()));
-    offer.gpu_shortfall = gpu_shortfall_of(rails);
-    outbox_.signals.push_back(signal::encode(std::move(offer)));
+  RdmaSender(const NodeResources& node, std::vector<Rail*> rails, LatestRails latest,
+             Outbox& outbox)
+      : node_(node),
+        rails_(std::move(rails)),
+        latest_(std::move(latest)),
+        outbox_(outbox),
+        lent_(outbox) {
+    offer_rails();
   }
 
   void on_signal(std::string_view bytes) override {
@@ -51,6 +64,7 @@ class RdmaSender final : public Channel {
 
   void carry(const Chunk& chunk) override {
     lent_.add(chunk);
+    if (follow(latest_, rails_)) offer_rails();
     outbox_.signals.push_back(signal::encode(
         signal::ChunkReadyT{.chunk = core::number(chunk.id),
                             .offset = chunk.bytes.data() - node_.staging[chunk.staging].data(),
@@ -63,7 +77,17 @@ class RdmaSender final : public Channel {
   bool closed() const override { return true; }
 
  private:
+  void offer_rails() {
+    signal::UcxRailsT offer;
+    for (const Rail* const rail : rails_)
+      offer.rails.push_back(std::make_unique<signal::UcxRailT>(rail->describe()));
+    offer.gpu_shortfall = gpu_shortfall_of(rails_);
+    outbox_.signals.push_back(signal::encode(std::move(offer)));
+  }
+
   const NodeResources& node_;
+  std::vector<Rail*> rails_;
+  LatestRails latest_;
   Outbox& outbox_;
   Outstanding lent_;
 };
@@ -72,28 +96,33 @@ class RdmaSender final : public Channel {
 /// connections only while it is polled for chunks, so an idle peer costs nothing.
 class RdmaReceiver final : public Channel {
  public:
-  RdmaReceiver(const NodeResources& node, std::vector<Rail*> rails, const ChannelSetup& setup,
-               Outbox& outbox)
+  RdmaReceiver(const NodeResources& node, std::vector<Rail*> rails, LatestRails latest,
+               const ChannelSetup& setup, Outbox& outbox)
       : rails_(std::move(rails)),
+        latest_(std::move(latest)),
         setup_(setup),
         proof_time_(std::max(kLeastProofTime, node.hello.lease / 2)),
         outbox_(outbox),
         expected_(outbox) {}
 
   ~RdmaReceiver() override {
-    for (Rail* const rail : rails_) rail->reader().remove_waiter(setup_.wake);
+    for (Rail* const rail : known_rails_) rail->reader().remove_waiter(setup_.wake);
   }
   RdmaReceiver(const RdmaReceiver&) = delete;
   RdmaReceiver& operator=(const RdmaReceiver&) = delete;
 
   void on_signal(std::string_view bytes) override {
     signal::BodyUnion body = signal::decode(bytes);
-    if (pairs_.empty() && body.AsUcxRails() != nullptr) return meet(std::move(*body.AsUcxRails()));
+    if (body.AsUcxRails() != nullptr) return meet(std::move(*body.AsUcxRails()));
     if (!opened_ || body.AsChunkReady() == nullptr) refuse_signal();
     on_ready(*body.AsChunkReady());
   }
 
-  void carry(const Chunk& room) override { expected_.add(room); }
+  void carry(const Chunk& room) override {
+    expected_.add(room);
+    if (follow(latest_, rails_)) pair_up();
+  }
+
   void withdraw(ChunkId id) override { expected_.answer(id, false); }
 
   Activity poll() override {
@@ -103,7 +132,7 @@ class RdmaReceiver final : public Channel {
     if (!closing_ && (!opened_ || !queued_.empty()) && connect_next(now))
       activity = Activity::kBusy;
     start_reads();
-    for (Rail* const rail : rails_) activity = std::max(activity, poll_rail(*rail));
+    for (Rail* const rail : known_rails_) activity = std::max(activity, poll_rail(*rail));
     for (Pair& pair : pairs_) activity = std::max(activity, reap(pair, now));
     if (closing_) return activity;
     if (!opened_ && activity != Activity::kBusy) conclude_opening(now);
@@ -139,6 +168,8 @@ class RdmaReceiver final : public Channel {
     core::Duration rest = kShortestRest;
     std::string failure = {};
     bool has_carried = false;
+    /// One of its rails is no longer chosen. It serves only while no other can, and is not mended.
+    bool spare = false;
 
     bool proved() const { return connection && connection->proved(); }
     bool proving() const { return connection && connection->proving(); }
@@ -150,16 +181,38 @@ class RdmaReceiver final : public Channel {
       return rail && !rail->address.empty() && rail->host && rail->gpu && !rail->host->key.empty();
     };
     if (offer.rails.empty() || offer.rails.size() > kMaxRemoteRails ||
-        !std::ranges::all_of(offer.rails, is_whole)) {
+        known_remotes_.size() > kMaxKnownRemotes || !std::ranges::all_of(offer.rails, is_whole)) {
       throw std::runtime_error("the sender's list of rails is malformed");
     }
-    remote_ = std::move(offer);
-    met_ = core::Time::clock::now();
-    // Machines of a kind number their rails alike, so the n-th tries the n-th first.
-    const size_t count = remote_.rails.size();
-    for (size_t shift = 0; shift < count; ++shift) {
-      for (size_t local = 0; local < rails_.size(); ++local)
-        pairs_.push_back({rails_[local], remote_.rails[(local + shift) % count].get()});
+    if (remotes_.empty()) met_ = core::Time::clock::now();
+    remotes_.clear();
+    for (const auto& rail : offer.rails) {
+      const std::string address(rail->address.begin(), rail->address.end());
+      remotes_.push_back(&known_remotes_.try_emplace(address, std::move(*rail)).first->second);
+    }
+    remote_shortfall_ = std::move(offer.gpu_shortfall);
+    pair_up();
+  }
+
+  /// Machines of a kind number their rails alike, so the n-th tries the n-th first.
+  void pair_up() {
+    known_rails_.insert(rails_.begin(), rails_.end());
+    std::vector<Pair> earlier = std::exchange(pairs_, {});
+    for (size_t shift = 0; shift < remotes_.size(); ++shift) {
+      for (size_t local = 0; local < rails_.size(); ++local) {
+        Pair& pair =
+            pairs_.emplace_back(Pair{rails_[local], remotes_[(local + shift) % remotes_.size()]});
+        const auto same = std::ranges::find_if(earlier, [&](const Pair& other) {
+          return other.local == pair.local && other.remote == pair.remote;
+        });
+        if (same == earlier.end()) continue;
+        pair = std::move(*same);
+        pair.spare = false;
+        earlier.erase(same);
+      }
+    }
+    for (Pair& pair : earlier) {
+      if (pair.connection) pairs_.emplace_back(std::move(pair)).spare = true;
     }
   }
 
@@ -167,10 +220,12 @@ class RdmaReceiver final : public Channel {
   bool connect_next(core::Time now) {
     // A connection that is slow to prove itself no longer keeps its rails from trying others.
     const auto serves = [&](const Pair& pair) {
-      return pair.proved() || (pair.proving() && now < pair.time + proof_time_ / 3);
+      return !pair.spare &&
+             (pair.proved() || (pair.proving() && now < pair.time + proof_time_ / 3));
     };
     for (Pair& pair : pairs_) {
-      if (pair.connection || now < pair.time || (!opened_ && !pair.failure.empty())) continue;
+      if (pair.connection || pair.spare) continue;
+      if (now < pair.time || (!opened_ && !pair.failure.empty())) continue;
       const auto has = [&](auto end) {
         return std::ranges::any_of(
             pairs_, [&](const Pair& other) { return other.*end == pair.*end && serves(other); });
@@ -200,15 +255,15 @@ class RdmaReceiver final : public Channel {
       outbox_.paths->push_back(
           {.name = "ucx/" + gpu->connection->transport(), .staging = Staging::kGpu});
     } else {
-      outbox_.shortfall = remote_.gpu_shortfall.empty() ? gpu_shortfall_of(rails_)
-                                                        : "at the sender, " + remote_.gpu_shortfall;
+      outbox_.shortfall = remote_shortfall_.empty() ? gpu_shortfall_of(rails_)
+                                                    : "at the sender, " + remote_shortfall_;
     }
   }
 
   void on_ready(const signal::ChunkReadyT& ready) {
     std::optional<Chunk> room = expected_.take(ChunkId{ready.chunk});
     if (!room) return release(ChunkId{ready.chunk});
-    const signal::UcxRailT& rail = *remote_.rails.front();
+    const signal::UcxRailT& rail = *remotes_.front();
     const int64_t size = (room->staging == Staging::kGpu ? rail.gpu : rail.host)->bytes;
     if (ready.offset < 0 || ready.bytes < 0 || ready.bytes > std::ssize(room->bytes) ||
         size < ready.bytes || ready.offset > size - ready.bytes) {
@@ -222,11 +277,14 @@ class RdmaReceiver final : public Channel {
 
   /// Equally busy ones take turns.
   Pair* least_busy(Staging staging) {
+    const auto load = [](const Pair& pair) {
+      return std::pair(pair.spare, pair.connection->reads());
+    };
     Pair* best = nullptr;
     for (size_t step = 0; step < pairs_.size(); ++step) {
       Pair& pair = pairs_[(turn_ + step) % pairs_.size()];
       if (!pair.proved() || !pair.connection->carries(staging)) continue;
-      if (best == nullptr || pair.connection->reads() < best->connection->reads()) best = &pair;
+      if (best == nullptr || load(pair) < load(*best)) best = &pair;
     }
     return best;
   }
@@ -273,12 +331,14 @@ class RdmaReceiver final : public Channel {
   }
 
   void give_up(Pair& pair, core::Time now) {
+    const log::Level level = std::exchange(pair.has_carried, false) ? log::Level::kWarn
+                             : pair.failure.empty()                 ? log::Level::kInfo
+                                                                    : log::Level::kDebug;
     pair.failure = *pair.connection->failure();
     pair.connection.reset();
     pair.time = now + std::exchange(pair.rest, std::min(2 * pair.rest, kLongestRest));
-    if (closing_) return;
-    log::at(std::exchange(pair.has_carried, false) ? log::Level::kWarn : log::Level::kDebug,
-            "RDMA from {} of {}: {}", pair.name(), setup_.peer->name, pair.failure);
+    if (!closing_)
+      log::at(level, "RDMA from {} of {}: {}", pair.name(), setup_.peer->name, pair.failure);
   }
 
   void on_end(const RdmaRead& read, bool whole) {
@@ -303,11 +363,16 @@ class RdmaReceiver final : public Channel {
   }
 
   std::vector<Rail*> rails_;
+  LatestRails latest_;
   ChannelSetup setup_;
   core::Duration proof_time_;
   Outbox& outbox_;
   Outstanding expected_;
-  signal::UcxRailsT remote_;
+  std::vector<const signal::UcxRailT*> remotes_;
+  std::string remote_shortfall_;
+  // All that either side has ever chosen, the sender's by their addresses.
+  std::set<Rail*> known_rails_;
+  std::map<std::string, signal::UcxRailT> known_remotes_;
   core::Time met_;
   std::vector<Pair> pairs_;
   size_t turn_ = 0;
@@ -320,9 +385,11 @@ class RdmaReceiver final : public Channel {
 }  // namespace
 
 std::unique_ptr<Channel> open_rdma_channel(const NodeResources& node, std::vector<Rail*> rails,
-                                           const ChannelSetup& setup, Outbox& outbox) {
-  if (setup.sends()) return std::make_unique<RdmaSender>(node, rails, outbox);
-  return std::make_unique<RdmaReceiver>(node, std::move(rails), setup, outbox);
+                                           LatestRails latest, const ChannelSetup& setup,
+                                           Outbox& outbox) {
+  if (setup.sends())
+    return std::make_unique<RdmaSender>(node, std::move(rails), std::move(latest), outbox);
+  return std::make_unique<RdmaReceiver>(node, std::move(rails), std::move(latest), setup, outbox);
 }
 
 }  // namespace kvferry::transport

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -11,8 +12,12 @@
 
 namespace kvferry::transport {
 
-/// `rails` is not empty.
+/// The rails that the node would choose now, if any.
+using LatestRails = std::function<std::vector<Rail*>()>;
+
+/// It begins with `rails`, which is not empty, and follows `latest` while chunks flow.
 std::unique_ptr<Channel> open_rdma_channel(const NodeResources& node, std::vector<Rail*> rails,
-                                           const ChannelSetup& setup, Outbox& outbox);
+                                           LatestRails latest, const ChannelSetup& setup,
+                                           Outbox& outbox);
 
 }  // namespace kvferry::transport

@@ -8,6 +8,7 @@
 #include <fstream>
 #include <mutex>
 #include <stdexcept>
+#include <utility>
 
 #include "base/log.h"
 #include "gpu/ipc.h"
@@ -20,6 +21,7 @@ using core::Staging;
 
 /// CUDA packs smaller allocations together, and exports them together.
 constexpr size_t kIpcSampleBytes = size_t{2} << 20;
+constexpr std::chrono::seconds kBetweenLooks{2};
 
 std::string this_machine() {
   std::string boot;
@@ -53,19 +55,12 @@ gpu::Buffer open_ipc_handle(const std::vector<uint8_t>& bytes) {
 
 UcxRoutes::UcxRoutes(const NodeResources& node)
     : node_(node),
-      has_rdma_ports_(!find_rdma_ports().empty()),
       machine_(this_machine()),
       process_(this_process()),
       rails_(node),
       queue_(node.device) {
-  bool has_rails = false;
-  if (has_rdma_ports_ && (!node.interface || wants_rdma(*node.interface))) {
-    try {
-      has_rails = !rails_.choose().empty();
-    } catch (const std::runtime_error& error) {
-      log::debug("{}", error.what());  // it has warned if there was reason to
-    }
-  }
+  const bool has_rails = has_rdma_devices() && (!node.interface || wants_rdma(*node.interface)) &&
+                         !choose_rails().rails.empty();
   const bool has_gpu_staging = node.staging[Staging::kGpu].size() > 0;
   if (!named() && !has_gpu_staging) return;
   try {
@@ -93,7 +88,7 @@ void UcxRoutes::export_ipc_sample() {
 signal::UcxOfferT UcxRoutes::offer(const net::Interface& interface) const {
   return {.machine = machine_,
           .process = process_,
-          .rdma = has_rdma_ports_ && wants_rdma(interface),
+          .rdma = has_rdma_devices() && wants_rdma(interface),
           .gpu_staging = node_.staging[Staging::kGpu].size() > 0,
           .ipc_handle = ipc_handle_};
 }
@@ -123,11 +118,37 @@ std::shared_ptr<PreparedRoute> UcxRoutes::prepare(std::function<void(PreparedRou
   return result;
 }
 
+RailChoice UcxRoutes::choose_rails() {
+  RailChoice choice = rails_.choose();
+  const std::string name = node_.hello.shard.name();
+  if (!choice.complaint.empty() && std::exchange(complaint_, choice.complaint) != choice.complaint)
+    log::warn("{}: {}", name, choice.complaint);
+  const std::lock_guard lock(latest_mutex_);
+  for (const Rail* const rail : choice.rails) {
+    if (std::ranges::count(latest_rails_, rail) == 0)
+      log::info("{} uses RDMA on {}", name, rail->port());
+  }
+  latest_rails_ = choice.rails;
+  return choice;
+}
+
 std::shared_ptr<PreparedRoute> UcxRoutes::prepare_rdma() {
   return prepare([this](PreparedRoute& route) {
-    route.lasting = rails_.empty();
-    route.rails = rails_.choose();
+    const RailChoice choice = choose_rails();
+    route.rails = choice.rails;
+    route.lasting = choice.lasting;
+    if (choice.rails.empty())
+      route.failure = choice.complaint.empty() ? "no RDMA port is active" : choice.complaint;
   });
+}
+
+std::vector<Rail*> UcxRoutes::latest_rails() {
+  if (const core::Time now = core::Time::clock::now(); now >= next_look_) {
+    next_look_ = now + kBetweenLooks;
+    look_ = prepare_rdma();
+  }
+  const std::lock_guard lock(latest_mutex_);
+  return latest_rails_;
 }
 
 std::shared_ptr<PreparedRoute> UcxRoutes::prepare_messages(MessageRequest request) {

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
@@ -36,13 +37,15 @@ class UcxRoutes {
   const NodeResources& node() const { return node_; }
   /// Whether the user has named UCX, rather than left the choice to "auto".
   bool named() const { return node_.hello.transports.size() == 1; }
-  bool has_rdma_ports() const { return has_rdma_ports_; }
   /// This node's, to a peer that it meets through `interface`. A receiver compares it with the
   /// sender's.
   signal::UcxOfferT offer(const net::Interface& interface) const;
 
   /// A job is skipped if its result has been dropped by then.
   std::shared_ptr<PreparedRoute> prepare_rdma();
+  /// Those that the ports called for when they were last looked at, if any. Asking has them looked
+  /// at again, every few seconds.
+  std::vector<Rail*> latest_rails();
   struct MessageRequest {
     net::Interface interface;
     bool same_machine = false;
@@ -57,17 +60,22 @@ class UcxRoutes {
 
  private:
   std::shared_ptr<PreparedRoute> prepare(std::function<void(PreparedRoute&)> fill);
+  RailChoice choose_rails();
   const UcxContext& message_context(const net::Interface& interface);
   void export_ipc_sample();
 
   const NodeResources& node_;
-  bool has_rdma_ports_;
   std::string machine_;
   std::string process_;
   gpu::Buffer ipc_sample_;
   std::vector<uint8_t> ipc_handle_;
-  // After the constructor, these two belong to the work queue.
+  std::shared_ptr<PreparedRoute> look_;
+  core::Time next_look_;
+  std::mutex latest_mutex_;
+  std::vector<Rail*> latest_rails_;
+  // After the constructor, these three belong to the work queue.
   RailSet rails_;
+  std::string complaint_;
   std::map<std::string, UcxContext> message_contexts_;
   WorkQueue queue_;
 };

@@ -132,6 +132,8 @@ UcxSettings rail_settings(const std::string& port) {
                    {"RNDV_THRESH", "inf"},
                    // A read that the NIC cannot do must fail, not crawl through the two CPUs.
                    {"PROTO_EMULATION_ENABLE", "n"},
+                   // mlx5 would hand the CPU reads of up to 64 bytes, which rules out GPU memory.
+                   {"IB_TX_INLINE_RESP", "0"},
                    {"WARN_INVALID_CONFIG", "n"}});
   return settings;
 }
