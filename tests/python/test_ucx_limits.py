@@ -9,10 +9,11 @@ from programs import needs_namespaces, run
 
 # The receiver forks before anything has a thread, and learns the address through a pipe.
 FAILS_WITH = """
-def fails_with(cause, at_sender=lambda: None, at_receiver=lambda: None):
+def fails_with(cause, at_sender=lambda: None, at_receiver=lambda: None, sender_takes="ucx"):
     def check(transfer):
         error = error_of(lambda: transfer.wait(20))
         assert isinstance(error, kf.TransferError) and cause in str(error), error
+        assert "on both sides" not in str(error), error
 
     def receive():
         at_receiver()
@@ -21,7 +22,7 @@ def fails_with(cause, at_sender=lambda: None, at_receiver=lambda: None):
 
     reading, writing = os.pipe()
     join = forked(receive)
-    with kf.Coordinator() as host, start(kf.Sender, host.address, transport="ucx") as sender:
+    with kf.Coordinator() as host, start(kf.Sender, host.address, transport=sender_takes) as sender:
         outgoing = sender.send("request", range(64), timeout=10)
         at_sender()
         os.write(writing, host.address.encode())
@@ -62,8 +63,8 @@ def test_a_range_of_ports_that_has_run_out_is_named():
     )
 
 
-@pytest.mark.parametrize("left", [4, 12, 24])
-def test_a_lack_of_descriptors_is_named(left):
+@pytest.mark.parametrize(("left", "transport"), [(4, "ucx"), (12, "auto"), (24, "ucx")])
+def test_a_lack_of_descriptors_is_named(left, transport):
     run_pair(f"""
         import resource
         def limit():
@@ -71,7 +72,7 @@ def test_a_lack_of_descriptors_is_named(left):
             used = len(os.listdir("/proc/self/fd"))
             hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (used + {left}, hard))
-        fails_with("ulimit -n", limit)
+        fails_with("ulimit -n", limit, sender_takes="{transport}")
     """)
 
 

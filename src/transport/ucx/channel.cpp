@@ -284,7 +284,8 @@ class UcxChannel final : public Channel {
     }
     for (const End& end : ends_) note(end.outbox.shortfall);
     const bool both_named = routes_.named() && setup_.peer->hello.transports.size() == 1;
-    if (choice.paths.empty() && named_ && !both_named)
+    const bool over_loopback = same_machine_ && setup_.interface.loopback;
+    if (choice.paths.empty() && named_ && !both_named && !over_loopback)
       note(R"(UCX's TCP leaves a machine only with transport="ucx" on both sides)");
     // Unlike a refusal, a fault is reported and has the channel tried again later.
     const End& rdma = end_of(UcxRoute::Rdma);
