@@ -129,9 +129,10 @@ class Inside(logging.Handler):
         self.pool[:, :, :tokens] = contents(request, tokens)
         self.transfers[request] = self.node.send(request, range(tokens), timeout=40)
 
-    def receive(self, request, tokens):
+    def receive(self, request, tokens, first_slot=0):
         self.wipe()
-        self.transfers[request] = self.node.receive(request, range(tokens), timeout=40)
+        slots = range(first_slot, first_slot + tokens)
+        self.transfers[request] = self.node.receive(request, slots, timeout=40)
 
     def end(self, request):
         """The path, or the error."""
@@ -157,7 +158,9 @@ class Inside(logging.Handler):
 
     def launch(self, *arguments):
         program = [PROGRAMS / "kvferry", *map(str, arguments)]
-        self.program = subprocess.Popen(program, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        self.program = subprocess.Popen(
+            program, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        )
 
     def outcome(self):
         """The program's status, output and errors."""

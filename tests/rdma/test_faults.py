@@ -3,6 +3,7 @@
 import itertools
 import signal
 import time
+from pathlib import Path
 
 import pytest
 from lab import RDMA, TOKEN_BYTES, TOKENS, bytes_on, run, shape, until
@@ -70,6 +71,21 @@ def test_a_port_that_comes_up_late_serves_a_peer_that_has_connected(lab, rails, 
     until(lambda: uses(lab, *pair, 0))
 
 
+def test_a_port_that_started_with_a_link_local_gid_takes_its_ipv4_address(lab):
+    without_ipv6 = Path("/proc/sys/net/ipv6/conf/prefill0/disable_ipv6")
+    run("ip address flush dev prefill0")
+    without_ipv6.write_text("0")
+    try:
+        until(lambda: "fe80" in run("ip address show dev prefill0 -tentative"))
+        prefill, decode = lab.pair()
+        assert lab.move(prefill, decode, 16) == "tcp"
+        assert prefill.warnings() == ""  # its rail has started
+        run("ip address add 10.2.0.1/24 dev prefill0")
+        until(lambda: lab.move(prefill, decode, 16) == RDMA)
+    finally:
+        without_ipv6.write_text("1")
+
+
 def test_a_device_that_appears_after_the_node_has_started_is_used(lab):
     process = lab.process(["prefill0"])
     process.hide_rdma_devices()
@@ -90,7 +106,7 @@ def test_ports_that_are_up_but_cut_off_give_way_to_tcp_and_hold_up_nobody(lab):
     for rail in BOTH:
         shape(rail, DEAD)
     run("ip neighbour flush all")  # so that connecting waits for an Ethernet address
-    decode.receive("cut off", 1)
+    decode.receive("cut off", 1, first_slot=1)
     prefill.send("cut off", 1)
     times = [time.monotonic()]
     while times[-1] < times[0] + 3:

@@ -6,7 +6,17 @@ import time
 from pathlib import Path
 
 import pytest
-from lab import HOST, PROGRAMS, RDMA, TOKEN_BYTES, TOKENS, bytes_on, connected_queue_pairs, run, until
+from lab import (
+    HOST,
+    PROGRAMS,
+    RDMA,
+    TOKEN_BYTES,
+    TOKENS,
+    bytes_on,
+    connected_queue_pairs,
+    run,
+    until,
+)
 
 DEPS = Path(__file__).resolve().parents[2] / ".deps"
 

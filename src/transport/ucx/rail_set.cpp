@@ -27,7 +27,8 @@ bool has_libibverbs() {
 RailChoice RailSet::choose() {
   std::vector<RdmaPort> ports = find_rdma_ports();
   const bool may_come_up = std::ranges::any_of(ports, [](const RdmaPort& port) {
-    return !port.active && port.accessible && is_allowed_device(port.name);
+    const bool up = port.active && (port.has_ipv4 || port.link_layer != "Ethernet");
+    return !up && port.accessible && is_allowed_device(port.name);
   });
   std::erase_if(ports, [](const RdmaPort& port) { return !port.active; });
   const std::string active = names_of(ports);
