@@ -403,4 +403,28 @@ inline void swap_blocks(const Tensor& src, const Tensor& dst, const Tensor& bloc
 
 }  // namespace paged
 
+namespace vllm {
+
+inline void reshape_and_cache_flash(const Tensor& key, const Tensor& value, const Tensor& key_cache,
+                                    const Tensor& value_cache, const Tensor& slot_mapping,
+                                    const std::string& kv_cache_dtype, const Tensor& k_scale,
+                                    const Tensor& v_scale) {
+  detail::call("vllm_reshape_and_cache_flash", key, value, key_cache, value_cache, slot_mapping,
+               kv_cache_dtype, k_scale, v_scale);
+}
+
+inline void concat_and_cache_mla(const Tensor& kv_c, const Tensor& k_pe, const Tensor& kv_cache,
+                                 const Tensor& slot_mapping, const std::string& kv_cache_dtype,
+                                 const Tensor& scale, bool skip_scale = false) {
+  detail::call("vllm_concat_and_cache_mla", kv_c, k_pe, kv_cache, slot_mapping, kv_cache_dtype,
+               scale, skip_scale);
+}
+
+inline void swap_blocks(const Tensor& src, const Tensor& dst, int64_t block_size_in_bytes,
+                        const Tensor& block_mapping) {
+  detail::call("vllm_swap_blocks", src, dst, block_size_in_bytes, block_mapping);
+}
+
+}  // namespace vllm
+
 }  // namespace kvferry::torch

@@ -14,6 +14,14 @@ __device__ __forceinline__ void await_earlier_kernels() {
 #endif
 }
 
+/// Lets the next kernel be set up from now on, rather than when this one ends. That one's wait
+/// still lasts until this one has ended.
+__device__ __forceinline__ void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 /// Loads a kernel onto the current GPU. Left to its first launch, that can wait for the whole GPU.
 template <class Kernel>
 cudaFuncAttributes load_kernel(Kernel kernel) {

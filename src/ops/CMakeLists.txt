@@ -1,6 +1,7 @@
 kvferry_layer(ops
   SOURCES cache_copy.cpp call_context.cpp flashinfer.cpp listed_copy.cpp lmcache.cpp operator.cpp
-          paged.cpp rows.cpp sglang.cpp sglang_hicache.cpp tensor.cpp
+          paged.cpp rows.cpp sglang.cpp sglang_hicache.cpp stored_parts.cpp tensor.cpp
+          vllm.cpp
   USES kvferry_kernels
   PRIVATE kvferry_core)
 

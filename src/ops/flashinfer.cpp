@@ -1,6 +1,7 @@
 #include "base/require.h"
 #include "kernels/index/indices.h"
 #include "ops/operator.h"
+#include "ops/stored_parts.h"
 
 namespace kvferry::ops {
 namespace {
@@ -24,14 +25,10 @@ void append(const CurrentStream& current_stream, const Tensor& first, const Tens
   table.kv_indices.require_shape({kAny}, "pages");
   table.kv_last_page_len.require_shape({kAny}, "batch_size");
   table.kv_indptr.require_shape({table.kv_last_page_len.size(0) + 1}, "batch_size + 1");
-  KVFERRY_REQUIRE(second_cache.size(1) == first_cache.size(1),
-                  "{} has pages of {} tokens, but {} has pages of {}", second_cache.name,
-                  second_cache.size(1), first_cache.name, first_cache.size(1));
 
   const Rows pages = Rows::by_page(first_cache, 0, 1);
-  BufferPairs buffers;
-  buffers.add(Rows::by_slot(first), pages);
-  buffers.add(Rows::by_slot(second), Rows::by_page(second_cache, 0, 1));
+  const StoredParts parts{{Rows::by_slot(first), pages},
+                          {Rows::by_slot(second), Rows::by_page(second_cache, 0, 1)}};
   if (tokens == 0) return;
 
   CallContext call(current_stream, {first, second, first_cache, second_cache},
@@ -43,10 +40,9 @@ void append(const CurrentStream& current_stream, const Tensor& first, const Tens
       .pages = call.indices(table.kv_indices),
       .num_requests = static_cast<int32_t>(table.kv_last_page_len.size(0)),
       .num_entries = static_cast<int32_t>(table.kv_indices.size(0)),
-      .num_pages = static_cast<int32_t>(buffers.destination_capacity() / pages.page_size),
+      .num_pages = static_cast<int32_t>(parts.capacity() / pages.page_size),
       .page_size = kernels::Divisor(pages.page_size)};
-  buffers.run(call, routes, tokens, first.name,
-              "batch_indices, positions, kv_indptr or kv_indices");
+  parts.run(call, routes, tokens, "batch_indices, positions, kv_indptr or kv_indices");
 }
 
 /// The caches come as the caller has them, because torch 2.11's Inductor misplaces a written view

@@ -22,7 +22,7 @@ void run_batches(std::span<const kernels::PlaneBatch> batches,
   }
   std::vector<kernels::ConvertedBatch> converted;
   for (const kernels::PlaneBatch& batch : batches) converted.push_back({batch, conversion});
-  kernels::run(kernels::Store{converted, routes, tokens, /*last_wins=*/false}, executor);
+  kernels::run(kernels::Store{converted, routes, tokens}, executor);
 }
 
 /// The two halves of a copy, which meet in a dense buffer of the destination's dtype.
@@ -208,6 +208,18 @@ std::vector<int64_t> read_indices(const CurrentStream& current_stream, const Ten
     values[position] = indices[position];
   }
   return values;
+}
+
+SlotPairs read_mapping(const CurrentStream& current_stream, const Tensor& block_mapping,
+                       kernels::Negative negative) {
+  SlotPairs pairs{.source_name = block_mapping.name,
+                  .destination_name = block_mapping.name,
+                  .negative = negative};
+  if (block_mapping.empty()) return pairs;
+  block_mapping.require_shape({kAny, 2}, "pairs, 2");
+  pairs.sources = read_indices(current_stream, block_mapping.select(1, 0));
+  pairs.destinations = read_indices(current_stream, block_mapping.select(1, 1));
+  return pairs;
 }
 
 OrderedCopy::Overlap OrderedCopy::overlap_of(const Rows& source, const Rows& destination) {

@@ -53,6 +53,10 @@ struct SlotPairs {
   kernels::Negative negative = kernels::Negative::kIsOutOfRange;
 };
 
+/// Reads a tensor of [pairs, 2].
+SlotPairs read_mapping(const CurrentStream& current_stream, const Tensor& block_mapping,
+                       kernels::Negative negative);
+
 /// Copies rows as a loop over the pairs would: a later pair sees what an earlier one wrote.
 /// Differing dtypes are converted.
 class OrderedCopy {

@@ -71,7 +71,7 @@ const std::vector<Operator>& operators() {
   static const std::vector<Operator> kAll = [] {
     std::vector<Operator> all;
     for (const auto family : {flashinfer_operators, lmcache_operators, paged_operators,
-                              sglang_operators, sglang_hicache_operators}) {
+                              sglang_operators, sglang_hicache_operators, vllm_operators}) {
       for (Operator& entry : family()) all.push_back(std::move(entry));
     }
     return all;

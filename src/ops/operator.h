@@ -101,5 +101,6 @@ std::vector<Operator> lmcache_operators();
 std::vector<Operator> paged_operators();
 std::vector<Operator> sglang_operators();
 std::vector<Operator> sglang_hicache_operators();
+std::vector<Operator> vllm_operators();
 
 }  // namespace kvferry::ops

@@ -6,6 +6,7 @@
 #include "base/require.h"
 #include "kernels/copy/move.h"
 #include "ops/operator.h"
+#include "ops/stored_parts.h"
 
 namespace kvferry::ops {
 namespace {
@@ -155,18 +156,17 @@ void set_kv_buffer_prefix_valid_tiled(const CurrentStream& current_stream, const
                     found.capacity, loc_2d.name, tokens);
     return found;
   };
-  BufferPairs buffers;
-  buffers.add(source(src_k, "src_k_row_stride", src_k_row_stride),
-              rows(dst_k, "dst_k_row_stride", dst_k_row_stride, row_bytes));
-  buffers.add(source(src_v, "src_v_row_stride", src_v_row_stride),
-              rows(dst_v, "dst_v_row_stride", dst_v_row_stride, row_bytes));
+  const StoredParts parts{{source(src_k, "src_k_row_stride", src_k_row_stride),
+                           rows(dst_k, "dst_k_row_stride", dst_k_row_stride, row_bytes)},
+                          {source(src_v, "src_v_row_stride", src_v_row_stride),
+                           rows(dst_v, "dst_v_row_stride", dst_v_row_stride, row_bytes)}};
 
   CallContext call(current_stream, {src_k, src_v, dst_k, dst_v}, {loc_2d, commit_len});
   const kernels::ValidPrefixRoutes routes{
-      {call.indices(loc_2d), buffers.destination_capacity(), Negative::kIsOutOfRange},
+      {call.indices(loc_2d), parts.capacity(), Negative::kIsOutOfRange},
       call.indices(commit_len),
       kernels::Divisor(block_size)};
-  buffers.run(call, routes, tokens, src_k.name, loc_2d.name);
+  parts.run(call, routes, tokens, loc_2d.name);
 }
 
 void copy_all_layer_kv_cache(const CurrentStream& current_stream, const Tensor& data_ptrs,

@@ -175,6 +175,24 @@ TEST_P(TorchTest, PagedOperatorsScaleAndKeepTheirOrder) {
   EXPECT_TRUE(arrived());
 }
 
+TEST_P(TorchTest, VllmOperatorsTakeVllmsArguments) {
+  const Tensor fresh = rows_.unsqueeze(2), cache = pages(), scale = rows_[0][0][1];
+  vllm::reshape_and_cache_flash(fresh[0], fresh[1], cache[0], cache[1], high_, "auto", scale,
+                                scale);
+  EXPECT_TRUE(arrived());
+
+  for (int i : {0, 1}) {
+    vllm::concat_and_cache_mla(rows_[i].narrow(1, 0, 3), rows_[i].narrow(1, 3, kRow - 3),
+                               cache[i].squeeze(2), high_, "auto", scale);
+  }
+  EXPECT_TRUE(arrived());
+
+  const Tensor pairs = low_.unsqueeze(1).repeat({1, 2});
+  pairs.select(1, 1).copy_(high_);
+  for (int i : {0, 1}) vllm::swap_blocks(rows_[i], pool_[i], kRow * sizeof(float), pairs);
+  EXPECT_TRUE(arrived());
+}
+
 TEST_P(TorchTest, MisuseThrowsAndWritesNothing) {
   EXPECT_THROW(sglang::transfer_kv_per_layer_mla(rows_.to(c10::kHalf), pool_, low_, high_, kRow),
                std::invalid_argument);

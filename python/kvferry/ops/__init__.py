@@ -9,7 +9,7 @@ if importlib.util.find_spec("torch") is None:
     raise ModuleNotFoundError('kvferry.ops needs torch: pip install "kvferry[torch]"', name="torch")
 
 from kvferry._native import ArgumentError
-from kvferry.ops import flashinfer, lmcache, paged, sglang, sglang_hicache
+from kvferry.ops import flashinfer, lmcache, paged, sglang, sglang_hicache, vllm
 
 __all__ = [
     "ArgumentError",
@@ -18,4 +18,5 @@ __all__ = [
     "paged",
     "sglang",
     "sglang_hicache",
+    "vllm",
 ]

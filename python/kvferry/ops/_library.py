@@ -1,6 +1,6 @@
 """Registers the extension's operators as `torch.ops.kvferry`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,8 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from kvferry import _native
+
+BlockMapping = torch.Tensor | Sequence[Sequence[int]]
 
 _NATIVE = {native.name: native for native in _native.operators(torch.Tensor)}
 _LIBRARY = torch.library.Library("kvferry", "DEF")  # type: ignore[no-untyped-call]
@@ -81,3 +83,21 @@ _NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.ui
 def widened(indices: torch.Tensor) -> torch.Tensor:
     """For the operators whose upstream takes any integer type. Others are left to be refused."""
     return indices.long() if getattr(indices, "dtype", None) in _NARROW_INTEGERS else indices
+
+
+def as_scale(scale: torch.Tensor | float, name: str) -> torch.Tensor:
+    if isinstance(scale, torch.Tensor):
+        return scale
+    if not isinstance(scale, int | float):
+        raise TypeError(f"{name} must be a number or a tensor, not {type(scale).__name__}")
+    return torch.scalar_tensor(scale, dtype=torch.float32, device="cpu")
+
+
+def as_mapping(pairs: BlockMapping) -> torch.Tensor:
+    if isinstance(pairs, torch.Tensor):
+        return widened(pairs)
+    if not isinstance(pairs, list | tuple):
+        raise TypeError(
+            f"block_mapping must be a tensor or a list of pairs, not {type(pairs).__name__}"
+        )
+    return torch.tensor(pairs, device="cpu")

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from kvferry.ops._library import operator, widened
+from kvferry.ops._library import BlockMapping, as_mapping, as_scale, operator, widened
 
 __all__ = [
     "copy_blocks",
@@ -21,8 +20,6 @@ _reshape_and_cache = operator("reshape_and_cache")
 _reshape_and_cache_fp8 = operator("reshape_and_cache_fp8")
 _copy_blocks = operator("copy_blocks")
 _swap_blocks = operator("swap_blocks")
-
-BlockMapping = Tensor | Sequence[Sequence[int]]
 
 
 def reshape_and_cache(
@@ -55,7 +52,7 @@ def reshape_and_cache_fp8(
     """
     _reshape_and_cache_fp8(
         key, value, key_cache, value_cache, widened(slot_mapping),
-        kv_cache_dtype, _as_scale(k_scale), _as_scale(v_scale),
+        kv_cache_dtype, as_scale(k_scale, "k_scale"), as_scale(v_scale, "v_scale"),
     )  # fmt: skip
 
 
@@ -66,7 +63,7 @@ def copy_blocks(
 
     Negative numbers count from the end.
     """
-    _copy_blocks(key_caches, value_caches, _as_mapping(block_mapping))
+    _copy_blocks(key_caches, value_caches, as_mapping(block_mapping))
 
 
 def swap_blocks(src: Tensor, dst: Tensor, block_mapping: BlockMapping) -> None:
@@ -74,29 +71,9 @@ def swap_blocks(src: Tensor, dst: Tensor, block_mapping: BlockMapping) -> None:
 
     Negative numbers count from the end. A copy between the host and a GPU is waited for.
     """
-    _swap_blocks(src, dst, _as_mapping(block_mapping))
+    _swap_blocks(src, dst, as_mapping(block_mapping))
 
 
 reshape_and_cache_pytorch = reshape_and_cache
 copy_blocks_pytorch = copy_blocks
 swap_blocks_pytorch = swap_blocks
-
-
-def _as_scale(scale: Tensor | float) -> Tensor:
-    if isinstance(scale, Tensor):
-        return scale
-    if not isinstance(scale, int | float):
-        raise TypeError(
-            f"k_scale and v_scale must be numbers or tensors, not {type(scale).__name__}"
-        )
-    return torch.scalar_tensor(scale, dtype=torch.float32, device="cpu")
-
-
-def _as_mapping(pairs: BlockMapping) -> Tensor:
-    if isinstance(pairs, Tensor):
-        return widened(pairs)
-    if not isinstance(pairs, list | tuple):
-        raise TypeError(
-            f"block_mapping must be a tensor or a list of pairs, not {type(pairs).__name__}"
-        )
-    return torch.tensor(pairs, device="cpu")

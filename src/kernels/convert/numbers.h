@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -31,7 +32,12 @@ enum class Scaling : uint8_t {
   kMultiply,
   /// `value / scale` in float32. What overflows becomes the largest finite value.
   kDivideAndSaturate,
+  /// As the last, where each tile of a piece has the `tile_scale` of its own elements. The scales
+  /// are written behind the piece, as float32. This is DeepSeek's FP8 latent.
+  kDivideByTile,
 };
+
+inline constexpr int kTileElements = 128;
 
 template <class To, class From>
 KVFERRY_HOST_DEVICE To bits_as(From from) {
@@ -110,6 +116,13 @@ KVFERRY_HOST_DEVICE int bytes_of(NumberType element) {
   return with_type(element, [](auto type) { return static_cast<int>(sizeof(type)); });
 }
 
+/// The least power of two, from 2^-13 on, that brings the magnitude `largest` within e4m3's 448.
+KVFERRY_HOST_DEVICE float tile_scale(float largest) {
+  // 448 is 1.75 times 2^8, and a mantissa above 1.75 carries into the exponent.
+  const uint32_t power = (bits_as<uint32_t>(largest * 0x1p-8F) + 0x1fffff) & 0x7f800000;
+  return fmaxf(bits_as<float>(power), 0x1p-13F);
+}
+
 /// What happens to each element on its way. The default keeps every byte as it is.
 struct Conversion {
   NumberType from = NumberType::kUint8;
@@ -117,11 +130,29 @@ struct Conversion {
   Scaling scaling = Scaling::kNone;
   double scale = 1;
   /// In place of `scale`, in memory that whoever converts can read.
-  const float* stored_scale = nullptr;
+  const float* stored_scales = nullptr;
+  /// How many elements of a token, in the order of its layers and heads, share a stored scale.
+  /// With 0, all do.
+  int64_t elements_per_scale = 0;
 
   KVFERRY_HOST_DEVICE bool keeps_bits() const { return from == to && scaling == Scaling::kNone; }
-  KVFERRY_HOST_DEVICE double current_scale() const {
-    return stored_scale != nullptr ? *stored_scale : scale;
+  KVFERRY_HOST_DEVICE bool divides() const {
+    return scaling == Scaling::kDivideAndSaturate || scaling == Scaling::kDivideByTile;
+  }
+  KVFERRY_HOST_DEVICE double scale_at(int64_t number) const {
+    return stored_scales != nullptr ? stored_scales[number] : scale;
+  }
+
+  /// The scale of the tile that starts at `source`. It takes no notice of a NaN.
+  KVFERRY_HOST_DEVICE float scale_of_tile(const std::byte* source) const {
+    float largest = 0;
+    with_type(from, [&](auto type) {
+      const auto* elements = reinterpret_cast<const decltype(type)*>(source);
+      for (int i = 0; i < kTileElements; ++i) {
+        largest = fmaxf(largest, fabsf(static_cast<float>(scaled(elements[i], 1))));
+      }
+    });
+    return tile_scale(largest);
   }
 
   /// Converts `kCount` adjacent elements, which are aligned to their size. A double carries each,
@@ -146,7 +177,7 @@ struct Conversion {
     const auto single = static_cast<float>(factor);
     if constexpr (std::is_arithmetic_v<Type>) {
       if (scaling == Scaling::kNone) return static_cast<double>(element);
-      if (scaling == Scaling::kDivideAndSaturate) return static_cast<float>(element) / single;
+      if (divides()) return static_cast<float>(element) / single;
       if constexpr (std::is_same_v<Type, double>) {
         return element * factor;
       } else {
@@ -154,7 +185,7 @@ struct Conversion {
       }
     } else {
       if (scaling == Scaling::kNone) return element.value();
-      if (scaling == Scaling::kDivideAndSaturate) return element.value() / single;
+      if (divides()) return element.value() / single;
       return Type::from(element.value() * single, false).value();
     }
   }
@@ -168,7 +199,7 @@ struct Conversion {
     } else if constexpr (std::is_floating_point_v<Type>) {
       return static_cast<Type>(value);
     } else {
-      return Type::from(static_cast<float>(value), scaling == Scaling::kDivideAndSaturate);
+      return Type::from(static_cast<float>(value), divides());
     }
   }
 };

@@ -16,17 +16,20 @@ struct ConvertedBatch {
   Conversion conversion = {};
 };
 
-/// The scaled store: a copy that converts each element, and in which the later of two tokens with
-/// one destination wins. A token whose source is left out must have its destination left out too.
+/// The one store: a copy of a layer's new tokens, which are often few, that may convert each
+/// element. Without a list of sources it may read the rows of tokens that are left out.
 struct Store {
   std::span<const ConvertedBatch> batches;
-  ListedRoutes routes = {};
+  /// Only ListedRoutes go with a conversion or with `last_wins`.
+  Routes routes = {};
   int64_t tokens = 0;
-  /// Where no destination repeats, or any winner will do, a GPU need not look for the last.
-  bool last_wins = true;
+  /// Whether the later of two tokens with one destination wins on a GPU, as it does on the CPU.
+  /// There must then be no list of sources, and no slot that counts from the end.
+  bool last_wins = false;
 };
 
-/// On a GPU it neither allocates nor synchronises, and takes all multiprocessors.
+/// On a GPU it neither allocates nor synchronises. With a conversion or `last_wins` it takes all
+/// multiprocessors, whatever the budget.
 void run(const Store& store, const gpu::Executor& executor);
 
 }  // namespace kvferry::kernels

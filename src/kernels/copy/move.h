@@ -21,8 +21,8 @@ struct Move {
   int64_t expected_row_bytes = 0;
 };
 
-/// On a GPU this is one launch, which takes a Scratch above 2,048 tokens. Of two tokens with one
-/// destination, the CPU keeps the later.
+/// On a GPU this is one launch up to 1,024 tokens, and above that three and a Scratch. Of two
+/// tokens with one destination, the CPU keeps the later.
 void run(const Move& move, const gpu::Executor& executor);
 
 }  // namespace kvferry::kernels

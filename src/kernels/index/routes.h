@@ -42,6 +42,20 @@ struct Indices {
     return is_int64 ? static_cast<const int64_t*>(data)[position * stride]
                     : static_cast<const int32_t*>(data)[position * stride];
   }
+
+  /// The same of an array that is not null. It has no branch, so a GPU overlaps several.
+  KVFERRY_HOST_DEVICE int64_t at(uint32_t position) const {
+#ifdef __CUDA_ARCH__
+    const uint32_t words_apart = static_cast<uint32_t>(stride) << is_int64;
+    const int32_t* words = static_cast<const int32_t*>(data) + uint64_t{position} * words_apart;
+    const int32_t low = __ldca(words);
+    const int32_t high = __ldca(words + is_int64) >> (is_int64 ? 0 : 31);
+    return static_cast<int64_t>(uint64_t{static_cast<uint32_t>(high)} << 32 |
+                                static_cast<uint32_t>(low));
+#else
+    return (*this)[position];
+#endif
+  }
 };
 
 /// What a negative slot means.
@@ -91,12 +105,12 @@ struct PageTableRoutes {
 
   KVFERRY_HOST_DEVICE Route operator()(int32_t token) const {
     const Route outside{token, kOutOfRange};
-    const int64_t request = requests[token];
-    const int64_t position = positions[token];
+    const int64_t request = requests.at(token);
+    const int64_t position = positions.at(token);
     if (!within(request, num_requests) || !within(position, kMaxSlots)) return outside;
 
-    const int64_t start = page_starts[request];
-    const int64_t end = page_starts[request + 1];
+    const int64_t start = page_starts.at(static_cast<uint32_t>(request));
+    const int64_t end = page_starts.at(static_cast<uint32_t>(request) + 1);
     const uint64_t entry =
         static_cast<uint64_t>(start) + static_cast<uint32_t>(position) / page_size;
     if (start < 0 || entry >= static_cast<uint64_t>(num_entries) ||
@@ -104,7 +118,7 @@ struct PageTableRoutes {
       return outside;
     }
 
-    const int64_t page = pages[static_cast<int64_t>(entry)];
+    const int64_t page = pages.at(static_cast<uint32_t>(entry));
     if (!within(page, num_pages)) return outside;
     return {token, static_cast<int32_t>(page * page_size.value() +
                                         static_cast<uint32_t>(position) % page_size)};
@@ -117,7 +131,7 @@ struct PageTableRoutes {
 };
 
 /// Tokens come in groups of one size, and the first `lengths[g]` of group `g` go to their slots.
-/// The slots of the others are not read.
+/// The slots of the others may hold anything.
 struct ValidPrefixRoutes {
   SlotList destination;
   Indices lengths;
@@ -125,8 +139,10 @@ struct ValidPrefixRoutes {
 
   KVFERRY_HOST_DEVICE Route operator()(int32_t token) const {
     const auto position = static_cast<uint32_t>(token);
-    if (position % group_size >= lengths[position / group_size]) return {};
-    return {token, destination[token]};
+    // Both loads are under way before either is looked at.
+    const int64_t length = lengths.at(position / group_size);
+    const int64_t slot = destination.indices.at(position);
+    return position % group_size < length ? Route{token, destination.check(slot)} : Route{};
   }
 };
 

@@ -4,6 +4,7 @@ A case makes its buffers, does to them what the contract says, and returns the c
 same to their twins.
 """
 
+from ops import vllm_cases  # noqa: F401
 from ops.paged_cases import FP8, HALVES
 from ops.transfer_cases import DIRECT, KERNELS
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kvferry as kf
-from kvferry.ops import ArgumentError, flashinfer, lmcache, paged, sglang, sglang_hicache
+from kvferry.ops import ArgumentError, flashinfer, lmcache, paged, sglang, sglang_hicache, vllm
 from ops.twins import BUFFER, CACHE, INDEX, Table, Twins, places
 
 SLOTS = 12
@@ -45,6 +45,9 @@ def valid_call(t, function, slots=(3, 5)):
         paged.reshape_and_cache_fp8: (*rows, *head_major, high, "auto"),
         paged.copy_blocks: ([flat[0]], [flat[1]], pairs),
         paged.swap_blocks: (rows[0], flat[0], pairs),
+        vllm.reshape_and_cache_flash: (*rows, k, v, high, "auto", 1.0, 1.0),
+        vllm.concat_and_cache_mla: (*rows[0].unbind(1), k.flatten(2), high, "auto", 1.0),
+        vllm.swap_blocks: (rows[0], flat[0], 32, pairs),
     }[function]
     bound = inspect.signature(function).bind(*t.actual(arguments))
     return dict(bound.arguments), rows, flat
@@ -144,6 +147,28 @@ BAD_ARGUMENTS = {
     paged.reshape_and_cache_fp8: [("kv_cache_dtype", "fp4"), ("kv_cache_dtype", "fp8")],
     paged.copy_blocks: [("value_caches", []), ("block_mapping", torch.Tensor.flatten)],
     paged.swap_blocks: [("dst", narrower), ("block_mapping", torch.Tensor.float)],
+    vllm.reshape_and_cache_flash: [
+        ("value", shorter),
+        ("key", torch.Tensor.flatten),
+        ("key_cache", half),
+        ("value_cache", narrower),
+        ("value_cache", lambda tensor: tensor[:, :2]),
+        ("slot_mapping", lambda tensor: tensor[None]),
+        ("kv_cache_dtype", "nvfp4"),
+        ("kv_cache_dtype", "fp8"),
+    ],
+    vllm.concat_and_cache_mla: [
+        ("k_pe", shorter),
+        ("k_pe", half),
+        ("kv_cache", narrower),
+        ("slot_mapping", torch.Tensor.float),
+        ("kv_cache_dtype", "nvfp4_ds_mla"),
+    ],
+    vllm.swap_blocks: [
+        ("block_size_in_bytes", 0),
+        ("dst", lambda tensor: tensor[0, 0]),
+        ("block_mapping", torch.Tensor.flatten),
+    ],
 }
 
 
@@ -159,6 +184,39 @@ def test_a_bad_argument_is_named_and_nothing_is_written(function, name, change, 
     with pytest.raises(ArgumentError, match=rf"\b{name}\b"):
         function(**arguments)
     t.check()
+
+
+@pytest.mark.parametrize(
+    "scale", [torch.ones(3), torch.ones(2).double(), torch.ones(4)[::2], torch.ones(1).expand(2)]
+)
+def test_a_scale_is_one_float_or_one_for_each_head(scale):
+    new, cache = torch.ones(1, 2, 8), torch.zeros(2, 1, 1, 2, 8, dtype=torch.uint8)
+    with pytest.raises(ArgumentError, match="v_scale"):
+        vllm.reshape_and_cache_flash(new, new, *cache, torch.tensor([0]), "fp8", 1.0, scale)
+    assert not cache.any()
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("kv_c", narrower),
+        ("kv_c", torch.Tensor.float),
+        ("kv_c", lambda tensor: tensor[:, :1].expand(1, 512)),
+        ("k_pe", narrower),
+        ("kv_cache", lambda tensor: tensor[..., :528]),
+        ("kv_cache", lambda tensor: tensor.repeat(1, 1, 2)[..., ::2]),
+    ],
+)
+def test_deepseeks_fp8_rows_have_one_shape(name, change):
+    tensors = {
+        "kv_c": torch.ones(1, 512).bfloat16(),
+        "k_pe": torch.ones(1, 64).bfloat16(),
+        "kv_cache": torch.zeros(1, 1, 656, dtype=torch.uint8),
+    }
+    tensors[name] = change(tensors[name])
+    with pytest.raises(ArgumentError, match=name):
+        vllm.concat_and_cache_mla(*tensors.values(), torch.tensor([0]), "fp8_ds_mla", 1.0)
+    assert not tensors["kv_cache"].any()
 
 
 def test_errors_have_the_types_that_upstream_raises():
@@ -183,6 +241,7 @@ READ_ON_HOST = [
     sglang.transfer_kv_all_layer_mla,
     sglang_hicache.transfer_kv_direct,
     sglang_hicache.transfer_kv_all_layer_direct_lf_pf,
+    vllm.swap_blocks,
     paged.copy_blocks,
     paged.swap_blocks,
 ]
@@ -198,6 +257,8 @@ SKIPPING = [
     lmcache.reshape_and_cache_back_flash,
     paged.reshape_and_cache,
     paged.reshape_and_cache_fp8,
+    vllm.reshape_and_cache_flash,
+    vllm.concat_and_cache_mla,
 ]
 
 
@@ -218,25 +279,29 @@ def expect_refusal(t, function, arguments, *, at_call):
     [(f, s) for f in READ_ON_HOST + NEVER_NEGATIVE + SKIPPING for s in (SLOTS, 2**31 - 1)]
     + [
         (f, -1)
-        for f in [*NEVER_NEGATIVE, *READ_ON_HOST[:3], sglang_hicache.transfer_kv_all_layer_mla]
+        for f in [*NEVER_NEGATIVE, *READ_ON_HOST[:4], sglang_hicache.transfer_kv_all_layer_mla]
     ]
-    + [(f, -SLOTS - 1) for f in READ_ON_HOST[3:]],
+    + [(f, -SLOTS - 1) for f in READ_ON_HOST[4:]],
 )
 def test_an_index_out_of_range_is_reported_and_touches_nothing(function, slot, place):
     t = Twins(place, plain=True)
     arguments, rows, pools = valid_call(t, function, slots=(3, slot))
     at_call = place == "cpu" or function in READ_ON_HOST
     if not at_call:
-        pools[:, 3] = rows[:, 0]
+        parts = slice(1 if function is vllm.concat_and_cache_mla else 2)
+        pools[parts, 3] = rows[parts, 0]
     expect_refusal(t, function, arguments, at_call=at_call)
 
 
 @pytest.mark.parametrize("place", places("cpu", "cuda"))
 @pytest.mark.parametrize("slot", [-1, 2**32 + 5])
-def test_the_move_refuses_what_can_be_no_slot(slot, place):
+@pytest.mark.parametrize("count", [2, 3000])
+def test_the_move_refuses_what_can_be_no_slot(count, slot, place):
     t = Twins(place, plain=True)
     arguments, _, pools = valid_call(t, sglang.copy_all_layer_kv_cache_tiled)
-    arguments["tgt_loc_ptr"] = t.actual(t.indices([3, slot], torch.int64))
+    arguments["tgt_loc_ptr"] = t.actual(t.indices([3, slot] + [7] * (count - 2), torch.int64))
+    arguments["src_loc_ptr"] = t.actual(t.indices([0, 1] + [7] * (count - 2)))
+    arguments["num_locs"] = count
     if place != "cpu":
         pools[:, 3] = pools[:, 0]
     expect_refusal(t, sglang.copy_all_layer_kv_cache_tiled, arguments, at_call=place == "cpu")

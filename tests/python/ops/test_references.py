@@ -1,13 +1,16 @@
 """Every operator against its reference, over whole buffers and bit for bit."""
 
+import itertools
 import os
+import re
 
 import pytest
 import torch
 
-from kvferry.ops import ArgumentError, flashinfer, lmcache, paged, sglang
+from kvferry.ops import ArgumentError, flashinfer, lmcache, paged, sglang, vllm
 from ops.cases import ALL, DIRECT, FP8, HALVES, KERNELS
 from ops.twins import BUFFER, CACHE, Table, Twins, moved, places
+from ops.vllm_cases import by_tile
 
 ROUNDS = int(os.environ.get("KVFERRY_TEST_ROUNDS", "25"))
 
@@ -43,22 +46,69 @@ def test_empty_input_does_nothing(name, place):
 
 
 @pytest.mark.parametrize("place", places("cpu", "cuda"))
-@pytest.mark.parametrize("tokens", [64, 65, 256, 513, 2048, 2049, 9000])
+@pytest.mark.parametrize("tokens", [64, 65, 256, 513, 1024, 1025, 4000, 9000])
 def test_the_move_is_safe_in_place_for_any_number_of_slots(tokens, place):
     for seed in range(3):
         agrees(KERNELS["move_in_place-func"], place, seed, tokens=tokens)
 
 
 @pytest.mark.parametrize("place", places("cpu", "cuda"))
-def test_the_later_token_wins_however_far_apart(place):
-    t = Twins(place, plain=True)
-    slots = t.repeating(48, 10_000)
-    slots[0], slots[1], slots[4095], slots[4096], slots[-1] = 48, 50, 49, 49, 48
-    new, cache = t.buffer(BUFFER, len(slots), 1, 8), t.buffer(CACHE, 2, 4, 1, 16, 8)
-    for slot, token in {slot: token for token, slot in enumerate(slots)}.items():
-        cache[:, slot // 16, :, slot % 16] = new[token]
-    t.call(paged.reshape_and_cache, new, new, cache[0], cache[1], t.indices(slots))
+@pytest.mark.parametrize("tokens", [3000, 140_000])
+@pytest.mark.parametrize("shared", [0, 1, 1500, 3000])
+def test_a_long_move_reads_first_however_few_slots_are_also_written(shared, tokens, place):
+    t = Twins(place, shared, plain=True)
+    buffers = [t.buffer(CACHE, 2 * tokens, width, offset=0) for width in (24, 3)]
+    slots = t.distinct(2 * tokens, 2 * tokens)
+    targets, sources = slots[:tokens], slots[tokens - shared :][:tokens]
+    t.random.shuffle(sources)
+    for buffer in buffers:
+        buffer[targets] = buffer[sources]
+    lists = t.indices([48, 6]), t.indices(targets), t.indices(sources)
+    t.call(sglang.copy_all_layer_kv_cache_tiled, Table(buffers), *lists, tokens)
     t.check()
+
+
+@pytest.mark.parametrize("place", places("cpu", "cuda"))
+@pytest.mark.parametrize("index_type", [torch.int32, torch.int64])
+@pytest.mark.parametrize(("tokens", "blocks"), [(10_000, 4), (10_000, 2000), (300_000, 20_000)])
+def test_the_later_token_wins_however_far_apart(tokens, blocks, index_type, place):
+    t = Twins(place, plain=True)
+    slots = t.repeating(16 * blocks - 2, tokens)
+    slots[0] = slots[-1] = 16 * blocks - 1
+    # No slot, although its lower half is the one before it.
+    slots[1:3] = 16 * blocks - 2, (16 * blocks - 2 - 2**32 if index_type == torch.int64 else -1)
+    new = t.buffer(BUFFER, tokens, 1, 16, offset=0)
+    cache = t.buffer(CACHE, 2, blocks, 1, 16, 16, offset=0)
+    last = {slot: token for token, slot in enumerate(slots) if slot >= 0}
+    cache.view(2, -1, 1, 16)[:, list(last)] = new[list(last.values())]
+    t.call(paged.reshape_and_cache, new, new, cache[0], cache[1], t.indices(slots, index_type))
+    t.check()
+
+
+@pytest.mark.parametrize("place", places("cpu", "cuda"))
+@pytest.mark.parametrize("name", [n for n in KERNELS if re.search("store|append|prefix|vllm", n)])
+@pytest.mark.parametrize("tokens", [None, 700])
+def test_a_store_of_aligned_rows_is_exact(name, tokens, place):
+    for seed in range(3 if tokens else ROUNDS):
+        agrees(KERNELS[name], place, seed, tokens=tokens, aligned=True)
+
+
+@pytest.mark.gpu
+def test_stores_in_a_graph_see_and_overwrite_what_the_one_before_wrote():
+    """Each is set up while the one before is running."""
+    rows = torch.randn(41, 64, 8, 128, device="cuda").bfloat16()
+    slots, expected = torch.randperm(64, device="cuda"), rows[0].clone()
+    shared = torch.zeros_like(expected)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for source, target in itertools.pairwise(rows):
+            caches = target[:, None], shared[:, None]
+            vllm.reshape_and_cache_flash(source, source, *caches, slots, "auto", 1.0, 1.0)
+    graph.replay()
+    for _ in range(40):
+        expected[slots] = expected.clone()
+    assert torch.equal(rows[-1], expected)
+    assert torch.equal(shared, expected)
 
 
 @pytest.mark.parametrize("place", places("cpu", "cuda", "pinned"))
@@ -122,6 +172,38 @@ def test_every_half_is_divided_and_saturated(source, stored, offset, device):
     for actual, scale in zip(cache, (0.37, 1.0), strict=True):
         quotients = values.float() / torch.full(values.shape, scale)
         assert same_numbers(actual, quotients.clamp(-largest, largest).to(stored))
+
+
+@pytest.mark.parametrize("source", HALVES)
+@pytest.mark.parametrize("stored", FP8)
+def test_every_half_is_divided_exactly_by_each_heads_scale(source, stored, device):
+    generator = torch.Generator().manual_seed(0)
+    # Quotients close to a tie between two FP8 numbers, where a rounding shows.
+    ties = torch.tensor([1.0625, 1.125, 1.1875, 1.375, 1.4375, 1.875, 1.9375]).repeat(6)
+    near = (torch.rand(len(ties), generator=generator) + 1).to(source).float() / ties
+    extreme = torch.tensor([0.0, -0.37, 1e-42, 1e-30, 1e-18, 1e18, 3e38, torch.inf, 2 - 2**-23])
+    scales = torch.cat([near, near.nextafter(near * 2), near.nextafter(near / 2), extreme])
+    values = every_value(source).expand(1, len(scales), -1)
+    cache = torch.zeros(2, 1, *values.shape, dtype=stored, device=device)
+    new, slots = values.to(device), torch.tensor([0], device=device)
+    vllm.reshape_and_cache_flash(new, new, *cache, slots, "fp8", scales.to(device), 1.0)
+    largest = torch.finfo(stored).max
+    expected = (values.float() / scales[:, None]).clamp(-largest, largest).to(stored)
+    assert same_numbers(cache[0, 0], expected)
+
+
+@pytest.mark.parametrize("source", HALVES)
+@pytest.mark.parametrize("offset", [0, 1])
+def test_every_half_as_the_largest_of_a_tile_gives_vllms_scale(source, offset, device):
+    latent = torch.zeros(2**14, 512, dtype=source)
+    latent[:, 77::128] = every_value(source).view(-1, 4)
+    cache = torch.zeros(len(latent), 1, 544, dtype=torch.uint8, device=device)
+    cache = cache[..., offset : offset + 528]
+    new, slots = latent.to(device), torch.arange(len(latent), device=device)
+    vllm.concat_and_cache_mla(new, new[:, :0], cache, slots, "fp8_ds_mla", 1.0)
+    quotients, scales = by_tile(latent)
+    assert torch.equal(cache[:, 0, 512:].cpu().clone().view(torch.float32), scales)
+    assert same_numbers(cache[:, 0, :512].view(quotients.dtype), quotients)
 
 
 def test_auto_stores_the_input_and_ignores_the_scales(device):

@@ -106,7 +106,7 @@ def prefix_valid(t):
 
 @case(KERNELS, ("func",), ("tiled",))
 def move_in_place(t, form):
-    slots = t.tokens + t.pick(1, 20)
+    slots = t.tokens + t.pick(1, 20, 2 * t.tokens + 1)
     buffers = [t.buffer(CACHE, slots, t.pick(1, 8) * t.head_size()) for _ in range(t.draw(1, 4))]
     targets = t.distinct(slots)
     sources = t.pick(t.repeating(slots), targets[1:] + targets[:1], targets)

@@ -45,13 +45,14 @@ class Twins:
     """Seeded choices, and the buffers made with them.
 
     With `plain`, the dtype is bfloat16 and the values are finite, which torch's own checks need.
+    With `aligned`, buffers and heads are whole vectors, as an engine's are.
     """
 
-    def __init__(self, place, seed=0, *, tokens=None, plain=False):
+    def __init__(self, place, seed=0, *, tokens=None, plain=False, aligned=False):
         self.memories = PLACES[place]
         self.random = random.Random(seed)
         self.generator = torch.Generator().manual_seed(seed)
-        self.plain = plain
+        self.plain, self.aligned = plain, aligned
         self.dtype = torch.bfloat16 if plain else self.pick(*DTYPES)
         self.tokens = self.pick(1, 2, 31, 33, self.draw(1, 70)) if tokens is None else tokens
         self._pairs = {}
@@ -63,14 +64,14 @@ class Twins:
         return self.random.randint(least, most)
 
     def head_size(self):
-        return self.pick(1, 3, 8, 33, 64, 128)
+        return self.pick(16, 80, 128) if self.aligned else self.pick(1, 3, 8, 33, 64, 128)
 
     def buffer(self, role, *shape, dtype=None, values=None, offset=None):
         """Random bits, or `values`, at any offset in a larger allocation that is all compared."""
         dtype = dtype or self.dtype
         count = math.prod(shape)
         if offset is None:
-            offset = self.pick(0, 0, 0, 1, 2, 4, 8, 16)
+            offset = self.pick(0, 16) if self.aligned else self.pick(0, 0, 0, 1, 2, 4, 8, 16)
         # Often nothing follows, so that a memory checker sees a read past the end.
         size = offset + count + self.pick(0, 16) + (count == 0)
         whole = torch.empty(size, dtype=dtype)
