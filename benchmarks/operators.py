@@ -2,11 +2,14 @@
 
 cmake --build build/default --target all cub_copy
 PYTHONPATH=build/default/python python benchmarks/operators.py [SECTION...]
+
+The operators of FlashInfer, SGLang and vLLM are timed too, where those can be imported.
 """
 
 import argparse
 import ctypes
 import dataclasses
+import importlib
 import math
 import mmap
 import platform
@@ -15,14 +18,16 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import kvferry as kf
-from kvferry.ops import flashinfer, paged, sglang, sglang_hicache
+from kvferry.ops import flashinfer, paged, sglang, sglang_hicache, vllm
 
 Call = Callable[[], object]
+Operator = Callable[..., object]
 
 TOKENS = 8192
 REQUESTS = 10
@@ -85,17 +90,17 @@ def queued_seconds(calls: Sequence[Call]) -> float:
     return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) / 1e3
 
 
-def replayed_seconds(calls: Sequence[Call]) -> float:
-    """The mean time of a call in a graph of forty, as the median of nine replays."""
+def replayed_seconds(calls: Sequence[Call], count: int = 40) -> float:
+    """The mean time of a call in a graph of `count`, as the median of nine replays."""
     calls[0]()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.synchronize()
         graph.capture_begin()
-        for number in range(40):
+        for number in range(count):
             calls[number % len(calls)]()
         graph.capture_end()
-    return queued_seconds([graph.replay] * 9) / 40
+    return queued_seconds([graph.replay] * 9) / count
 
 
 def host_seconds(call: Call) -> float:
@@ -271,80 +276,251 @@ def transfers(_: argparse.Namespace) -> None:
         row(shape.name, *(f"{staging.nbytes / each / 1e9:.0f}" for each in seconds))
 
 
+def upstream(module: str, name: str) -> Any:
+    """None where the project is not installed."""
+    try:
+        return getattr(importlib.import_module(module), name)
+    except ImportError:
+        return None
+
+
+def sglang_kernel(name: str) -> Any:
+    return upstream("sglang.kernels.ops.kvcache.cache_move", name)
+
+
+def microseconds(seconds: float) -> str:
+    return f"{1e6 * seconds:.{2 if seconds < 1e-5 else 1 if seconds < 1e-4 else 0}f}"
+
+
+class Buffers:
+    """A pool as the in-place move takes it."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.buffers = [plane for layer in layers_of(shape) for plane in layer]
+        row_bytes = torch.full((len(self.buffers),), shape.row_bytes, device="cuda")
+        self.tables = table_of(self.buffers), row_bytes
+        tiles = math.ceil(shape.row_bytes / 128)
+        self.config = {"bytes_per_tile": 128, "byte_tiles": tiles, "num_warps": 4}
+
+    def seconds(self, move: Operator, last: object, count: int, shared: int, step: int) -> float:
+        """To move `count` slots, `step` a call. `shared` of the targets are sources too."""
+        lists = torch.randperm(REQUESTS * TOKENS, device="cuda").view(REQUESTS // 2, -1)
+
+        def call(slots: Tensor) -> None:
+            for first in range(0, count, step):
+                move(*self.tables, slots[first:], slots[first + count - shared :], step, step, last)
+
+        targets, sources = lists[0, :count], lists[0, count - shared :][:count]
+        expected = torch.stack([buffer[sources] for buffer in self.buffers])
+        call(lists[0])
+        expect_equal(torch.stack([buffer[targets] for buffer in self.buffers]), expected)
+        return replayed_seconds(
+            [partial(call, slots) for slots in lists], 40 if count <= 256 else 5
+        )
+
+
 def moves(_: argparse.Namespace) -> None:
     table(
-        "The in-place move in all layers, by graph replay over ten sets of slots, in µs.",
-        *("Shape", "Slots", "_func", "_tiled", "cudaMemcpyAsync"),
+        "The in-place move in all layers, by graph replay over five sets of slots, in µs.",
+        *("Shape", "Slots", "Read and written", "_func", "_tiled", "_func, 256 a call"),
+        *("SGLang, 256 a call", "cudaMemcpyAsync"),
+    )
+    ours, theirs = (
+        sglang.copy_all_layer_kv_cache_func,
+        sglang_kernel("copy_all_layer_kv_cache_func"),
     )
     for shape in SHAPES:
-        buffers = [plane for layer in layers_of(shape) for plane in layer]
-        tables = table_of(buffers), torch.full((len(buffers),), shape.row_bytes, device="cuda")
-        config = {"bytes_per_tile": 128, "byte_tiles": math.ceil(shape.row_bytes / 128)}
-        for count in (16, 256, 4096):
-            # Half of the targets are sources too.
-            slots = torch.randperm(REQUESTS * TOKENS, device="cuda").view(REQUESTS, -1)
-            lists = [(some[:count], some[count // 2 :][:count], count, count) for some in slots]
-            cells = []
-            for move, last in (
-                (sglang.copy_all_layer_kv_cache_func, config),
-                (sglang.copy_all_layer_kv_cache_tiled, 128),
-            ):
-                calls = [partial(move, *tables, *arguments, last) for arguments in lists]
-                targets, sources = lists[0][:2]
-                expected = torch.stack([buffer[sources] for buffer in buffers])
-                calls[0]()
-                expect_equal(torch.stack([buffer[targets] for buffer in buffers]), expected)
-                cells.append(replayed_seconds(calls))
-            cells.append(replayed_copy_seconds(count * shape.token_bytes, REQUESTS))
-            row(shape.name, count, *(f"{1e6 * seconds:.1f}" for seconds in cells))
+        pool = Buffers(shape)
+        for count, shared in ((16, 8), (256, 128), (TOKENS, 0), (TOKENS, TOKENS // 2)):
+            timed = partial(pool.seconds, count=count, shared=shared)
+            step = min(count, 256)
+            # Several calls would read what the earlier ones have written.
+            divisible = shared == 0 or step == count
+            cells = [
+                timed(ours, pool.config, step=count),
+                timed(sglang.copy_all_layer_kv_cache_tiled, 128, step=count),
+                timed(ours, pool.config, step=step) if divisible else None,
+                timed(theirs, pool.config, step=step) if divisible and theirs else None,
+                replayed_copy_seconds(count * shape.token_bytes),
+            ]
+            row(shape.name, count, shared, *(microseconds(s) if s else "" for s in cells))
 
 
-def replayed_copy_seconds(size: int, sets: int) -> float:
-    pairs = random_bits(sets, 2, size // 2)
+def replayed_copy_seconds(size: int) -> float:
+    pairs = random_bits(4, 2, size // 2)
     return replayed_seconds([partial(pair[0].copy_, pair[1]) for pair in pairs])
 
 
-def appends(_: argparse.Namespace) -> None:
-    table(
-        "Storing new tokens, by graph replay over four sets of buffers, in µs.",
-        *("Heads", "Tokens", "append, NHD", "append, HND", "reshape_and_cache"),
-        *("reshape_and_cache_fp8", "cudaMemcpyAsync", "append's host time"),
-    )
-    for heads in (8, 1):
-        for tokens in (64, 8192, 131_072):
-            sets = [stores(heads, tokens) for _ in range(4)]
-            cells = [replayed_seconds(calls) for calls in zip(*sets, strict=True)]
-            cells += [replayed_copy_seconds(tokens * heads * 512, 4), host_seconds(sets[0][0])]
-            row(heads, tokens, *(f"{1e6 * seconds:.1f}" for seconds in cells))
+def to_fp8(values: Tensor, scale: Tensor) -> Tensor:
+    quotients = (values.float() / scale).clamp(-448, 448)
+    return quotients.to(torch.float8_e4m3fn).view(torch.uint8)
 
 
-def stores(heads: int, tokens: int) -> list[Call]:
-    """Four ways to put eight requests on shuffled pages of 16, each of them checked."""
-    new = torch.randn(2, tokens, heads, 128, dtype=torch.bfloat16, device="cuda")
-    length, pages = tokens // 8, math.ceil(tokens / 8 / 16)
-    owned = torch.randperm(16 * pages, dtype=torch.int32, device="cuda")[: 8 * pages]
-    numbers = torch.arange(tokens, dtype=torch.int32, device="cuda")
-    batch, positions = numbers // length, numbers % length
-    page_table = owned, numbers[:9] * pages, numbers[:8]
-    page, entry = owned[batch * pages + positions // 16].long(), positions % 16
+class Step:
+    """One layer's new tokens, on shuffled pages of 16: up to 64 requests of one, or eight longer.
 
-    nhd = new.new_zeros(2, 16 * pages, 16, heads, 128)
-    hnd, plain = new.new_zeros(2, 2, 16 * pages, heads, 16, 128)
-    fp8 = torch.zeros_like(plain, dtype=torch.float8_e4m3fn)
-    append = partial(flashinfer.append_paged_kv_cache, *new, batch, positions)
-    calls: list[Call] = [
-        partial(append, tuple(nhd), *page_table, "NHD"),
-        partial(append, tuple(hnd), *page_table, "HND"),
-        partial(paged.reshape_and_cache, *new, *plain, page * 16 + entry),
-        partial(paged.reshape_and_cache_fp8, *new, *fp8, page * 16 + entry, "fp8", 0.5, 0.5),
-    ]
-    for call in calls:
+    Each way to store them makes its own cache, checks a first call, and returns that call.
+    """
+
+    def __init__(self, tokens: int, heads: int) -> None:
+        self.heads, self.requests = heads, tokens if tokens <= 64 else 8
+        length = tokens // self.requests
+        pages = math.ceil(length / 16)
+        self.pages = 2 * self.requests * pages
+        owned = torch.randperm(self.pages, dtype=torch.int32, device="cuda")[: self.pages // 2]
+        numbers = torch.arange(tokens + 1, dtype=torch.int32, device="cuda")
+        self.batch, self.positions = numbers[:-1] // length, numbers[:-1] % length
+        self.page_table = owned, numbers[: self.requests + 1] * pages, numbers[: self.requests]
+        self.page = owned[self.batch * pages + self.positions // 16].long()
+        self.entry = self.positions.long() % 16
+        self.slots = self.page * 16 + self.entry
+        self.new = torch.randn(2, tokens, heads, 128, dtype=torch.bfloat16, device="cuda")
+
+    def caches(self, layout: str = "NHD", dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        """[part, page, token, head, dim], whatever the order in memory."""
+        inner = (16, self.heads) if layout == "NHD" else (self.heads, 16)
+        both = torch.zeros(2, self.pages, *inner, 128, dtype=dtype, device="cuda")
+        return both if layout == "NHD" else both.transpose(2, 3)
+
+    def checked(self, call: Call, caches: Tensor, expected: Tensor) -> Call:
         call()
-    for cache in (nhd, hnd.transpose(2, 3), plain.transpose(2, 3)):
-        expect_equal(cache[:, page, entry], new)
-    stored = fp8.view(torch.uint8).transpose(2, 3)[:, page, entry]
-    expect_equal(stored, (2 * new).to(fp8.dtype).view(torch.uint8))
-    return calls
+        expect_equal(caches[:, self.page, self.entry], expected)
+        return call
+
+    def append(self, append: Operator, layout: str = "NHD") -> Call:
+        caches = self.caches(layout)
+        given = tuple(caches if layout == "NHD" else caches.transpose(2, 3))
+        arguments = *self.new, self.batch, self.positions, given, *self.page_table, layout
+        return self.checked(partial(append, *arguments), caches, self.new)
+
+    def prefix(self, store: Operator) -> Call:
+        caches, slots = self.caches(), self.slots.view(self.requests, -1)
+        lengths = torch.full_like(self.page_table[2], slots.shape[1])
+        row_bytes = 256 * self.heads
+        arguments = *self.new, *caches, slots, lengths, *[row_bytes] * 4, slots.shape[1], row_bytes
+        return self.checked(partial(store, *arguments), caches, self.new)
+
+    def flash(self, store: Operator, layout: str = "NHD", scales: int = 0) -> Call:
+        """As it is, or in FP8 with so many scales."""
+        caches = self.caches(layout, torch.uint8 if scales else torch.bfloat16)
+        # Triton divides approximately, so the one scale that it takes is a power of two.
+        scale = torch.linspace(0.5, 0.03, scales or 1, device="cuda")
+        call = partial(
+            store, *self.new, *caches, self.slots, "fp8" if scales else "auto", scale, scale
+        )
+        return self.checked(call, caches, to_fp8(self.new, scale[:, None]) if scales else self.new)
+
+    def head_major(self) -> Call:
+        caches = self.caches("HND")
+        call = partial(paged.reshape_and_cache, *self.new, *caches.transpose(2, 3), self.slots)
+        return self.checked(call, caches, self.new)
+
+    def mla(self, store: Operator, kv_cache_dtype: str = "auto") -> Call:
+        latent, rotary = (self.new.new_empty(len(self.slots), n).normal_() for n in (512, 64))
+        scale = torch.tensor([0.03], device="cuda")
+        rows = torch.cat([latent, rotary], 1)
+        if kv_cache_dtype == "fp8":
+            rows = to_fp8(rows, scale)
+        elif kv_cache_dtype == "fp8_ds_mla":
+            tiles = latent.float().view(-1, 4, 128)
+            scales = (tiles.abs().amax(2, keepdim=True).double() / 448).log2().ceil().exp2().float()
+            fields = to_fp8(tiles, scales), scales, rotary
+            rows = torch.cat([field.flatten(1).view(torch.uint8) for field in fields], 1)
+        cache = rows.new_zeros(self.pages, 16, rows.shape[1])
+        call = partial(store, latent, rotary, cache, self.slots, kv_cache_dtype, scale)
+        return self.checked(call, cache[None], rows[None])
+
+
+def fp8_by_head(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, *rest: Any) -> None:
+    paged.reshape_and_cache_fp8(key, value, keys.transpose(1, 2), values.transpose(1, 2), *rest)
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    name: str
+    heads: Sequence[int]
+    ours: Callable[[Step], Call]
+    peer: str
+    theirs: Callable[[Step], Call] | None
+
+
+def comparisons() -> list[Comparison]:
+    def way(method: Callable[..., Call], operator: Operator | None, *options: Any) -> Any:
+        return operator and (lambda step: method(step, operator, *options))
+
+    def their_prefix(*arguments: Any) -> None:
+        """With the tiles that SGLang chooses for these rows."""
+        grid = *arguments[4].shape, arguments[-1] // 128
+        triton_prefix[grid](*arguments, 128, num_warps=4, num_stages=2)
+
+    triton_prefix = sglang_kernel("set_kv_buffer_prefix_valid_tiled")
+    triton_flash = upstream(
+        "vllm.v1.attention.ops.triton_reshape_and_cache_flash", "triton_reshape_and_cache_flash"
+    )
+    our_prefix = sglang.set_kv_buffer_prefix_valid_tiled
+    our_append = flashinfer.append_paged_kv_cache
+    their_append = upstream("flashinfer.page", "append_paged_kv_cache")
+    our_flash, our_mla = vllm.reshape_and_cache_flash, vllm.concat_and_cache_mla
+    their_flash = upstream("vllm._custom_ops", "reshape_and_cache_flash")
+    their_mla = upstream("vllm._custom_ops", "concat_and_cache_mla")
+    # fmt: off
+    return [
+        Comparison("append_paged_kv_cache", (8, 1), way(Step.append, our_append),
+                   "FlashInfer", way(Step.append, their_append)),
+        Comparison("Prefix store", (8, 1), way(Step.prefix, our_prefix),
+                   "SGLang", way(Step.prefix, triton_prefix and their_prefix)),
+        Comparison("reshape_and_cache_fp8", (8, 1), way(Step.flash, fp8_by_head, "HND", 1),
+                   "vLLM's Triton", way(Step.flash, triton_flash, "HND", 1)),
+        Comparison("reshape_and_cache_flash", (8, 1), way(Step.flash, our_flash),
+                   "vLLM", way(Step.flash, their_flash)),
+        Comparison("The same, FP8 by head", (8,), way(Step.flash, our_flash, "NHD", 8),
+                   "vLLM", way(Step.flash, their_flash, "NHD", 8)),
+        *(Comparison(f"concat_and_cache_mla, {dtype}", (1,), way(Step.mla, our_mla, dtype),
+                     "vLLM", way(Step.mla, their_mla, dtype))
+          for dtype in ("auto", "fp8", "fp8_ds_mla")),
+        Comparison("reshape_and_cache", (8, 1), Step.head_major,
+                   "Our append", way(Step.append, our_append, "HND")),
+    ]
+    # fmt: on
+
+
+def store_seconds(way: Callable[[Step], Call], steps: Sequence[Step], apart: bool) -> float:
+    """With `apart`, a call and a kernel of torch's before it, which adds to one number."""
+    calls = [way(step) for step in steps]
+    number = torch.zeros(1, device="cuda")
+
+    def behind_another(call: Call) -> None:
+        number.add_(1)
+        call()
+
+    return replayed_seconds([partial(behind_another, call) for call in calls] if apart else calls)
+
+
+def stores(_: argparse.Namespace) -> None:
+    sizes = [(1, False), (64, False), (64, True), (TOKENS, False), (131_072, False)]
+    table(
+        "Storing new tokens, by graph replay over four sets of buffers, in µs: ours / the peer's.",
+        *("Operator", "Heads", "Peer"),
+        *(f"{tokens:,}{', with another kernel' * apart}" for tokens, apart in sizes),
+    )
+    steps = {(t, h): [Step(t, h) for _ in range(4)] for t, _ in sizes for h in (8, 1)}
+    for each in comparisons():
+        ways = [each.ours, each.theirs] if each.theirs else [each.ours]
+        for heads in each.heads:
+            cells = (
+                " / ".join(
+                    microseconds(store_seconds(w, steps[tokens, heads], apart)) for w in ways
+                )
+                for tokens, apart in sizes
+            )
+            row(each.name, heads, each.peer if each.theirs else "not installed", *cells)
+    for heads in (8, 1):
+        seconds = [
+            "" if a else microseconds(replayed_copy_seconds(t * heads * 512)) for t, a in sizes
+        ]
+        row("cudaMemcpyAsync", heads, "", *seconds)
+    eager_s = host_seconds(steps[64, 8][0].append(flashinfer.append_paged_kv_cache))
+    print(f"\nAn eager append holds its thread for {microseconds(eager_s)} µs.")
 
 
 def host_memory(size: int, advice: int) -> Tensor:
@@ -389,7 +565,7 @@ def host(_: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    sections = {section.__name__: section for section in (copies, transfers, moves, appends, host)}
+    sections = {section.__name__: section for section in (copies, transfers, moves, stores, host)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
     default = Path(__file__).resolve().parents[1] / "build/default/benchmarks/libcub_copy.so"
