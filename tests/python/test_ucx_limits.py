@@ -46,7 +46,8 @@ def run_pair(program, **options):
 def test_buffers_of_another_size_are_refused(transports, variable, value):
     run_pair(f"""
         os.environ["UCX_TLS"] = "{transports}"
-        fails_with("{variable}={value}", at_receiver=lambda: os.environ.update({variable}="{value}"))
+        inherit = lambda: os.environ.update({variable}="{value}")
+        fails_with("{variable}={value}", at_receiver=inherit)
     """)
 
 
