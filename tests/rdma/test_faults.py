@@ -37,6 +37,14 @@ def test_a_rail_that_dies_costs_only_its_share_and_is_taken_back(lab):
     until(lambda: uses(lab, prefill, decode, 1))
 
 
+def test_a_rail_whose_nic_never_gives_up_costs_only_its_share(lab):
+    prefill, decode = lab.pair(rails=BOTH, variables={"UCX_RC_RETRY_COUNT": "7"})  # without end
+    until(lambda: uses(lab, prefill, decode, 1))
+    shape(1, DEAD)
+    assert lab.move(prefill, decode) == RDMA
+    assert "its reads have stalled" in decode.warnings()
+
+
 @pytest.mark.parametrize("fault", ["down", "cut"])
 def test_a_rail_that_never_worked_costs_only_its_share(lab, fault):
     run("ip link set decode0 down") if fault == "down" else shape(0, DEAD)

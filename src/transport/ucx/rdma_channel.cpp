@@ -1,5 +1,6 @@
 #include "transport/ucx/rdma_channel.h"
 
+#include <asio/steady_timer.hpp>
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -131,7 +132,7 @@ class RdmaReceiver final : public Channel {
     Activity activity = Activity::kIdle;
     if (!closing_ && (!opened_ || !queued_.empty()) && connect_next(now))
       activity = Activity::kBusy;
-    start_reads();
+    start_reads(now);
     for (Rail* const rail : known_rails_) activity = std::max(activity, poll_rail(*rail));
     for (Pair& pair : pairs_) activity = std::max(activity, reap(pair, now));
     if (closing_) return activity;
@@ -165,6 +166,8 @@ class RdmaReceiver final : public Channel {
     std::unique_ptr<RdmaConnection> connection = nullptr;
     /// When the connection was begun or, without one, when the next may be.
     core::Time time = {};
+    /// When a read last ended, or its only one began.
+    core::Time moved = {};
     core::Duration rest = kShortestRest;
     std::string failure = {};
     bool has_carried = false;
@@ -289,12 +292,13 @@ class RdmaReceiver final : public Channel {
     return best;
   }
 
-  void start_reads() {
-    std::erase_if(queued_, [this](const RdmaRead& read) {
+  void start_reads(core::Time now) {
+    std::erase_if(queued_, [&](const RdmaRead& read) {
       Pair* const pair = least_busy(read.chunk.staging);
       if (pair == nullptr) return false;
       turn_ = pair - pairs_.data() + 1;
       pair->has_carried = true;
+      if (pair->connection->reads() == 0) pair->moved = now;
       pair->connection->read(read);
       return true;
     });
@@ -321,6 +325,10 @@ class RdmaReceiver final : public Channel {
     const size_t reads = connection.reads();
     connection.reap([this](const RdmaRead& read, bool whole) { on_end(read, whole); });
     if (connection.proving() && now >= pair.time + proof_time_) connection.fail("no answer");
+    if (connection.reads() != reads) pair.moved = now;
+    // A NIC may retry for ever, as Soft-RoCE does where only the short packets of a read arrive.
+    if (connection.reads() > 0)
+      now < pair.moved + 2 * proof_time_ ? set_alarm() : connection.fail("its reads have stalled");
     if (connection.proved()) pair.rest = kShortestRest;
     if (connection.failure() && !connection.busy()) {
       give_up(pair, now);
@@ -328,6 +336,17 @@ class RdmaReceiver final : public Channel {
     }
     if (connection.busy() != was_busy || connection.reads() != reads) return Activity::kBusy;
     return connection.proved() ? Activity::kIdle : Activity::kWaiting;
+  }
+
+  /// Asks for a poll within a second.
+  void set_alarm() {
+    if (alarm_) return;
+    alarm_ = std::make_shared<asio::steady_timer>(setup_.loop.context(), std::chrono::seconds(1));
+    alarm_->async_wait([this, alive = std::weak_ptr(alarm_)](std::error_code /*cancelled*/) {
+      if (alive.expired()) return;
+      alarm_.reset();
+      setup_.wake();
+    });
   }
 
   void give_up(Pair& pair, core::Time now) {
@@ -376,6 +395,7 @@ class RdmaReceiver final : public Channel {
   core::Time met_;
   std::vector<Pair> pairs_;
   size_t turn_ = 0;
+  std::shared_ptr<asio::steady_timer> alarm_;
   std::deque<RdmaRead> queued_;
   core::ByStaging<bool> offered_{};
   bool opened_ = false;
