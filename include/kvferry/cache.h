@@ -40,6 +40,8 @@ struct Part {
   int64_t num_pages = 0;
   /// By global layer number. A layer without this part has no entry.
   std::map<int, Plane> planes = {};
+  /// A stored value times its scale is the real one. One for all planes, or one for each in order.
+  std::vector<float> scales = {};
 };
 
 /// One rank's pool, and its place in the model.
@@ -54,10 +56,14 @@ struct CacheLayout {
   /// Layers in the whole model; 0 means that this rank holds the last one.
   int total_layers = 0;
   /// Must be equal on both sides. For what a dtype does not say, such as static FP8 scales. A
-  /// cache with a one-byte dtype needs one to be sent or received.
+  /// part with a one-byte dtype needs this or `scales` to be sent or received.
   std::string format = {};
   /// Kept alive for as long as anything may touch the pool.
   std::shared_ptr<void> owner = {};
+  /// Context parallelism: ranks that differ only in `cp_rank` hold different tokens. Each gives
+  /// slots for the whole prompt, negative for the tokens that it does not hold.
+  int cp_rank = 0;
+  int cp_size = 1;
 };
 
 /// A pool of pages and its ledger, which lets many transfers read a slot or one write it. Copies

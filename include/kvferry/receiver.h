@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -18,6 +19,16 @@ struct ReceiveOptions {
   Seconds timeout = kDefaultTimeout;
   /// The slots are written after the work now queued on this stream. Host memory must be ready.
   Stream stream = nullptr;
+  /// The `instance` that will send it. Once the two have met, it then waits for no coordinator.
+  std::string sender = {};
+  /// The stream may end at this token, or any later. A group that is not named must be whole.
+  std::optional<TokenCounts> min_tokens = {};
+};
+
+struct FetchOptions {
+  TokenCounts skip_tokens = int64_t{0};
+  Seconds timeout = kDefaultTimeout;
+  Stream stream = nullptr;
 };
 
 /// A transfer on the receiving side. Done means that every wanted byte is right, and visible to
@@ -31,6 +42,9 @@ class KVFERRY_API Incoming : public Transfer {
   /// The senders' payload, once the transfer is done. Of several, that of the last pipeline stage
   /// and then of the lowest rank.
   std::optional<std::string> payload() const;
+
+  /// By group, how many tokens the senders had, once the transfer is done.
+  std::optional<std::map<std::string, int64_t>> num_tokens() const;
 
  private:
   friend class Receiver;
@@ -49,6 +63,11 @@ class KVFERRY_API Receiver {
   Incoming receive(std::string_view request_id, Slots slots, const ReceiveOptions& options = {});
   Incoming receive(std::string_view request_id, const SlotGroups& slots,
                    const ReceiveOptions& options = {});
+
+  /// Receives a standing offer, or its first tokens, from any instance that publishes it, and from
+  /// another if that one goes. Each rank fetches for itself.
+  Incoming fetch(std::string_view id, Slots slots, const FetchOptions& options = {});
+  Incoming fetch(std::string_view id, const SlotGroups& slots, const FetchOptions& options = {});
 
   /// Transfers that have ended and that no `wait` or `poll` has reported. From the first call on
   /// all are kept. That one throws std::runtime_error if it comes too late for an end never seen.
@@ -69,6 +88,8 @@ class KVFERRY_API Receiver {
   friend class Node;
   friend struct engine::Access;
   explicit Receiver(std::shared_ptr<engine::Engine> engine) : engine_(std::move(engine)) {}
+
+  Incoming reserve(std::string_view id, const SlotGroups& slots, const ReceiveOptions& options, bool standing);
 
   std::shared_ptr<engine::Engine> engine_;
 };

@@ -21,6 +21,13 @@ struct SendOptions {
   std::optional<std::string> payload = {};
 };
 
+struct PublishOptions {
+  /// How long the offer stands.
+  Seconds timeout{600};
+  Stream stream = nullptr;
+  std::optional<std::string> payload = {};
+};
+
 struct OpenOptions {
   /// Left out, the receivers' count is adopted.
   std::optional<TokenCounts> num_tokens = {};
@@ -40,6 +47,12 @@ struct PushOptions {
   Stream stream = nullptr;
 };
 
+struct FinishOptions {
+  std::optional<std::string> payload = {};
+  /// The stream ends here. If that is before the reserved slots do, the receivers need `min_tokens`.
+  std::optional<TokenCounts> num_tokens = {};
+};
+
 /// A transfer on the sending side. Done means that this rank's part is no longer needed.
 class KVFERRY_API Outgoing : public Transfer {
  public:
@@ -50,6 +63,7 @@ class KVFERRY_API Outgoing : public Transfer {
 
   /// Says that nothing more will be pushed: the transfer fails if anything wanted is missing.
   void finish(const std::optional<std::string>& payload = std::nullopt) const;
+  void finish(const FinishOptions& options) const;
 
   /// By group, how many leading tokens none of this rank's receivers wants. Empty until they have
   /// all reserved.
@@ -72,6 +86,11 @@ class KVFERRY_API Sender {
   Outgoing send(std::string_view request_id, const SlotGroups& slots,
                 const SendOptions& options = {});
 
+  /// Makes a standing offer, which any number of instances fetch, whole or a prefix of it. It ends
+  /// only by its cancel, its deadline or this node's close. Each rank publishes for itself.
+  Outgoing publish(std::string_view id, Slots slots, const PublishOptions& options = {});
+  Outgoing publish(std::string_view id, const SlotGroups& slots, const PublishOptions& options = {});
+
   /// Offers a request whose contents follow through Outgoing::push.
   Outgoing open(std::string_view request_id, const OpenOptions& options = {});
 
@@ -93,6 +112,8 @@ class KVFERRY_API Sender {
   friend class Node;
   friend struct engine::Access;
   explicit Sender(std::shared_ptr<engine::Engine> engine) : engine_(std::move(engine)) {}
+
+  Outgoing offer(std::string_view id, const SlotGroups& slots, const SendOptions& options, bool standing);
 
   std::shared_ptr<engine::Engine> engine_;
 };

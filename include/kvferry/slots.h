@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -23,10 +24,30 @@ class Slots {
   size_t size() const { return size_; }
   bool is_int64() const { return wide_; }
 
+  struct Paging {
+    int64_t num_tokens = 0;
+    int64_t first_token = 0;
+  };
+  /// Set if the list is of Pages.
+  const std::optional<Paging>& paging() const { return paging_; }
+
+ protected:
+  Slots(Slots pages, Paging paging) : Slots(pages) { paging_ = paging; }
+
  private:
+  std::optional<Paging> paging_;
   const void* data_ = nullptr;
   size_t size_ = 0;
   bool wide_ = false;
+};
+
+/// A borrowed block table, which goes wherever slots do, at a cost that follows its pages.
+class Pages : public Slots {
+ public:
+  /// The tokens from `first_token` on, of a sequence that fills the pages `ids` in their order.
+  /// Those of a negative page are left out.
+  Pages(Slots ids, int64_t num_tokens, int64_t first_token = 0)
+      : Slots(ids, {num_tokens, first_token}) {}
 };
 
 }  // namespace kvferry

@@ -37,7 +37,7 @@ using TokenCounts = std::variant<int64_t, std::map<std::string, int64_t>>;
 struct Report {
   /// What carried the bytes, such as "ucx/tcp"; several are joined by "+". Empty if none moved.
   std::string path = {};
-  /// Bytes of the cache.
+  /// Bytes of the cache; where it is converted, in the narrower dtype.
   int64_t payload_bytes = 0;
   /// Bytes given to the transport, padding included.
   int64_t wire_bytes = 0;

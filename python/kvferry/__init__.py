@@ -3,7 +3,7 @@
 from kvferry import _ucx
 from kvferry._cache import KvCache
 from kvferry._copy import check_indices, copy, gather, scatter
-from kvferry._native import __version__
+from kvferry._native import Pages, __version__
 from kvferry._nodes import Coordinator, Node, Receiver, Sender
 from kvferry._tensor import view
 from kvferry._transfer import LATER, ErrorCode, Incoming, Outgoing, Report, State, TransferError
@@ -16,6 +16,7 @@ __all__ = [
     "KvCache",
     "Node",
     "Outgoing",
+    "Pages",
     "Receiver",
     "Report",
     "Sender",

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, SupportsIndex
 
-# A list, a range, or a host array of int32 or int64 from any framework.
+# Pages, a list, a range, or a host array of int32 or int64 from any framework.
 Slots = Any
 # A torch stream, an object with `__cuda_stream__`, or a cudaStream_t as an integer.
 Stream = Any
@@ -51,7 +51,7 @@ def duration(name: str, value: float, *, positive: bool = False) -> float:
 
 
 def token_counts(name: str, counts: int | Mapping[str, int]) -> int | dict[str, int]:
-    if isinstance(counts, Mapping):
+    if not isinstance(counts, int) and isinstance(counts, Mapping):  # the second test is slow
         return {text("a group name", g): integer(name, n, bits=63) for g, n in counts.items()}
     return integer(name, counts, bits=63)
 
@@ -71,7 +71,7 @@ def stream_handle(stream: Stream | None, cuda_index: int) -> int:
         torch = sys.modules.get("torch")
         if cuda_index < 0 or torch is None or not torch.cuda.is_initialized():
             return 0
-        stream = torch.cuda.current_stream(cuda_index)
+        return int(torch._C._cuda_getCurrentRawStream(cuda_index))  # a tenth of the public call
     if hasattr(stream, "cuda_stream"):
         stream = stream.cuda_stream
     elif hasattr(stream, "__cuda_stream__"):

@@ -31,7 +31,11 @@ class KvCache:
         layer_ids: The global number of each layer, in place of `first_layer`.
         total_layers: Layers in the whole model. By default, this rank holds the last one.
         format: Must be equal on both sides. For what a dtype does not say. A cache with a
-            one-byte dtype needs one to be sent or received.
+            one-byte dtype needs this or `scales` to be sent or received.
+        scales: A stored value times its scale is the real one. By part, one number or one for each
+            of its layers here; or one number for all.
+        cp_rank, cp_size: This rank's place in context parallelism. Its slots cover the whole
+            prompt, and are negative for the tokens that it does not hold.
     """
 
     def __init__(
@@ -46,6 +50,9 @@ class KvCache:
         layer_ids: Iterable[int] | None = None,
         total_layers: int | None = None,
         format: str = "",
+        scales: float | Mapping[str, Any] | None = None,
+        cp_rank: int = 0,
+        cp_size: int = 1,
     ) -> None:
         by_name = dict(tensors) if isinstance(tensors, Mapping) else {"kv": tensors}
         axes_by_name = _by_part("axes", axes, by_name)
@@ -65,15 +72,19 @@ class KvCache:
         heads = _total_heads(entries, total_heads)
         # Where several entries would make "k" and "v", only the one named "kv" does.
         qualify = sum("kv" in entry.axes or entry.name in ("k", "v") for entry in entries) > 1
+        names = [name for entry in entries for name in entry.part_names(qualify)]
+        by_part = {} if scales is None else _by_part("scales", scales, names)
         self._native = _native.KvCache(
             cuda_index=self._cuda_index,
-            parts=[part for e in entries for part in e.parts(layers, heads[e.name], qualify)],
+            parts=[p for e in entries for p in e.parts(layers, heads[e.name], qualify, by_part)],
             tp_rank=integer("tp_rank", tp_rank),
             tp_size=integer("tp_size", tp_size, minimum=1),
             total_layers=0
             if total_layers is None
             else integer("total_layers", total_layers, minimum=1),
             format=text("format", format),
+            cp_rank=integer("cp_rank", cp_rank),
+            cp_size=integer("cp_size", cp_size, minimum=1),
         )
         by_view = torch_owners(self._views)
         self._owners = owners = [owner for found in by_view for owner in found]
@@ -131,13 +142,15 @@ class _Entry:
                     f"{view.dtype} {view.shape}; give each kind a part of its own"
                 )
 
-    def parts(self, layers: list[int], total_heads: int, qualify: bool) -> list[_native.Part]:
+    def part_names(self, qualify: bool) -> list[str]:
+        suffix = f"_{self.name}" if qualify and self.name != "kv" else ""
+        return [f"k{suffix}", f"v{suffix}"] if "kv" in self.axes else [self.name]
+
+    def parts(
+        self, layers: list[int], total_heads: int, qualify: bool, scales: Mapping[str, Any]
+    ) -> list[_native.Part]:
         if not self.views:
             return []
-        names = [self.name]
-        if "kv" in self.axes:
-            suffix = f"_{self.name}" if qualify and self.name != "kv" else ""
-            names = [f"k{suffix}", f"v{suffix}"]
         first = self.views[0]
         return [
             _native.Part(
@@ -153,8 +166,9 @@ class _Entry:
                     for number, layer in zip(layers, self.layers, strict=True)
                     if layer is not None
                 },
+                scales=_scales(name, scales[name]) if name in scales else [],
             )
-            for half, name in enumerate(names)
+            for half, name in enumerate(self.part_names(qualify))
         ]
 
     def _plane(self, view: View, offset: int, half: int) -> tuple[int, int, int, int]:
@@ -222,6 +236,19 @@ def _by_part(argument: str, value: _T | Mapping[str, _T], parts: Iterable[str]) 
         if name not in names:
             raise ValueError(f"{argument} names part {name!r}, but the parts are {names}")
     return dict(value)
+
+
+def _scales(part: str, given: Any) -> list[float]:
+    numbers = given.tolist() if hasattr(given, "tolist") else given
+    try:
+        scales = (
+            [float(n) for n in numbers] if isinstance(numbers, list | tuple) else [float(numbers)]
+        )
+    except (TypeError, ValueError):
+        raise TypeError(f"the scales of part {part!r} must be a number or a list of them") from None
+    if not scales:
+        raise ValueError(f"the list of scales of part {part!r} is empty")
+    return scales
 
 
 def _total_heads(entries: list[_Entry], given: int | Mapping[str, int] | None) -> dict[str, int]:

@@ -102,6 +102,7 @@ class _Node(_Closing, Generic[_TransferT]):
         compression: str = "auto",
         token: str | None = None,
         encrypt: bool = True,
+        convert: bool = False,
         insecure: bool = False,
         metrics: str | None = None,
     ) -> None:
@@ -124,6 +125,8 @@ class _Node(_Closing, Generic[_TransferT]):
             token: Authenticates and encrypts the control links. By default KVFERRY_TOKEN, or what
                 the file named by KVFERRY_TOKEN_FILE holds.
             encrypt: With a token, whether "tcp" encrypts cache bytes too. On unless both say no.
+            convert: Receive other dtypes and scales than the cache's own, among bfloat16, float16
+                and FP8.
             insecure: Without a token, lets in other users and allows listening beyond loopback.
             metrics: Where to serve /metrics and /healthz over HTTP, to anyone who can reach it.
         """
@@ -143,6 +146,7 @@ class _Node(_Closing, Generic[_TransferT]):
             listen=text("listen", listen),
             advertise=_optional("advertise", advertise),
             encrypt=flag("encrypt", encrypt),
+            convert=flag("convert", convert),
             lease=duration("lease", lease, positive=True),
             staging_bytes=integer("staging_bytes", staging_bytes or 0, bits=63),
             max_sms=integer("max_sms", max_sms or 0),
@@ -235,6 +239,32 @@ class _Sending(_Node[_TransferT]):
                 ),
             )
 
+    def publish(
+        self,
+        request_id: str,
+        slots: Slots | dict[str, Slots],
+        *,
+        timeout: float = 600.0,
+        payload: bytes | None = None,
+        stream: Stream | None = None,
+    ) -> Outgoing:
+        """Makes a standing offer, which any number of instances `fetch`. Arguments as for `send`.
+
+        It ends only by its cancel, its deadline or this node's close. Each rank publishes for
+        itself.
+        """
+        with self._unreported.lock:
+            return self._track(
+                Outgoing,
+                self._handle.publish(
+                    text("request_id", request_id),
+                    slots,
+                    duration("timeout", timeout, positive=True),
+                    self._groups.stream_handle(stream),
+                    payload_bytes(payload),
+                ),
+            )
+
     def open(
         self,
         request_id: str,
@@ -272,6 +302,8 @@ class _Receiving(_Node[_TransferT]):
         skip_tokens: int | Mapping[str, int] = 0,
         timeout: float = _DEFAULT_TIMEOUT_S,
         stream: Stream | None = None,
+        sender: str | None = None,
+        min_tokens: int | Mapping[str, int] | None = None,
     ) -> Incoming:
         """Reserves slots for a request.
 
@@ -283,11 +315,42 @@ class _Receiving(_Node[_TransferT]):
             stream: The slots are written after the work now queued on it. By default, torch's
                 current stream. A GPU cache that is not torch's needs one. Host memory must be
                 ready.
+            sender: The `instance` that will send it. Once the two have met, it then waits for no
+                coordinator.
+            min_tokens: The stream may end at this token or any later. One figure, or one per group.
         """
         with self._unreported.lock:
             return self._track(
                 Incoming,
                 self._handle.receive(
+                    text("request_id", request_id),
+                    slots,
+                    token_counts("skip_tokens", skip_tokens),
+                    duration("timeout", timeout, positive=True),
+                    self._groups.stream_handle(stream),
+                    _optional("sender", sender),
+                    None if min_tokens is None else token_counts("min_tokens", min_tokens),
+                ),
+            )
+
+    def fetch(
+        self,
+        request_id: str,
+        slots: Slots | dict[str, Slots],
+        *,
+        skip_tokens: int | Mapping[str, int] = 0,
+        timeout: float = _DEFAULT_TIMEOUT_S,
+        stream: Stream | None = None,
+    ) -> Incoming:
+        """Receives a standing offer, or its first tokens. Arguments as for `receive`.
+
+        It reads from any instance that publishes the id, and from another if that one goes. Each
+        rank fetches for itself.
+        """
+        with self._unreported.lock:
+            return self._track(
+                Incoming,
+                self._handle.fetch(
                     text("request_id", request_id),
                     slots,
                     token_counts("skip_tokens", skip_tokens),

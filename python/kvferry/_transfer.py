@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any, Final
 
 from kvferry import _native
-from kvferry._arguments import Slots, Stream, duration, integer, payload_bytes, text
+from kvferry._arguments import Slots, Stream, duration, integer, payload_bytes, text, token_counts
 from kvferry._cache import KvCache
 from kvferry._lifetime import Lifetime
 
@@ -64,7 +64,7 @@ class Report:
     path: str
     """What carried the bytes, such as "ucx/tcp". Empty if none moved."""
     payload_bytes: int
-    """Bytes of the cache."""
+    """Bytes of the cache; where it is converted, in the narrower dtype."""
     wire_bytes: int
     """Bytes given to the transport, padding included."""
     seconds: float
@@ -264,9 +264,17 @@ class Outgoing(Transfer):
             self._groups.stream_handle(stream, group),
         )
 
-    def finish(self, payload: bytes | None = None) -> None:
-        """Ends the pushes: the transfer fails if anything wanted is missing."""
-        self._handle.finish(payload_bytes(payload))
+    def finish(
+        self, payload: bytes | None = None, *, num_tokens: int | Mapping[str, int] | None = None
+    ) -> None:
+        """Ends the pushes: the transfer fails if anything wanted is missing.
+
+        Args:
+            num_tokens: The stream ends here. If that is before the reserved slots do, the receivers
+                need `min_tokens`.
+        """
+        counts = None if num_tokens is None else token_counts("num_tokens", num_tokens)
+        self._handle.finish(payload_bytes(payload), counts)
 
 
 class Incoming(Transfer):
@@ -278,6 +286,12 @@ class Incoming(Transfer):
     def payload(self) -> bytes | None:
         """The senders' payload, once the transfer is done."""
         return self._handle.payload
+
+    @property
+    def num_tokens(self) -> int | dict[str, int] | None:
+        """How many tokens came, skipped ones included, once it is done; with groups, by group."""
+        counts = self._handle.num_tokens
+        return counts["kv"] if counts is not None and self._groups.lone else counts
 
     def wait_layer(self, layer: int, timeout: float | None = None) -> None:
         """Returns when a layer, by its global number, has arrived. Raises as `wait` does."""

@@ -24,14 +24,14 @@ using PlaneTuple = std::tuple<uintptr_t, int64_t, int64_t, int64_t>;
 
 void make_part(Part* self, std::string name, std::string dtype, int64_t head_bytes, int heads,
                int total_heads, int64_t page_size, int64_t num_pages,
-               const std::map<int, PlaneTuple>& planes) {
+               const std::map<int, PlaneTuple>& planes, std::vector<float> scales) {
   Part part{.name = std::move(name),
             .dtype = std::move(dtype),
             .head_bytes = head_bytes,
             .heads = heads,
             .total_heads = total_heads,
             .page_size = page_size,
-            .num_pages = num_pages};
+            .num_pages = num_pages, .scales = std::move(scales)};
   for (const auto& [layer, plane] : planes) {
     const auto [address, page_stride, token_stride, head_stride] = plane;
     auto* base = reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
@@ -41,13 +41,13 @@ void make_part(Part* self, std::string name, std::string dtype, int64_t head_byt
 }
 
 void make_cache(KvCache* self, int cuda_index, std::vector<Part> parts, int tp_rank, int tp_size,
-                int total_layers, std::string format) {
+                int total_layers, std::string format, int cp_rank, int cp_size) {
   new (self) KvCache({.device = {cuda_index},
                       .parts = std::move(parts),
                       .tp_rank = tp_rank,
                       .tp_size = tp_size,
                       .total_layers = total_layers,
-                      .format = std::move(format)});
+                      .format = std::move(format), .cp_rank = cp_rank, .cp_size = cp_size});
 }
 
 /// Finds `values`, in order, among the first words of a framework's object, and anchors the pool to
@@ -90,11 +90,11 @@ struct DlpackTensor {
 void bind_cache(nb::module_& module) {
   nb::class_<Part>(module, "Part")
       .def("__init__", &make_part, "name"_a, "dtype"_a, "head_bytes"_a, "heads"_a, "total_heads"_a,
-           "page_size"_a, "num_pages"_a, "planes"_a);
+           "page_size"_a, "num_pages"_a, "planes"_a, "scales"_a);
 
   nb::class_<KvCache>(module, "KvCache")
       .def("__init__", &make_cache, "cuda_index"_a, "parts"_a, "tp_rank"_a, "tp_size"_a,
-           "total_layers"_a, "format"_a)
+           "total_layers"_a, "format"_a, "cp_rank"_a, "cp_size"_a)
       .def("anchor", &anchor, "object"_a, "values"_a)
       .def_prop_ro("num_slots", &KvCache::num_slots)
       .def_prop_ro("claimed_slots", &KvCache::claimed_slots);

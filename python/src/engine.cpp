@@ -123,14 +123,15 @@ void bind_outgoing(nb::module_& module) {
           "slots"_a.none(), "first_token"_a, "layers"_a.none(), "group"_a.none(), "stream"_a)
       .def(
           "finish",
-          [](const Outgoing& self, const std::optional<nb::bytes>& payload) {
-            self.finish(from_bytes(payload));
+          [](const Outgoing& self, const std::optional<nb::bytes>& payload, std::optional<TokenCounts> num_tokens) {
+            self.finish(FinishOptions{from_bytes(payload), std::move(num_tokens)});
           },
-          "payload"_a.none());
+          "payload"_a.none(), "num_tokens"_a.none());
 }
 
 void bind_incoming(nb::module_& module) {
   nb::class_<Incoming, Transfer>(module, "Incoming")
+      .def_prop_ro("num_tokens", &Incoming::num_tokens)
       .def_prop_ro("payload",
                    [](const Incoming& self) -> nb::object {
                      const std::optional<std::string> payload = self.payload();
@@ -148,7 +149,7 @@ void bind_incoming(nb::module_& module) {
 void make_options(Options* self, std::string coordinator, std::string model, std::string instance,
                   std::string transport, std::string listen, double lease, int64_t staging_bytes,
                   int max_sms, bool checksum, std::string compression, std::string token,
-                  bool insecure, std::string metrics, std::string advertise, bool encrypt) {
+                  bool insecure, std::string metrics, std::string advertise, bool encrypt, bool convert) {
   new (self) Options{.coordinator = std::move(coordinator),
                      .model = std::move(model),
                      .instance = std::move(instance),
@@ -163,7 +164,7 @@ void make_options(Options* self, std::string coordinator, std::string model, std
                      .insecure = insecure,
                      .metrics = std::move(metrics),
                      .advertise = std::move(advertise),
-                     .encrypt = encrypt};
+                     .encrypt = encrypt, .convert = convert};
 }
 
 void make_node(Node* self, bool sends, bool receives, const CacheGroups& caches,
@@ -188,6 +189,17 @@ Outgoing start_send(Node& self, std::string_view request_id, nb::handle slots, d
   return with_slots(slots, [&](const auto& s) { return self.send(request_id, s, options); });
 }
 
+Outgoing start_publish(Node& self, std::string_view id, nb::handle slots, double timeout,
+                       uintptr_t stream, const std::optional<nb::bytes>& payload) {
+  const PublishOptions options{Seconds(timeout), to_stream(stream), from_bytes(payload)};
+  return with_slots(slots, [&](const auto& s) { return self.publish(id, s, options); });
+}
+
+Incoming start_fetch(Node& self, std::string_view id, nb::handle slots, TokenCounts skip_tokens, double timeout, uintptr_t stream) {
+  const FetchOptions options{std::move(skip_tokens), Seconds(timeout), to_stream(stream)};
+  return with_slots(slots, [&](const auto& s) { return self.fetch(id, s, options); });
+}
+
 Outgoing start_open(Node& self, std::string_view request_id, std::optional<TokenCounts> num_tokens,
                     double timeout, const std::optional<nb::bytes>& payload, bool payload_later) {
   return self.open(request_id, {.num_tokens = std::move(num_tokens),
@@ -197,10 +209,10 @@ Outgoing start_open(Node& self, std::string_view request_id, std::optional<Token
 }
 
 Incoming start_receive(Node& self, std::string_view request_id, nb::handle slots,
-                       TokenCounts skip_tokens, double timeout, uintptr_t stream) {
+                       TokenCounts skip_tokens, double timeout, uintptr_t stream, std::string sender, std::optional<TokenCounts> min_tokens) {
   const ReceiveOptions options{.skip_tokens = std::move(skip_tokens),
                                .timeout = Seconds(timeout),
-                               .stream = to_stream(stream)};
+                               .stream = to_stream(stream), .sender = std::move(sender), .min_tokens = std::move(min_tokens)};
   return with_slots(slots, [&](const auto& s) { return self.receive(request_id, s, options); });
 }
 
@@ -216,6 +228,7 @@ void translate_timeout(const std::exception_ptr& thrown, void* /*unused*/) {
 
 void bind_engine(nb::module_& module) {
   nb::register_exception_translator(&translate_timeout);
+  bind_pages(module);
   bind_transfer(module);
   bind_outgoing(module);
   bind_incoming(module);
@@ -223,7 +236,7 @@ void bind_engine(nb::module_& module) {
   nb::class_<Options>(module, "Options")
       .def("__init__", &make_options, "coordinator"_a, "model"_a, "instance"_a, "transport"_a,
            "listen"_a, "lease"_a, "staging_bytes"_a, "max_sms"_a, "checksum"_a, "compression"_a,
-           "token"_a, "insecure"_a, "metrics"_a, "advertise"_a, "encrypt"_a);
+           "token"_a, "insecure"_a, "metrics"_a, "advertise"_a, "encrypt"_a, "convert"_a);
 
   nb::class_<Node>(module, "Node")
       .def("__init__", &make_node, "sends"_a, "receives"_a, "caches"_a, "options"_a, Blocking())
@@ -232,7 +245,9 @@ void bind_engine(nb::module_& module) {
       .def("open", &start_open, "request_id"_a, "num_tokens"_a.none(), "timeout"_a,
            "payload"_a.none(), "payload_later"_a)
       .def("receive", &start_receive, "request_id"_a, "slots"_a.none(), "skip_tokens"_a,
-           "timeout"_a, "stream"_a)
+           "timeout"_a, "stream"_a, "sender"_a, "min_tokens"_a.none())
+      .def("publish", &start_publish, "id"_a, "slots"_a.none(), "timeout"_a, "stream"_a, "payload"_a.none())
+      .def("fetch", &start_fetch, "id"_a, "slots"_a.none(), "skip_tokens"_a, "timeout"_a, "stream"_a)
       .def("poll",
            [](Node& self) {
              const Node::Ended ended = self.poll();

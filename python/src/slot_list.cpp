@@ -5,11 +5,11 @@
 #include <string>
 
 #include "base/limits.h"
+#include "base/require.h"
 
 namespace kvferry::python {
 namespace {
 
-// Far above what a transfer takes. It keeps a mistaken range from filling the memory first.
 std::string type_of(nb::handle object) { return nb::inst_name(object).c_str(); }
 
 int64_t read_slot(nb::handle item) {
@@ -79,7 +79,12 @@ void SlotList::read_array() {
 }
 
 SlotList::SlotList(nb::handle slots) {
-  if (nb::try_cast(slots, array_, /*convert=*/false)) {
+  if (nb::isinstance<PageTable>(slots)) {
+    const auto& pages = nb::cast<const PageTable&>(slots);
+    slots_ = Pages(*pages.ids, pages.num_tokens, pages.first_token);  // NOLINT(*-slicing)
+    return;
+  }
+  if (!PyList_CheckExact(slots.ptr()) && nb::try_cast(slots, array_, /*convert=*/false)) {
     if (array_.device_type() != nb::device::cpu::value &&
         array_.device_type() != nb::device::cuda_host::value) {
       throw std::invalid_argument("slots must be in host memory, not on a GPU");
@@ -102,6 +107,36 @@ SlotList::SlotList(nb::handle slots) {
   }
   copy_ = PyRange_Check(slots.ptr()) ? read_range(slots) : read_sequence(slots);
   slots_ = copy_;
+}
+
+void bind_pages(nb::module_& module) {
+  using nb::literals::operator""_a;
+  const auto make = [](PageTable* self, nb::handle block_ids, int64_t num_tokens) {
+    KVFERRY_REQUIRE(num_tokens >= 0 && num_tokens <= kMaxTokens, "num_tokens is {}; it must be from 0 to {}", num_tokens, kMaxTokens);
+    const SlotList list(block_ids);
+    const Slots ids = list.slots();
+    KVFERRY_REQUIRE(!ids.paging(), "block_ids must be numbers, not Pages");
+    const auto copy = [&]<typename Id>(Id /*type*/) {
+      const auto* const first = static_cast<const Id*>(ids.data());
+      return std::make_shared<const std::vector<int64_t>>(first, first + ids.size());
+    };
+    new (self) PageTable{ids.is_int64() ? copy(int64_t{}) : copy(int32_t{}), num_tokens};
+  };
+  const auto slice = [](const PageTable& self, const nb::slice& tokens) {
+    const auto [start, stop, step, length] = tokens.compute(self.num_tokens);
+    KVFERRY_REQUIRE(step == 1, "Pages cannot be sliced with a step");
+    return PageTable{self.ids, static_cast<int64_t>(length), self.first_token + start};
+  };
+  nb::class_<PageTable>(module, "Pages",
+                        "A block table, wherever slots are taken: `num_tokens` tokens fill the "
+                        "pages `block_ids` in order.\n\nThose of a negative page are left out. It "
+                        "keeps a copy of the ids, and is sliced by token.")
+      .def("__init__", make, "block_ids"_a, "num_tokens"_a)
+      .def("__len__", [](const PageTable& self) { return self.num_tokens; })
+      .def("__getitem__", slice)
+      .def("__repr__", [](const PageTable& self) {
+        return nb::str("<kvferry.Pages of {} tokens>").format(self.num_tokens);
+      });
 }
 
 }  // namespace kvferry::python

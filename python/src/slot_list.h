@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "bindings.h"
@@ -10,7 +11,16 @@
 
 namespace kvferry::python {
 
-/// Slots from Python: a range, a sequence of integers, or a host array of int32 or int64, which is
+/// Python's Pages.
+struct PageTable {
+  std::shared_ptr<const std::vector<int64_t>> ids;
+  int64_t num_tokens = 0;
+  int64_t first_token = 0;
+};
+
+void bind_pages(nb::module_& module);
+
+/// Slots from Python: Pages, a range, a sequence of integers, or a host array of int32 or int64, which is
 /// borrowed if it is contiguous. Made and destroyed with the GIL held.
 class SlotList {
  public:

@@ -35,6 +35,8 @@ inline constexpr int64_t kMaxChunkBytes = int64_t{1} << 30;
 
 /// Pending transfers of one node.
 inline constexpr size_t kMaxPendingTransfers = size_t{1} << 16;
+/// A fetch gives up when so many have failed it.
+inline constexpr size_t kMaxFailedHolders = 64;
 inline constexpr size_t kMaxConnections = size_t{1} << 14;
 
 inline constexpr std::chrono::milliseconds kMinLease{10};

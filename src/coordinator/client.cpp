@@ -71,8 +71,9 @@ void Client::on_message(const core::Message& message) {
     node_.claims().on_coordinator_up();
   }
   if (const auto* const pair = std::get_if<core::Pair>(&message)) {
-    return node_.claims().on_coordinator_message(
-        core::Pair{pair->claim, pair->sender, completed(pair->address, link_->way().remote)});
+    core::Pair dialable = *pair;
+    dialable.address = completed(pair->address, link_->way().remote);
+    return node_.claims().on_coordinator_message(dialable);
   }
   node_.claims().on_coordinator_message(message);
 }

@@ -115,7 +115,7 @@ void GpuCopier::launch_waiting() {
   waiting_.pop_front();
   free_launchers_.pop_back();
   try {
-    running.launcher->launch(running.job, queue.stream.get());
+    running.launcher->launch(running.job, queue.stream.get(), queue.scratch);
   } catch (const std::exception& error) {
     running.job.fail(error);
     drain(queue);  // part of it may have been launched

@@ -69,6 +69,7 @@ class GpuCopier {
   struct Queue {
     gpu::OwnedStream stream{gpu::OwnedStream::Priority::kUrgent};
     std::deque<Running> running;
+    gpu::Buffer scratch;
   };
 
   void launch_waiting();

@@ -35,9 +35,9 @@ void Copies::perform(core::action::Copy& copy) {
   if (job.result.failure) return finish(job);
 
   if (job.shape->on_gpu) {
-    // Packing takes twice as many for the same rate.
-    const int usual_sms =
-        job.packed() && path.max_sms > 0 ? std::max(path.max_sms, 8) : path.max_sms;
+    // Packing and converting take more for the same rate.
+    const int least_sms = job.converts() ? 16 : job.packed() ? 8 : 1;
+    const int usual_sms = path.max_sms > 0 ? std::max(path.max_sms, least_sms) : 0;
     job.max_sms = node_.max_sms > 0 ? node_.max_sms : usual_sms;
     gpu_->start(std::move(job));
   } else if (path.in_place) {

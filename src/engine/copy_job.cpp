@@ -1,6 +1,7 @@
 #include "engine/copy_job.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
 
 #include "base/limits.h"
@@ -50,42 +51,52 @@ class Locator {
   std::vector<Cursor> cursors_;
 };
 
-/// Calls `run` with the job as a plain copy.
+Plane dense_plane(std::byte* start, const Piece& piece) {
+  return {start, piece.row_bytes, piece.row_bytes, piece.row_bytes / piece.heads.size()};
+}
+
+int64_t plain_bytes(const CopyJob& job) {
+  int64_t bytes = 0;
+  for (const Piece& piece : job.copy.pieces) bytes += core::staged_bytes(piece, job.copy.tokens.count());
+  return bytes;
+}
+
+/// Calls `run` with the job as a copy between the pool and a plain chunk, or the sender's pool.
 template <typename Run>
-void as_row_copy(const CopyJob& job, Run run) {
-  const auto tokens = static_cast<int32_t>(job.copy.slots.size());
+void as_row_copy(const CopyJob& job, std::byte* plain, Run run) {
+  const int32_t tokens = job.copy.tokens.count();
   std::vector<kernels::PlanePair> pairs;
+  std::vector<kernels::ConvertedPair> converted;
   pairs.reserve(job.copy.pieces.size());
-  std::byte* staged = job.staged.data();
   Locator own_pool(*job.own, *job.shape);
   std::optional<Locator> their_pool;
   if (job.theirs != nullptr) their_pool.emplace(*job.theirs, *job.shape);
   for (const Piece& piece : job.copy.pieces) {
     const Located own = own_pool.locate(piece);
-    kernels::PlanePair pair{
-        .source = {staged, piece.row_bytes, piece.row_bytes, own.part.head_bytes},
-        .destination = own.plane,
-        .destination_page_size = own.part.page_size,
-        .head_bytes = own.part.head_bytes,
-        .heads = piece.heads.size()};
+    kernels::PlanePair pair{.destination = own.plane, .destination_page_size = own.part.page_size, .heads = piece.heads.size()};
     if (their_pool) {
       const Located theirs = their_pool->locate(piece);
       pair.source = theirs.plane;
       pair.source_page_size = theirs.part.page_size;
+      pair.head_bytes = theirs.part.head_bytes;
     } else {
-      staged += core::staged_bytes(piece, tokens);
+      pair.source = dense_plane(plain, piece);
+      pair.head_bytes = pair.source.head_stride;
+      plain += core::staged_bytes(piece, tokens);
     }
     if (job.gathers()) {
       std::swap(pair.source, pair.destination);
       std::swap(pair.source_page_size, pair.destination_page_size);
+      pair.head_bytes = own.part.head_bytes;
     }
-    pairs.push_back(pair);
+    job.converts(piece) ? converted.push_back({pair, *piece.conversion}) : pairs.push_back(pair);
   }
 
-  const int32_t* const own_slots = job.copy.slots.data();
-  const int32_t* const other_slots = job.theirs != nullptr ? job.copy.peer_slots.data() : nullptr;
-  run(job.gathers() ? kernels::RowCopy{pairs, own_slots, nullptr, tokens, job.copy.path.in_place}
-                    : kernels::RowCopy{pairs, other_slots, own_slots, tokens});
+  const core::Blocks& from = job.gathers() ? job.copy.slots : job.copy.peer_slots;
+  const core::Blocks& to = job.gathers() ? job.copy.peer_slots : job.copy.slots;
+  run(kernels::RowCopy{pairs, from.starts().data(), to.starts().data(), tokens,
+                       job.gathers() && job.copy.path.in_place,
+                       {from.block_tokens(), from.offset()}, {to.block_tokens(), to.offset()}, converted});
 }
 
 /// FNV-1a. Two ranks may number their parts differently, but they name them alike.
@@ -95,41 +106,53 @@ uint32_t number_of(std::string_view part) {
   return hash;
 }
 
-/// Calls `run` with the job as a chunk to pack or unpack.
+/// Calls `run` with the job as a chunk to pack or unpack: in the pool, or else in a plain chunk.
 template <typename Run>
-void as_packed_chunk(const CopyJob& job, Run run) {
+void as_packed_chunk(const CopyJob& job, std::byte* plain, Run run) {
+  const std::vector<int32_t> slots = plain == nullptr ? job.copy.slots.expanded() : std::vector<int32_t>();
+  std::vector<int32_t> tokens;
+  tokens.reserve(job.copy.tokens.count());
+  job.copy.tokens.for_each([&](int32_t token) { tokens.push_back(token); });
+
   std::vector<kernels::ChunkPiece> pieces;
   pieces.reserve(job.copy.pieces.size());
   Locator pool(*job.own, *job.shape);
   for (const Piece& piece : job.copy.pieces) {
     const Located own = pool.locate(piece);
-    pieces.push_back({.plane = own.plane,
-                      .page_size = own.part.page_size,
-                      .head_bytes = own.part.head_bytes,
+    const std::string_view dtype = piece.conversion ? core::kNumberNames[core::number(piece.conversion->on_wire())] : own.part.dtype;
+    pieces.push_back({.plane = plain != nullptr ? dense_plane(plain, piece) : own.plane,
+                      .page_size = plain != nullptr ? 1 : own.part.page_size,
+                      .head_bytes = piece.row_bytes / piece.heads.size(),
                       .heads = piece.heads.size(),
-                      .element = kernels::element_of(own.part.dtype),
+                      .element = kernels::element_of(dtype),
                       .layer = piece.layer,
                       .part = number_of(own.part.name),
                       .first_head = piece.heads.begin});
+    if (plain != nullptr) plain += core::staged_bytes(piece, job.copy.tokens.count());
   }
-  std::vector<int32_t> tokens;
-  tokens.reserve(job.copy.slots.size());
-  for (const core::Range range : job.copy.tokens) {
-    for (int32_t token = range.begin; token < range.end; ++token) tokens.push_back(token);
-  }
-  run(kernels::Chunk{pieces, std::ssize(tokens), job.copy.slots.data(), tokens.data(),
+  run(kernels::Chunk{pieces, std::ssize(tokens), slots.empty() ? nullptr : slots.data(), tokens.data(),
                      job.copy.nonce, job.copy.checksum, job.copy.compress});
+}
+
+/// Takes a job through its one or two passes. The codec does not convert, so a job that does both
+/// has a plain chunk between them.
+template <typename Copy, typename Code>
+void in_passes(const CopyJob& job, gpu::Buffer& scratch, Copy copy, Code code) {
+  if (!job.packed()) return as_row_copy(job, job.staged.data(), copy);
+  if (!job.converts()) return as_packed_chunk(job, nullptr, code);
+  const auto bytes = static_cast<size_t>(plain_bytes(job));
+  if (scratch.size() < bytes) scratch = gpu::Buffer::on(job.own->device, std::bit_ceil(bytes));
+  if (job.gathers()) as_row_copy(job, scratch.data(), copy);
+  as_packed_chunk(job, scratch.data(), code);
+  if (!job.gathers()) as_row_copy(job, scratch.data(), copy);
 }
 
 /// Of all but a packing gather, whose size is only known afterwards.
 int64_t known_wire_bytes(const CopyJob& job) {
-  if (!job.gathers() && !job.theirs) return std::ssize(job.staged);
-  const int32_t tokens = job.copy.tokens.count();
-  int64_t bytes = 0;
-  for (const Piece& piece : job.copy.pieces) {
-    bytes += job.theirs ? piece.row_bytes * tokens : core::staged_bytes(piece, tokens);
-  }
-  return bytes;
+  if (!job.theirs) return job.gathers() ? plain_bytes(job) : std::ssize(job.staged);
+  int64_t row_bytes = 0;
+  for (const Piece& piece : job.copy.pieces) row_bytes += piece.row_bytes;
+  return row_bytes * job.copy.tokens.count();
 }
 
 std::string_view damage_of(kernels::Verdict verdict) {
@@ -150,18 +173,18 @@ std::vector<std::span<std::byte>> runs_of(const core::action::Copy& copy,
     runs.back() = {runs.back().data(), runs.back().size() + bytes};
   };
   Locator locator(pool, shape);
-  const auto tokens = static_cast<int32_t>(copy.slots.size());
+  const int32_t tokens = copy.slots.size();
   for (const Piece& piece : copy.pieces) {
-    const auto& [part, plane] = locator.locate(piece);
-    const auto page_size = static_cast<int32_t>(part.page_size);
-    for (int32_t first = 0, end = 1; first < tokens; first = end++) {
-      const auto [page, offset] = std::div(copy.slots[first], page_size);
-      const int32_t limit = std::min<int64_t>(tokens, int64_t{first} + page_size - offset);
-      while (end < limit && copy.slots[end] == copy.slots[end - 1] + 1) ++end;
-      add(static_cast<std::byte*>(plane.base) + page * plane.page_stride +
-              offset * plane.token_stride,
-          (end - first) * piece.row_bytes);
-    }
+    const Located own = locator.locate(piece);
+    const auto page_size = static_cast<int32_t>(own.part.page_size);
+    copy.slots.for_each_block([&](int32_t /*position*/, core::Range slots) {
+      while (!slots.empty()) {
+        const auto [page, offset] = std::div(slots.begin, page_size);
+        const int32_t count = std::min(slots.size(), page_size - offset);
+        add(static_cast<std::byte*>(own.plane.base) + page * own.plane.page_stride + offset * own.plane.token_stride, count * piece.row_bytes);
+        slots.begin += count;
+      }
+    });
     const int64_t padding = core::staged_bytes(piece, tokens) - tokens * piece.row_bytes;
     if (padding > 0) add(buffer.data(), padding);
   }
@@ -173,28 +196,20 @@ bool CopyJob::has_valid_peer_slots() const {
   for (const Part& part : theirs->parts) {
     capacity = std::min(capacity, part.num_pages * part.page_size);
   }
-  // No exit from the loop, so that it vectorises. A negative slot becomes a large one.
-  uint32_t greatest = 0;
-  for (const int32_t slot : copy.peer_slots) {
-    greatest = std::max(greatest, static_cast<uint32_t>(slot));
-  }
-  return greatest < capacity;
+  return copy.peer_slots.all_below(capacity);
 }
 
 void CopyJob::run_on_host() {
   const core::Time start = core::Time::clock::now();
   result.wire_bytes = known_wire_bytes(*this);
-  if (!packed()) {
-    as_row_copy(*this, kernels::copy_on_host);
-  } else if (gathers()) {
-    as_packed_chunk(*this, [&](const kernels::Chunk& rows) {
+  thread_local gpu::Buffer scratch;
+  in_passes(*this, scratch, kernels::copy_on_host, [&](const kernels::Chunk& rows) {
+    if (gathers()) {
       result.wire_bytes = kernels::pack_on_host(rows, staged.data());
-    });
-  } else {
-    as_packed_chunk(*this, [&](const kernels::Chunk& rows) {
+    } else {
       result.damage = damage_of(kernels::unpack_on_host(rows, staged));
-    });
-  }
+    }
+  });
   result.host_time = core::Time::clock::now() - start;
 }
 
@@ -202,16 +217,13 @@ GpuLauncher::GpuLauncher(int64_t max_packed_bytes)
     : copier_(kMaxChunkPieces, kMaxChunkTokens),
       packer_(kMaxChunkPieces, kMaxChunkTokens, max_packed_bytes) {}
 
-void GpuLauncher::launch(const CopyJob& job, Stream stream) {
-  if (!job.packed()) {
-    as_row_copy(job,
-                [&](const kernels::RowCopy& copy) { copier_.launch(copy, job.max_sms, stream); });
-  } else {
-    as_packed_chunk(job, [&](const kernels::Chunk& rows) {
-      job.gathers() ? packer_.pack(rows, job.staged.data(), job.max_sms, stream)
-                    : packer_.unpack(rows, job.staged, job.max_sms, stream);
-    });
-  }
+void GpuLauncher::launch(const CopyJob& job, Stream stream, gpu::Buffer& scratch) {
+  in_passes(
+      job, scratch, [&](const kernels::RowCopy& copy) { copier_.launch(copy, job.max_sms, stream); },
+      [&](const kernels::Chunk& rows) {
+        job.gathers() ? packer_.pack(rows, job.staged.data(), job.max_sms, stream)
+                      : packer_.unpack(rows, job.staged, job.max_sms, stream);
+      });
   end_.record(stream);
 }
 

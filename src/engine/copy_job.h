@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 #include <string>
@@ -27,6 +28,12 @@ struct CopyJob {
   bool gathers() const { return copy.key.channel.role == core::Role::kSender; }
   bool packed() const { return gathers() ? copy.checksum || copy.compress : copy.arrived.packed; }
   void fail(const std::exception& error) { result.failure = {ErrorCode::kTransport, error.what()}; }
+  bool converts(const core::Piece& piece) const {
+    return theirs ? piece.conversion.has_value() : piece.is_converted_by(copy.key.channel.role);
+  }
+  bool converts() const {
+    return std::ranges::any_of(copy.pieces, [this](const core::Piece& piece) { return converts(piece); });
+  }
   /// Whether the sender's slots, which are only its word, lie inside its pool.
   bool has_valid_peer_slots() const;
 
@@ -47,7 +54,8 @@ class GpuLauncher {
   explicit GpuLauncher(int64_t max_packed_bytes);
 
   // These throw CudaError.
-  void launch(const CopyJob& job, Stream stream);
+  /// A job that both converts and packs passes through `scratch`, which is enlarged for it.
+  void launch(const CopyJob& job, Stream stream, gpu::Buffer& scratch);
   /// Notes the result in the job if it has finished.
   bool collect(CopyJob& job) const;
 

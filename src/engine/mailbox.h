@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include "core/protocol/receive_pipeline.h"
 #include "core/protocol/send_pipeline.h"
 #include "engine/fence.h"
 #include "engine/transfer_state.h"
@@ -32,12 +33,12 @@ struct Push {
 struct Finish {
   core::ClaimId claim{};
   core::Payload payload;
+  std::vector<std::optional<int32_t>> num_tokens = {};
 };
 
 struct Reserve {
   std::shared_ptr<TransferState> transfer;
-  core::Duration timeout{};
-  std::vector<std::vector<int32_t>> slots;
+  core::Reservation reservation;
   Fence fence;
 };
 

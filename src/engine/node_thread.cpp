@@ -18,6 +18,11 @@ constexpr core::Duration kLongestNap = 1ms;
 
 core::Time now() { return core::Time::clock::now(); }
 
+bool is_for_coordinator(const core::Action& action) {
+  return std::holds_alternative<action::ToCoordinator>(action) ||
+         std::holds_alternative<action::Reconnect>(action) || std::holds_alternative<action::StopListening>(action);
+}
+
 core::Duration choose_spin_time(Device device) {
   return !net::has_cores_to_spin() ? 0us : device.is_cuda() ? 300us : 50us;
 }
@@ -96,6 +101,7 @@ Activity NodeThread::turn() {
   Activity activity = fences_.poll();
   busy |= perform_actions();
   activity = std::max(activity, copies_.poll());
+  for (const auto& transfer : std::exchange(nearly_done_, {})) transfer->on_nearly_done();
   busy |= perform_actions();
   activity = std::max(activity, channels_.poll());
   busy |= perform_actions();
@@ -147,14 +153,13 @@ void NodeThread::obey(Command command) {
                  },
                  [&](command::Finish& finish) {
                    run_after(finish.claim, nullptr, [this, finish] {
-                     machine().sending().finish(finish.claim, finish.payload);
+                     machine().sending().finish(finish.claim, finish.payload, finish.num_tokens);
                    });
                  },
                  [&](command::Reserve& reserve) {
                    const core::ClaimId claim = reserve.transfer->claim();
                    admit(reserve.transfer);
-                   machine().receiving().reserve(claim, reserve.transfer->request(),
-                                                 reserve.timeout, std::move(reserve.slots));
+                   machine().receiving().reserve(claim, std::move(reserve.reservation));
                    run_after(claim, reserve.fence,
                              [this, claim] { machine().receiving().on_writable(claim); });
                  },
@@ -174,16 +179,22 @@ void NodeThread::obey(Command command) {
 
 bool NodeThread::perform_actions() {
   std::vector<action::End> ends;
+  std::vector<core::Action> later;
   bool any = false;
   // An action that fails at once makes more.
   for (auto actions = machine().take_actions(); !actions.empty();
        actions = machine().take_actions()) {
-    for (core::Action& action : actions) perform(action, ends);
+    for (core::Action& action : actions)
+      is_for_coordinator(action) ? later.push_back(std::move(action)) : perform(action, ends);
     any = true;
   }
-  if (any) loop_.flush();  // a caller may exit as soon as it sees an end, so the peers hear first
+  if (!any) return false;
+  // Peers wait for their messages, and a caller may exit as soon as it sees an end.
+  loop_.flush();
+  for (core::Action& action : later) perform(action, ends);
+  loop_.flush();
   for (action::End& ending : ends) end(std::move(ending));
-  return any;
+  return true;
 }
 
 void NodeThread::perform(core::Action& action, std::vector<action::End>& ends) {
@@ -204,6 +215,7 @@ void NodeThread::perform(core::Action& action, std::vector<action::End>& ends) {
           [&](action::OpenChannel& open) { channels_.open(open, links_.at(open.key.link).way()); },
           [&](action::Copy& copy) {
             waiting_.erase(copy.claim);
+            if (copy.last && spin_time_ > 0us) nearly_done_.push_back(transfers_.at(copy.claim));
             copies_.perform(copy);
           },
           [&](action::Carry& carry) {

@@ -132,6 +132,7 @@ Settings::Settings(core::Role role, CacheGroups groups, const Options& options)
   }
   size_staging(*this, options.staging_bytes);
   if (!options.advertise.empty()) advertise = net::Address::parse(options.advertise, "advertise");
+  node.hello.shard.converts = options.convert;
   node.hello.encrypt = key.tls && options.encrypt;
   for (const core::GroupShape& group : node.hello.shard.groups) {
     const CacheLayout& layout = caches.at(group.name).layout();

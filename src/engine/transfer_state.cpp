@@ -1,5 +1,6 @@
 #include "engine/transfer_state.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/text.h"
@@ -8,13 +9,13 @@
 
 namespace kvferry::engine {
 
-SlotClaim::SlotClaim(const KvCache& cache, std::vector<int32_t> slots, core::Access access)
+SlotClaim::SlotClaim(const KvCache& cache, core::Blocks slots, core::Access access)
     : cache_(cache), slots_(std::move(slots)) {
   core::Pool::of(cache_).claim(slots_, access);
 }
 
 SlotClaim::~SlotClaim() {
-  if (!slots_.empty()) core::Pool::of(cache_).release(slots_);
+  if (slots_.size() > 0) core::Pool::of(cache_).release(slots_);
 }
 
 State TransferState::show_state() const {
@@ -40,6 +41,11 @@ std::optional<std::string> TransferState::payload() const {
   return end_.payload ? std::optional(*end_.payload) : std::nullopt;
 }
 
+std::vector<int32_t> TransferState::num_tokens() const {
+  const std::lock_guard lock(mutex_);
+  return end_.failure ? std::vector<int32_t>() : end_.num_tokens;
+}
+
 std::optional<std::map<std::string, int64_t>> TransferState::skip_tokens() const {
   const std::lock_guard lock(mutex_);
   return skip_tokens_;
@@ -54,7 +60,14 @@ bool TransferState::wait(std::optional<core::Duration> timeout, Predicate predic
 }
 
 bool TransferState::wait_for_end(std::optional<core::Duration> timeout) const {
-  return wait(timeout, [&] { return state() != State::kPending; });
+  constexpr std::chrono::microseconds kSpinTime{150};
+  const auto now = core::Time::clock::now;
+  const core::Time start = now();
+  if (!wait(timeout, [&] { return state() != State::kPending || std::exchange(nearly_done_, false); })) return false;
+  const core::Time until = now() + std::min<core::Duration>(kSpinTime, timeout.value_or(kSpinTime));
+  while (!unlocked_after_end_ && now() < until) continue;
+  if (timeout) *timeout -= now() - start;
+  return unlocked_after_end_ || wait(timeout, [&] { return state() != State::kPending; });
 }
 
 bool TransferState::wait_for_layer_or_end(int32_t layer,
@@ -89,6 +102,14 @@ void TransferState::on_layers(const core::RangeSet& layers) {
   if (layers_awaited_) changed_.notify_all();
 }
 
+void TransferState::on_nearly_done() {
+  {
+    const std::lock_guard lock(mutex_);
+    nearly_done_ = true;
+  }
+  changed_.notify_all();
+}
+
 void TransferState::end(core::action::End end, TransferTable& table) {
   const State state = !end.failure                                 ? State::kDone
                       : end.failure->code == ErrorCode::kCancelled ? State::kCancelled
@@ -100,6 +121,7 @@ void TransferState::end(core::action::End end, TransferTable& table) {
     end_ = std::move(end);
     table.retire(*this, [&] { state_.store(state, std::memory_order_release); });
   }
+  unlocked_after_end_ = true;
   changed_.notify_all();
   for (const std::function<void()>& call : std::exchange(when_ended_, {})) call();
 }

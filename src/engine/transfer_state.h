@@ -7,6 +7,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "core/cache/ledger.h"
@@ -22,14 +23,14 @@ class TransferTable;
 class SlotClaim {
  public:
   /// Throws std::invalid_argument if another transfer is in the way.
-  SlotClaim(const KvCache& cache, std::vector<int32_t> slots, core::Access access);
-  SlotClaim(SlotClaim&&) noexcept = default;
+  SlotClaim(const KvCache& cache, core::Blocks slots, core::Access access);
+  SlotClaim(SlotClaim&& other) noexcept : cache_(std::move(other.cache_)), slots_(std::exchange(other.slots_, {})) {}
   SlotClaim& operator=(SlotClaim&&) = delete;
   ~SlotClaim();
 
  private:
   KvCache cache_;
-  std::vector<int32_t> slots_;
+  core::Blocks slots_;
 };
 
 /// What a sender's calls have said so far, kept to refuse a bad one at the call.
@@ -65,6 +66,8 @@ class TransferState {
   std::optional<TransferError> error() const;
   Report report() const;
   std::optional<std::string> payload() const;
+  /// By group; empty unless it is done.
+  std::vector<int32_t> num_tokens() const;
   std::optional<std::map<std::string, int64_t>> skip_tokens() const;
 
   // These return false if the time ran out first.
@@ -80,6 +83,8 @@ class TransferState {
   // For the node's thread.
   void on_reserved(std::map<std::string, int64_t> skip_tokens);
   void on_layers(const core::RangeSet& layers);
+  /// Wakes those who wait for the end, to spin for it a moment: waking takes as long as a small copy.
+  void on_nearly_done();
   /// The slots and the id are free before anyone can see the new state.
   void end(core::action::End end, TransferTable& table);
 
@@ -92,6 +97,7 @@ class TransferState {
   const core::ClaimId claim_;
   std::atomic<State> state_ = State::kPending;
   mutable std::atomic<bool> seen_ended_ = false;
+  std::atomic<bool> unlocked_after_end_ = false;
 
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;
@@ -100,6 +106,7 @@ class TransferState {
   std::optional<std::map<std::string, int64_t>> skip_tokens_;
   core::RangeSet layers_;
   mutable bool layers_awaited_ = false;  // or every layer would wake those who wait for the end
+  mutable bool nearly_done_ = false;
   core::action::End end_;
   std::vector<std::function<void()>> when_ended_;
 };

@@ -18,6 +18,11 @@ void cuda::upload(const std::byte* /*pinned*/, std::byte* /*on_gpu*/, size_t /*b
   refuse();
 }
 
+void cuda::upload(const SlotUpload& /*slots*/, const gpu::Executor& /*executor*/) { refuse(); }
+
+void cuda::load_conversions() { refuse(); }
+void cuda::run(const ConvertedRows& /*rows*/, const gpu::Executor& /*executor*/) { refuse(); }
+
 void cuda::load_copy() { refuse(); }
 void cuda::run(const Copy& /*copy*/, const gpu::Executor& /*executor*/) { refuse(); }
 void cuda::run(const Move& /*move*/, const gpu::Executor& /*executor*/) { refuse(); }

@@ -16,6 +16,10 @@ namespace kvferry {
 namespace ops {
 namespace {
 
+size_t count_of(const PlacedSlots& slots) {
+  return slots.slots.paging() ? core::Pool::count_tokens(slots.slots) : slots.slots.size();
+}
+
 /// One side of a copy. Staging has no cache, and its slots are the tokens' numbers.
 struct Side {
   Device device;
@@ -33,20 +37,20 @@ struct Side {
       return numbers;
     }
     core::Pool& pool = core::Pool::of(*cache);
-    std::vector<int32_t> checked = pool.checked(slots.slots);
+    const core::Blocks checked = pool.checked(slots.slots);
     if (written) {
       // As a reader's, so that only a receive is in the way: a send may wait for these very rows.
       pool.claim(checked, core::Access::kRead);
       pool.release(checked);
     }
-    return checked;
+    return checked.expanded();
   }
 
   kernels::SlotList list_at(CallContext& call) const {
     if (cache == nullptr) return {};
     const auto capacity = static_cast<int32_t>(cache->num_slots());
     if (has_gpu_slots()) return {{slots.slots.data(), 1, slots.slots.is_int64()}, capacity};
-    return call.slots(host_slots(slots.slots.size()), slots_name);
+    return call.slots(host_slots(count_of(slots)), slots_name);
   }
 };
 
@@ -198,7 +202,7 @@ void copy_staged(Direction direction, const KvCache& cache, const PlacedSlots& s
                  const Staging& staging, const CopyOptions& options) {
   const bool gathers = direction == Direction::kGather;
   const char* const name = gathers ? "out" : "staging";
-  const size_t tokens = slots.slots.size();
+  const size_t tokens = count_of(slots);
   KVFERRY_REQUIRE(staging.bytes >= staging_bytes(cache, tokens),
                   "{} has {} bytes, but {} tokens of this cache take {}", name, staging.bytes,
                   tokens, staging_bytes(cache, tokens));
@@ -248,9 +252,9 @@ void copy_between(const KvCache& src, const PlacedSlots& src_slots, const KvCach
                   const PlacedSlots& dst_slots, const CopyOptions& options) {
   const CacheLayout& from = src.layout();
   const CacheLayout& to = dst.layout();
-  KVFERRY_REQUIRE(src_slots.slots.size() == dst_slots.slots.size(),
-                  "src_slots has {} entries, but dst_slots has {}", src_slots.slots.size(),
-                  dst_slots.slots.size());
+  KVFERRY_REQUIRE(count_of(src_slots) == count_of(dst_slots),
+                  "src_slots has {} entries, but dst_slots has {}", count_of(src_slots),
+                  count_of(dst_slots));
   KVFERRY_REQUIRE(from.format == to.format, "format differs: src has {}, dst has {}",
                   quote(from.format), quote(to.format));
   KVFERRY_REQUIRE(from.parts.size() == to.parts.size(), "src has {} parts, but dst has {}",
@@ -264,6 +268,12 @@ void copy_between(const KvCache& src, const PlacedSlots& src_slots, const KvCach
     KVFERRY_REQUIRE(first == other_first && part.total_heads == other.total_heads,
                     "the heads of part {} differ: src's start at {} of {}, dst's at {} of {}",
                     quote(part.name), first, part.total_heads, other_first, other.total_heads);
+    const auto scale_of = [](const Part& one, size_t index) {
+      return one.scales.empty() ? 1 : one.scales[std::min(index, one.scales.size() - 1)];
+    };
+    for (size_t index = 0; index < part.planes.size(); ++index) {
+      KVFERRY_REQUIRE(scale_of(part, index) == scale_of(other, index), "the scales of part {} differ", quote(part.name));
+    }
     for (const auto& [layer, plane] : part.planes) {
       const auto target = other.planes.find(layer);
       KVFERRY_REQUIRE(target != other.planes.end(), "src has layer {} of part {}, but dst does not",
@@ -283,7 +293,7 @@ void copy_between(const KvCache& src, const PlacedSlots& src_slots, const KvCach
     }
   }
   copy_planes(pairs, {from.device, &src, src_slots, "src_slots"},
-              {to.device, &dst, dst_slots, "dst_slots", true}, src_slots.slots.size(), in_place,
+              {to.device, &dst, dst_slots, "dst_slots", true}, count_of(src_slots), in_place,
               options);
 }
 

@@ -68,7 +68,7 @@ core::LinkId Member::link_to(const Member& other) const {
 
 void Member::send(const std::string& request, int64_t tokens) {
   const SlotLists slots = pool.allocate(tokens);
-  open({request, kTimeout, std::vector<std::optional<int32_t>>(slots.size(), tokens)});
+  open({.request = request, .timeout = kTimeout, .num_tokens = std::vector<std::optional<int32_t>>(slots.size(), tokens), .standing = publishes});
   transfers_.at(latest_.at(request)).slots = slots;
   for (const auto& [group, list] : slots) push(request, slots, {group});
   finish(request);
@@ -94,8 +94,8 @@ void Member::push(const std::string& request, const SlotLists& slots, const Port
   core::Push push{static_cast<int32_t>(group - shard.groups.data()),
                   {},
                   portion.first_token,
-                  {list.begin() + portion.first_token,
-                   list.begin() + std::min<int64_t>(portion.end_token, std::ssize(list))}};
+                  std::vector(list.begin() + portion.first_token,
+                   list.begin() + std::min<int64_t>(portion.end_token, std::ssize(list)))};
   for (const int layer :
        pool.held(group->name, portion.layers.value_or(numbers(0, group->total_layers)))) {
     push.layers.add({layer, layer + 1});
@@ -112,10 +112,10 @@ void Member::finish(const std::string& request, const std::optional<std::string>
 void Member::reserve(const std::string& request, const SlotLists& slots, core::Duration timeout) {
   const core::ClaimId claim = begin(request, core::Role::kReceiver);
   transfers_.at(claim).slots = slots;
-  std::vector<std::vector<int32_t>> lists;
-  for (const auto& [group, list] : slots) lists.push_back(list);
+  core::Reservation reservation{request, timeout, {}, {}, sender_name, fetches};
+  for (const auto& [group, list] : slots) reservation.slots.emplace_back(0, list);
   auto& receiver = node().receiving();
-  receiver.reserve(claim, request, timeout, std::move(lists));
+  receiver.reserve(claim, std::move(reservation));
   receiver.on_writable(claim);
   cluster_.settle();
 }
@@ -167,8 +167,9 @@ void Member::copy(const core::action::Copy& copy) {
   ASSERT_LE(bytes, place_.chunk_bytes);
   ASSERT_LE(copy.tokens.count(), kMaxChunkTokens);
   ASSERT_LE(std::ssize(copy.pieces), kMaxChunkPieces);
-  kernels::RowCopy rows{pairs, direct ? copy.peer_slots.data() : nullptr, copy.slots.data(),
-                        copy.tokens.count()};
+  const std::vector<int32_t> own = copy.slots.expanded();
+  const std::vector<int32_t> theirs = copy.peer_slots.expanded();
+  kernels::RowCopy rows{pairs, direct ? theirs.data() : nullptr, own.data(), copy.tokens.count()};
   if (gathering) std::swap(rows.source_slots, rows.destination_slots);
   kernels::copy_on_host(rows);
   node().on_copied(copy.key, {bytes});

@@ -80,6 +80,11 @@ class Member {
   /// The transports over which nothing reaches it.
   std::set<std::string> deaf_to;
 
+  // These hold for its `send` and its `receive`.
+  std::string sender_name;
+  bool publishes = false;
+  bool fetches = false;
+
   /// The latest with that id.
   const Transfer& transfer(const std::string& request) const {
     return transfers_.at(latest_.at(request));

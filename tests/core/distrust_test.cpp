@@ -43,21 +43,23 @@ struct Stage {
 
 core::RangeSet span_of(int32_t begin, int32_t end) { return core::RangeSet({begin, end}); }
 
+core::TokenSet tokens_of(int32_t begin, int32_t end) { return core::TokenSet(core::Range{begin, end}); }
+
 TEST(Distrust, ASenderGathersOnlyWhatItHasOffered) {
   Stage honest;
   EXPECT_EQ(
       honest.tell(honest.sender,
-                  core::Grant{honest.up, {}, {{0, 2}, span_of(0, 16)}, honest.sender.channel.id}),
+                  core::Grant{honest.up, {}, {{0, 2}, tokens_of(0, 16)}, honest.sender.channel.id}),
       1);
 
   const std::vector<core::Region> regions{
-      {{0, 1}, span_of(30, 33)},  // past the request
-      {{0, 1}, span_of(kMaxTokens - 1, kMaxTokens)},
-      {{1, 3}, span_of(0, 1)},  // a layer not yet pushed
-      {{3, 5}, span_of(0, 1)},  // past the plan
-      {{0, kMaxTokens}, span_of(0, 1)},
-      {{0, 2}, span_of(0, 17)},  // more than a staging slot
-      {{1, 1}, span_of(0, 1)},
+      {{0, 1}, tokens_of(30, 33)},  // past the request
+      {{0, 1}, tokens_of(kMaxTokens - 1, kMaxTokens)},
+      {{1, 3}, tokens_of(0, 1)},  // a layer not yet pushed
+      {{3, 5}, tokens_of(0, 1)},  // past the plan
+      {{0, kMaxTokens}, tokens_of(0, 1)},
+      {{0, 2}, tokens_of(0, 17)},  // more than a staging slot
+      {{1, 1}, tokens_of(0, 1)},
       {{0, 1}, {}},
   };
   for (const core::Region& region : regions) {
@@ -72,7 +74,7 @@ TEST(Distrust, ASenderGathersNothingForAPathWithoutStaging) {
   Stage stage(true);
   EXPECT_EQ(stage.tell(stage.sender, core::Grant{stage.up,
                                                  {},
-                                                 {{0, 1}, span_of(0, 1)},
+                                                 {{0, 1}, tokens_of(0, 1)},
                                                  stage.sender.channel.id,
                                                  core::Staging::kNone}),
             0);
@@ -85,7 +87,7 @@ TEST(Distrust, AFloodOfGrantsFailsTheTransferInsteadOfPilingUp) {
     stage.tell(
         stage.sender,
         core::Grant{
-            stage.up, core::ChunkId{chunk}, {{0, 1}, span_of(0, 1)}, stage.sender.channel.id});
+            stage.up, core::ChunkId{chunk}, {{0, 1}, tokens_of(0, 1)}, stage.sender.channel.id});
   }
   stage.cluster.release();
   EXPECT_TRUE(says(stage.sender.error("r"), "too many grants"));
@@ -102,7 +104,7 @@ TEST(Distrust, MessagesForAnotherClaimOrProcessAreIgnored) {
   routes[3].from.claim = core::ClaimId{77};
   for (const core::Route& route : routes) {
     EXPECT_EQ(stage.tell(stage.sender,
-                         core::Grant{route, {}, {{0, 1}, span_of(0, 1)}, stage.sender.channel.id}),
+                         core::Grant{route, {}, {{0, 1}, tokens_of(0, 1)}, stage.sender.channel.id}),
               0);
     stage.tell(stage.sender, core::Release{route});
     stage.tell(stage.sender, core::Abort{route, {}});
@@ -132,7 +134,7 @@ TEST(Distrust, AReceiverTakesNoMoreTokensThanItHasSlotsFor) {
 TEST(Distrust, ADirectRangeNeedsASlotForEachToken) {
   Stage stage(true);
   EXPECT_EQ(
-      stage.tell(stage.receiver, core::Ready{stage.down, span_of(2, 4), {0, 32}, {}, {1, 2, 3}}),
+      stage.tell(stage.receiver, core::Ready{stage.down, span_of(2, 4), {0, 32}, {}, std::vector{1, 2, 3}}),
       0);
   stage.cluster.release();
   EXPECT_TRUE(says(stage.receiver.error("r"), "a range without its slots"));

@@ -257,7 +257,7 @@ TEST(LostPeer, WhileItStallsOthersStillGetStaging) {
   two.sender.send("r", 500);
   other.receive("r", 500);
   EXPECT_EQ(other.state("r"), "done");
-  EXPECT_EQ(two.sender.node().buffers_in_use(), 4);
+  EXPECT_EQ(two.sender.node().buffers_in_use(), 2);
   two.cluster.advance(kLease);
   EXPECT_TRUE(two.sender.idle());
 }
@@ -268,7 +268,7 @@ TEST(LostPeer, StagingComesBackFromAStuckDataPathThoughHeartbeatsFlow) {
   two.start("r");
   two.receiver.cancel("r");
   two.cluster.advance(kLease / 2);
-  EXPECT_EQ(two.receiver.node().buffers_in_use(), 4);
+  EXPECT_EQ(two.receiver.node().buffers_in_use(), 2);
   two.cluster.advance(kLease);
   two.expect_clean("r");
   two.cluster.hold = nullptr;

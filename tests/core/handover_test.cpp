@@ -38,6 +38,8 @@ TEST_F(Handover, EitherSideMayComeFirst) {
 }
 
 TEST_F(Handover, ChunksMayArriveInAnyOrder) {
+  sender.send("widens the window", 64);
+  receiver.receive("widens the window", 64);
   std::vector<int> order = numbers(0, 4);
   do {
     const std::string request = testing::PrintToString(order);
@@ -65,7 +67,7 @@ TEST_F(Handover, ManyRequestsOverFewSlotsNeverCrossMatch) {
   }
   cluster.hold = [](const Step& step) { return step.kind == Step::Kind::kWire; };
   for (const Step& pair : std::exchange(cluster.held, {})) cluster.run(pair);
-  EXPECT_EQ(receiver.node().buffers_in_use(), 4);
+  EXPECT_EQ(receiver.node().buffers_in_use(), 2);
   cluster.release();
   for (int index = 0; index < 64; ++index) EXPECT_EQ(receiver.state(std::to_string(index)), "done");
 }

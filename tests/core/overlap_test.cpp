@@ -108,7 +108,7 @@ TEST(Overlap, CachesOverOnePoolKeepOutOfEachOthersSlotsAndNoOthers) {
   core::Pool::of(first).claim(std::vector{5}, kWrite);
   core::Pool::of(first).claim(std::vector{9}, kRead);
 
-  EXPECT_TRUE(says(refusal(shifted, {0, 1}, kRead), "slots 0-1 is being written"));
+  EXPECT_TRUE(says(refusal(shifted, {0, 1}, kRead), "slot 1 is being written"));
   EXPECT_TRUE(says(refusal(shifted, {5}, kWrite), "being read"));
   EXPECT_TRUE(says(refusal(states, {1}, kWrite), "being written"));
   EXPECT_EQ(refusal(shifted, {5}, kRead), "(not refused)");

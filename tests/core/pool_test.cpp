@@ -86,19 +86,6 @@ TEST(Ledger, AgreesWithACountForEachSlot) {
   }
 }
 
-TEST(Ledger, OnlyFourSlotsInOrderAreTakenAsAPage) {
-  for (const std::vector<int32_t>& slots :
-       {std::vector{2, 3, 4, 1}, {0, 5, 2, 3}, {0, 1, 6, 3}, {0, 1, 2, 7}, {1, 2, 3, 4}}) {
-    core::Ledger ledger(8);
-    ledger.claim(slots, Access::kRead);
-    for (const int32_t slot : numbers(0, 8)) {
-      EXPECT_EQ(claim_refusal(ledger, {slot}, Access::kWrite) == "(not refused)",
-                std::ranges::count(slots, slot) == 0)
-          << "slot " << slot << " after " << testing::PrintToString(slots);
-    }
-  }
-}
-
 TEST(Ledger, NegativeSlotsAreNoPage) {
   core::Ledger ledger(8);
   ledger.claim(numbers(-8, 2), Access::kWrite);
@@ -127,8 +114,7 @@ TEST(Ledger, ThreadsNeverWriteASlotTogether) {
 TEST(Pool, SlotsAreCheckedBeforeTheyAreNarrowed) {
   const TestPool memory(Model::mla(1), {}, {.page_size = 4, .num_pages = 2});
   const core::Pool& pool = core::Pool::of(memory.cache());
-  EXPECT_EQ(pool.checked(std::vector<int64_t>{99, 7, INT64_MIN, 0}, 1),
-            (std::vector{-1, 7, -1, 0}));
+  EXPECT_EQ(pool.checked(std::vector<int64_t>{99, 7, INT64_MIN, 0}, 1).expanded(), (std::vector{7, -1, 0}));
   EXPECT_EQ(refusal_of([&] {
               pool.checked(std::vector{0, 8});
             }),
@@ -145,6 +131,9 @@ TEST(Pool, AnInconsistentLayoutIsRefusedByField) {
       {[](Layout& l) { l.parts.clear(); }, "at least one layer"},
       {[](Layout& l) { l.tp_rank = 2; }, "tp_rank 2 is out of range"},
       {[](Layout& l) { l.tp_size = kMaxTpSize + 1; }, "tp_size 1025"},
+      {[](Layout& l) { l.cp_rank = 1; }, "cp_rank 1 is out of range"},
+      {[](Layout& l) { l.parts[0].scales = {1, 2, 3}; }, "has 3 scales"},
+      {[](Layout& l) { l.parts[0].scales = {1, 0}; }, "a scale of 0"},
       {[](Layout& l) { l.total_layers = 1; }, "layer 1 is out of range"},
       {[](Layout& l) { l.format.resize(kMaxNameBytes + 1); }, "format is 1025 bytes long"},
       {[](Layout& l) { l.parts[1].name = "k"; }, "given twice"},
@@ -175,17 +164,20 @@ TEST(Pool, OneOfSeveralRanksNeedsAnInstanceName) {
 TEST(Offer, ClaimsEachTokenOnceAndRefusesARepeat) {
   const auto layers = [](int32_t first, int32_t end) { return core::RangeSet({first, end}); };
   core::Offer offer;
-  offer.add({0, layers(0, 2), 2, {12, 13}});
-  EXPECT_EQ(offer.new_slots({0, layers(2, 3), 0, {10, 11, 12, 13, -1}}), (std::vector{10, 11, -1}));
+  offer.add({0, layers(0, 2), 2, std::vector{12, 13}});
+  const auto fresh = offer.new_slots({0, layers(2, 3), 0, std::vector{10, 11, 12, 13, -1}});
+  ASSERT_EQ(fresh.size(), 2);
+  EXPECT_EQ(fresh[0].expanded(), (std::vector{10, 11}));
+  EXPECT_EQ(fresh[1].expanded(), std::vector{-1});
   EXPECT_EQ(refusal_of([&] {
-              offer.new_slots({0, layers(1, 3), 3, {13, 14}});
+              offer.new_slots({0, layers(1, 3), 3, std::vector{13, 14}});
             }),
             "tokens 3 of layer 1 were pushed before");
   EXPECT_TRUE(says(refusal_of([&] {
-                     offer.new_slots({0, layers(2, 3), 2, {12, 7}});
+                     offer.new_slots({0, layers(2, 3), 2, std::vector{12, 7}});
                    }),
                    "token 3 is pushed with slot 7"));
-  EXPECT_EQ(offer.slots(), (std::vector{-1, -1, 12, 13}));
+  EXPECT_EQ(offer.slots().present().to_string(), "2-3");
 }
 
 TEST(Staging, EachChannelTakesAtMostHalfOfWhatIsLeft) {

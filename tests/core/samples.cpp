@@ -10,7 +10,7 @@ std::vector<std::pair<std::string, core::Message>> sample_messages() {
   const core::ChannelId channel{0x300000002};
   const core::Route route{{node, claim}, {core::NodeId{0xfedcba9876543210}, core::ClaimId{8}}};
   const core::Failure failure{ErrorCode::kPeerLost, "prefill/tp1 is gone"};
-  const std::vector<core::Want> wants{{"full", 4096, 100}, {"state", 2, 1}};
+  const std::vector<core::Want> wants{{"full", 4096, 100}, {"state", 2, 1, 1}};
   const core::PageList pages{"full", {7, 3, 70000}};
   const std::string bytes("\0\xff opaque", 9);
   core::RangeSet ranges({1, 3});
@@ -26,8 +26,8 @@ std::vector<std::pair<std::string, core::Message>> sample_messages() {
                             "e4m3",
                             32,
                             true,
-                            {{"k", "uint8", 192, 8, ranges}, {"v", "int8", 128, 4, ranges}},
-                            {{{1, 2}, {0, 1}}}}}};
+                            {{"k", "uint8", 192, 8, ranges, {0.5, 2, 3}}, {"v", "int8", 128, 4, ranges}},
+                            {{{1, 2}, {0, 1}}}}}, 2, 3, true};
   const core::Status status{
       {{node, role, "decode/tp1", "llama", "[::1]:7", 2, 30}},
       {{"r", "failed", "why", 1.5, {{node, "decode/tp1", role, "released", {pages}}}}},
@@ -46,13 +46,13 @@ std::vector<std::pair<std::string, core::Message>> sample_messages() {
                             3,
                             true}},
       {"Refusal", core::Refusal{failure}},
-      {"Claim", core::Claim{claim, "请求-1", wants, milliseconds(30000), role}},
+      {"Claim", core::Claim{claim, "请求-1", wants, milliseconds(30000), role, true, {"prefill", 2, {"a", "b"}}}},
       {"Hold", core::Hold{claim, pages}},
       {"Outcome", core::Outcome{claim, failure}},
       {"Cancel", core::Cancel{"r", failure, core::Role::kBoth}},
       {"Extend", core::Extend{"r", milliseconds(2500)}},
       {"Leave", core::Leave{}},
-      {"Pair", core::Pair{claim, route.to, "10.0.0.1:7000"}},
+      {"Pair", core::Pair{claim, route.to, "10.0.0.1:7000", 3, "prefill"}},
       {"Unneeded", core::Unneeded{claim, wants}},
       {"Fail", core::Fail{claim, failure, node}},
       {"Query", core::Query{""}},
@@ -61,15 +61,15 @@ std::vector<std::pair<std::string, core::Message>> sample_messages() {
       {"Signal", core::Signal{channel, role, bytes}},
       {"Greet", core::Greet{channel, core::Staging::kGpu}},
       {"Shut", core::Shut{channel, role, "a rail is down"}},
-      {"Bind", core::Bind{route, wants, "r", true}},
-      {"Accept", core::Accept{route, core::make_payload(bytes)}},
-      {"Ready", core::Ready{route, ranges, {2, 5}, core::RangeSet({3, 4}), {40, -1, 9}}},
-      {"Seal", core::Seal{route, 33}},
-      {"Grant", core::Grant{route, chunk, {{4, 8}, ranges}, channel, core::Staging::kGpu}},
+      {"Bind", core::Bind{route, wants, "r", true, true}},
+      {"Accept", core::Accept{route, core::make_payload(bytes), wants}},
+      {"Ready", core::Ready{route, ranges, {2, 5}, core::TokenSet(ranges), {{40, -1, 8}, 2, 1, 4}}},
+      {"Seal", core::Seal{route, 33, wants}},
+      {"Grant", core::Grant{route, chunk, {{4, 8}, core::TokenSet(ranges)}, channel, core::Staging::kGpu}},
       {"Landed", core::Landed{route, chunk, "ucx/tcp", 4000, 4096}},
       {"Confirm", core::Confirm{route, chunk}},
       {"Release", core::Release{route}},
-      {"Abort", core::Abort{route, failure}},
+      {"Abort", core::Abort{route, failure, "r"}},
       {"Outcome/done", core::Outcome{claim}},
       {"Fail/nobody-lost", core::Fail{claim, failure}},
       {"Shut/idle", core::Shut{channel}},

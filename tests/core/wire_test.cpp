@@ -31,22 +31,25 @@ auto fields_of(const T& m) {
   } else if constexpr (kOneOf<T, Refusal, Query, Release>) {
     const auto& [a] = m;
     return std::tie(a);
-  } else if constexpr (kOneOf<T, Want, Pair, Fail, Status, Cancel, Signal, Shut, Confirm>) {
+  } else if constexpr (kOneOf<T, Origin, Accept, Seal, Abort, Fail, Status, Cancel, Signal, Shut,
+                              Confirm>) {
     const auto& [a, b, c] = m;
     return std::tie(a, b, c);
-  } else if constexpr (kOneOf<T, Bind>) {
+  } else if constexpr (kOneOf<T, Want>) {
     const auto& [a, b, c, d] = m;
     return std::tie(a, b, c, d);
-  } else if constexpr (kOneOf<T, PartShape, Claim, Grant, Landed, Ready, ClaimStatus,
-                              RequestStatus>) {
+  } else if constexpr (kOneOf<T, Pair, Bind, Grant, Landed, Ready, ClaimStatus, RequestStatus>) {
     const auto& [a, b, c, d, e] = m;
     return std::tie(a, b, c, d, e);
-  } else if constexpr (kOneOf<T, GroupShape>) {
+  } else if constexpr (kOneOf<T, GroupShape, PartShape>) {
     const auto& [a, b, c, d, e, f] = m;
     return std::tie(a, b, c, d, e, f);
-  } else if constexpr (kOneOf<T, Shard, NodeStatus>) {
+  } else if constexpr (kOneOf<T, Claim, NodeStatus>) {
     const auto& [a, b, c, d, e, f, g] = m;
     return std::tie(a, b, c, d, e, f, g);
+  } else if constexpr (kOneOf<T, Shard>) {
+    const auto& [a, b, c, d, e, f, g, h, i, j] = m;
+    return std::tie(a, b, c, d, e, f, g, h, i, j);
   } else if constexpr (kOneOf<T, Hello>) {
     const auto& [a, b, c, d, e, f, g, h, i, j, k] = m;
     return std::tie(a, b, c, d, e, f, g, h, i, j, k);
@@ -70,6 +73,10 @@ std::string spell(const T& m) {
     text = spell(m.count());
   } else if constexpr (std::is_same_v<T, Message>) {
     text = spell(m.index()) + std::visit([](const auto& body) { return spell(body); }, m);
+  } else if constexpr (std::is_same_v<T, TokenSet>) {
+    text = m.to_string();
+  } else if constexpr (std::is_same_v<T, Blocks>) {
+    text = spell(m.expanded());
   } else if constexpr (requires { *m; }) {
     if (m) text = spell(*m);
   } else if constexpr (requires { m.begin(); }) {
@@ -175,9 +182,15 @@ TEST(Wire, ValuesPastTheLimitsAreRefusedByName) {
        }),
        "end of a range"},
       {refusal_after<Grant>([](Grant& m) {
-         m.region.tokens.add({-4, -2});
+         m.region.tokens = TokenSet(Range{-4, -2});
        }),
        "start of a range"},
+      {refusal_after<Ready>([](Ready& m) {
+         m.slots = Blocks({INT32_MAX - 1, 0}, 4, 0, 5);
+       }),
+       "a slot is"},
+      {refusal_after<Hello>([](Hello& m) { m.shard.groups[0].parts[0].scales = {-1}; }),
+       "a scale of -1"},
       {refusal_after<Landed>([](Landed& m) { m.payload_bytes = INT64_MAX; }), "a byte count"},
       {refusal_after<Hello>([](Hello& m) { m.lease = {}; }), "a duration"},
       {refusal_after<Hello>([](Hello& m) { m.chunk_bytes[Staging::kHost] = 100; }),

@@ -130,7 +130,7 @@ void MessageRig::start(Side& side) {
     side.node->sending().open(claim,
                               {request, 2s, {count, count}, core::make_payload("payload"), !odd});
   } else {
-    side.node->receiving().reserve(claim, request, 2s, {slots_of(claim), slots_of(claim)});
+    side.node->receiving().reserve(claim, {request, 2s, {{0, slots_of(claim)}, {0, slots_of(claim)}}, {odd ? std::nullopt : std::optional(1), {}}});
   }
 }
 
@@ -160,10 +160,10 @@ void MessageRig::answer(Side& side, bool well) {
 void MessageRig::check(const Side& side, const core::action::Copy& copy) {
   insist(side.pending.contains(copy.claim), "only a pending transfer copies");
   const std::vector<int32_t> own = slots_of(copy.claim);
-  for (const int32_t slot : copy.slots) {
+  for (const int32_t slot : copy.slots.expanded()) {
     insist(slot >= 0 && std::count(own.begin(), own.end(), slot) == 1, "a copy keeps to its slots");
   }
-  insist(std::ssize(copy.slots) == copy.tokens.count(), "each token has a slot");
+  insist(copy.slots.size() == copy.tokens.count(), "each token has a slot");
   insist(copy.buffer.staging != core::Staging::kNone || copy.peer_slots.size() == copy.slots.size(),
          "each direct token has a source");
   int64_t bytes = 0;

@@ -58,6 +58,9 @@ class Cluster(contextlib.ExitStack):
     def receiver(self, rank, **options):
         return self._start(kf.Receiver, rank, options)
 
+    def node(self, rank, **options):
+        return self._start(kf.Node, rank, options)
+
     def hand_over(self, sources, targets, tokens, **options):
         """Moves a request from one instance to another, and checks every pool and report."""
         request = f"request-{next(self._numbers)}"

@@ -31,6 +31,20 @@ def devices(request):
     return request.param
 
 
+@pytest.fixture(
+    params=[
+        {"transport": "mapped"},
+        {"transport": "tcp"},
+        {"transport": "ucx"},
+        {"transport": "tcp", "checksum": True, "compression": "on"},
+    ],
+    ids=["mapped", "tcp", "ucx", "packed"],
+)
+def way(request):
+    """Options that choose how the bytes travel."""
+    return request.param
+
+
 @pytest.fixture
 def cluster():
     with Cluster() as cluster:

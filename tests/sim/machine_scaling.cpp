@@ -44,7 +44,7 @@ class Trio {
     const std::vector<int32_t> slots = test::numbers(0, kTokens);
     for (uint64_t index = first; index < first + count; ++index) {
       sender_.sending().open(ClaimId{index}, {std::to_string(index), 30s, {kTokens}});
-      receiver_.receiving().reserve(ClaimId{index}, std::to_string(index), 30s, {slots});
+      receiver_.receiving().reserve(ClaimId{index}, {std::to_string(index), 30s, {{0, slots}}});
       receiver_.receiving().on_writable(ClaimId{index});
       settle();
     }

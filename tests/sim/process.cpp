@@ -96,7 +96,8 @@ void Process::start(int request) {
   if (network_.tracing())
     network_.trace(*this, fmt::format("claim {} is {}", transfers_.size(), wish.id));
   for (const int group : station_.groups) {
-    for (int32_t& slot : started.slots.emplace_back(wish.tokens[group].fates.size())) {
+    const int extra = (started.role == Role::kSender) == wish.standing ? wish.extra_tokens : 0;
+    for (int32_t& slot : started.slots.emplace_back(wish.tokens[group].fates.size() + extra)) {
       slot = pages_.take(claim);
     }
   }
@@ -107,7 +108,7 @@ void Process::start(int request) {
 
 void Process::offer(core::ClaimId claim) {
   const Request& request = scenario_.requests[transfer(claim).request];
-  core::Opening opening{request.id, request.timeout, {}, {}, request.payload_later};
+  core::Opening opening{request.id, request.timeout, {}, {}, request.payload_later, request.standing};
   if (!request.payload_later) opening.payload = core::make_payload(request.id);
   for (const std::vector<int32_t>& slots : transfer(claim).slots) {
     opening.num_tokens.emplace_back();
@@ -123,7 +124,11 @@ void Process::push(core::ClaimId claim, size_t index) {
   const Request& request = scenario_.requests[outgoing.request];
   if (outgoing.ended) return;
   if (index == request.pushes.size()) {
-    if (request.finishes) sender().finish(claim, core::make_payload(request.id));
+    std::vector<std::optional<int32_t>> counts;
+    for (const std::vector<int32_t>& slots : outgoing.slots) {
+      if (request.open_ended) counts.emplace_back(slots.size());
+    }
+    if (request.finishes) sender().finish(claim, core::make_payload(request.id), counts);
     return;
   }
   network_.after(
@@ -139,10 +144,14 @@ void Process::push(core::ClaimId claim, size_t index) {
   if (shape == nullptr) return;
   core::Push pushed{static_cast<int32_t>(shape - shard.groups.data()), {}, portion.first_token, {}};
   const int group = station_.groups[pushed.group];
+  std::vector<int32_t> slots;
   for (int token = portion.first_token; token < portion.end_token; ++token) {
-    const bool absent = request.tokens[group].fates[token] == test::Fate::kAbsent;
-    pushed.slots.push_back(absent ? -1 : outgoing.slots[pushed.group][token]);
+    const bool absent = request.tokens[group].fates[token] == test::Fate::kAbsent || !scenario_.holds(index_, outgoing.request, token);
+    slots.push_back(absent ? -1 : outgoing.slots[pushed.group][token]);
   }
+  pushed.slots = slots;
+  // One of several cp_ranks need not speak of tokens that it does not hold, if it finishes.
+  if (station_.rank.cp_size > 1 && request.finishes && std::ranges::count(slots, -1) == std::ssize(slots) && index % 2 == 0) return;
   for (const int layer : *portion.layers) {
     if (!shape->parts[0].layers.contains({layer, layer + 1})) continue;
     pushed.layers.add({layer, layer + 1});
@@ -162,14 +171,20 @@ void Process::push(core::ClaimId claim, size_t index) {
 
 void Process::reserve(core::ClaimId claim) {
   const Request& request = scenario_.requests[transfer(claim).request];
-  std::vector<std::vector<int32_t>> slots = transfer(claim).slots;
-  for (size_t index = 0; index < slots.size(); ++index) {
+  core::Reservation reservation{.request = request.id, .timeout = request.timeout, .standing = request.standing};
+  for (size_t index = 0; index < station_.groups.size(); ++index) {
     const std::vector<test::Fate>& fates = request.tokens[station_.groups[index]].fates;
-    for (size_t token = 0; token < fates.size(); ++token) {
-      if (fates[token] != test::Fate::kWanted) slots[index][token] = -1;
+    std::vector<int32_t> slots = transfer(claim).slots[index];
+    for (int token = 0; token < std::ssize(slots); ++token) {
+      if ((token < std::ssize(fates) && fates[token] != test::Fate::kWanted) || !scenario_.holds(index_, transfer(claim).request, token)) slots[token] = -1;
     }
+    reservation.slots.emplace_back(0, slots);
+    if (request.open_ended) reservation.min_tokens.emplace_back(fates.size() / 2);
   }
-  receiver().reserve(claim, request.id, request.timeout, std::move(slots));
+  for (const auto& [instance, role] : request.instances) {
+    if (request.names_sender && role == Role::kSender) reservation.sender = "i" + std::to_string(instance);
+  }
+  receiver().reserve(claim, std::move(reservation));
   network_.after(up_to(random_, random_.pick({kStep, 10 * kStep})), this, [this, claim] {
     Transfer& incoming = transfer(claim);
     for (const std::vector<int32_t>& list : incoming.slots) {
@@ -221,7 +236,8 @@ int64_t Process::check_layer(const Transfer& arrived, int layer) {
     const std::vector<test::ModelPart>& parts = scenario_.model.groups[group].parts;
     if (std::count(parts[0].layers.begin(), parts[0].layers.end(), layer) == 0) continue;
     for (int token = 0; token < std::ssize(arrived.slots[index]); ++token) {
-      const bool wanted = request.tokens[group].fates[token] == test::Fate::kWanted;
+      const std::vector<test::Fate>& fates = request.tokens[group].fates;
+      const bool wanted = token < std::ssize(fates) && fates[token] == test::Fate::kWanted && scenario_.holds(index_, arrived.request, token);
       for (int part = 0; part < std::ssize(parts); ++part) {
         for (const int head : station_.heads[parts[part].total_heads]) {
           const Stamp untouched = arrived.writable ? kBlank : kForeign;
@@ -284,7 +300,14 @@ void Process::perform(const action::End& end) {
       KVFERRY_INSIST((over.arrived_layers >> layer & 1) == 1, "{} never heard of layer {}", name,
                      layer);
     }
-    KVFERRY_INSIST(end.report.payload_bytes == bytes, "{} moved {} bytes of {}, not {}", name,
+    const Request& wish = scenario_.requests[over.request];
+    for (size_t index = 0; index < station_.groups.size(); ++index) {
+      KVFERRY_INSIST(end.num_tokens.at(index) == std::ssize(wish.tokens[station_.groups[index]].fates), "{} has the wrong length for {}", name, request);
+    }
+    const bool moved = wish.standing && std::ssize(over.bound) > 1;
+    world_.tally().done_after_a_move += moved && end.report.payload_bytes > bytes ? 1 : 0;
+    world_.tally().ended_early += wish.open_ended && wish.extra_tokens > 0 ? 1 : 0;
+    KVFERRY_INSIST(end.report.payload_bytes == bytes || moved || scenario_.converts, "{} moved {} bytes of {}, not {}", name,
                    end.report.payload_bytes, request, bytes);
     KVFERRY_INSIST(end.payload && *end.payload == request, "{} got the wrong payload for {}", name,
                    request);

@@ -76,7 +76,7 @@ void Process::perform(const core::action::Recall& recall) {
 /// Returns whether a scatter has written what was meant.
 bool Process::move_cells(const core::action::Copy& copy, Process* lender) {
   const bool gathering = copy.key.channel.role == Role::kSender;
-  for (const int32_t slot : copy.slots) {
+  for (const int32_t slot : copy.slots.expanded()) {
     KVFERRY_INSIST(pages_.owned_by(slot, copy.claim), "{} {} a page after its release", name,
                    gathering ? "read" : "wrote");
   }
@@ -92,7 +92,7 @@ bool Process::move_cells(const core::action::Copy& copy, Process* lender) {
   for (const core::Piece& piece : copy.pieces) {
     KVFERRY_INSIST(gathering || (owner.arrived_layers >> piece.layer & 1) == 0,
                    "{} wrote to a layer that had arrived", name);
-    for (size_t row = 0; row < copy.slots.size(); ++row) {
+    for (int32_t row = 0; row < copy.slots.size(); ++row) {
       const std::vector<int32_t>& slots = owner.slots[piece.group];
       const auto token =
           static_cast<int>(std::ranges::find(slots, copy.slots[row]) - slots.begin());
@@ -101,7 +101,7 @@ bool Process::move_cells(const core::action::Copy& copy, Process* lender) {
         if (gathering) {
           staging.push_back(cell);
         } else if (lender != nullptr) {
-          cell = lender->pages_.at(copy.peer_slots.at(row), piece.layer, piece.part, head);
+          cell = lender->pages_.at(copy.peer_slots[row], piece.layer, piece.part, head);
         } else {
           cell = position < staging.size() ? staging[position] : kForeign;
         }
@@ -128,7 +128,7 @@ void Process::perform(const core::action::OpenChannel& open) {
       if (transport.offers[staging])
         paths.push_back({.name = transport.name + kind,
                          .staging = staging,
-                         .takes_pages = transport.takes_pages && staging == Staging::kHost,
+                         .least_run_bytes = transport.takes_pages && staging == Staging::kHost ? 2048 : 0,
                          .deep = transport.takes_pages});
     }
     if (!channels_.contains(key)) return;

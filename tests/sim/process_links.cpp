@@ -40,7 +40,7 @@ void Process::pair_blindly(const Process& sender) {
     return core::ClaimId(random_.between(1, static_cast<int>(process.transfers_.size())));
   };
   node().claims().on_coordinator_message(core::Pair{
-      any_claim(*this), {sender.id(), any_claim(sender)}, sender.node_->hello().address});
+      any_claim(*this), {sender.id(), any_claim(sender)}, sender.node_->hello().address, random_.pick({0U, 0U, 0U, 2U}), sender.node_->hello().shard.instance});
   act();
 }
 
@@ -112,11 +112,14 @@ void Process::perform(const core::action::CloseLink& close) {
 void Process::check_route(const Process& other, const core::Message& message) {
   if (const auto* const bind = std::get_if<core::Bind>(&message)) {
     transfer(bind->route.from.claim).bound.push_back(bind->route.to);
+    world_.tally().early_binds += bind->route.to.claim == core::kUnknownClaim ? 1 : 0;
   } else if (const auto* const accept = std::get_if<core::Accept>(&message)) {
     const core::Route& route = accept->route;
     const size_t index = core::number(route.to.claim) - 1;
     KVFERRY_INSIST(index < other.transfers_.size() &&
-                       std::ranges::count(other.transfers_[index].bound, route.from) == 1,
+                       std::ranges::any_of(other.transfers_[index].bound, [&](core::ClaimRef asked) {
+       return asked == route.from || (asked == core::ClaimRef{id(), core::kUnknownClaim} && other.transfers_[index].request == transfer(route.from.claim).request);
+     }),
                    "{} took up a hand-over that was meant for another process", name);
   }
 }

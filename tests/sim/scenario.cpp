@@ -29,11 +29,18 @@ test::Model draw_small_model(Random& random) {
 
 void add_instance(Scenario& scenario, Random& random, Role role, int instance, bool on_gpu) {
   const test::CaseLimits limits{.tp_size = random.pick({1, 2, 3}), .stages = 2};
-  for (const test::Rank& rank : test::draw_ranks(random, scenario.model.total_layers, limits)) {
+  const int cp_size = limits.tp_size < 3 ? random.pick({1, 1, 1, 2, 3}) : 1;
+  std::vector<test::Rank> ranks;
+  for (test::Rank rank : test::draw_ranks(random, scenario.model.total_layers, limits)) {
+    for (rank.cp_size = cp_size; rank.cp_rank < cp_size; ++rank.cp_rank) ranks.push_back(rank);
+  }
+  const bool fp8 = scenario.converts && random.percent(50);
+  for (const test::Rank& rank : ranks) {
     Station station{instance, rank, {}, {}};
     for (int total = 1; total <= kMostHeads; ++total) station.heads[total] = rank.heads(total);
     core::Hello& hello = station.config.hello;
     hello.shard = test::shard_of(scenario.model, rank, role, "i" + std::to_string(instance));
+    hello.shard.converts = scenario.converts;
     hello.lease = kLease;
     hello.address = std::to_string(scenario.stations.size());
     for (core::GroupShape& group : hello.shard.groups) {
@@ -41,7 +48,8 @@ void add_instance(Scenario& scenario, Random& random, Role role, int instance, b
       station.groups.push_back(group.name == "full" ? 0 : 1);
       station.config.page_sizes.push_back(4);
       std::vector<int64_t>& dense = station.config.dense_row_bytes.emplace_back();
-      for (const core::PartShape& part : group.parts) {
+      for (core::PartShape& part : group.parts) {
+        if (fp8) part = {part.name, "float8_e5m2", part.head_bytes / 2, part.total_heads, part.layers, {2}};
         dense.push_back(
             group.on_gpu ? 0 : part.head_bytes * std::ssize(station.heads[part.total_heads]));
       }
@@ -85,8 +93,12 @@ Request draw_request(const Scenario& scenario, Random& random, const std::vector
   for (const Role role : {Role::kSender, Role::kReceiver}) {
     while (!try_to_add(role)) continue;
   }
-  if (random.percent(60) && try_to_add(random.pick({Role::kSender, Role::kReceiver}))) {
-    request.promise = Promise::kOneWins;
+  request.standing = random.percent(25);
+  request.names_sender = !request.standing && random.percent(35);
+  if (request.standing) {
+    for (const Role role : {Role::kSender, Role::kSender, Role::kReceiver, Role::kReceiver}) try_to_add(role);
+  } else if (random.percent(60) && try_to_add(random.pick({Role::kSender, Role::kReceiver}))) {
+    request.promise = request.names_sender ? Promise::kNone : Promise::kOneWins;
   }
   for (const test::ModelGroup& group : scenario.model.groups) {
     const auto count =
@@ -99,9 +111,11 @@ Request draw_request(const Scenario& scenario, Random& random, const std::vector
     }
   }
   random.shuffle(request.pushes);
-  request.adopts_count = random.percent(30);
-  request.payload_later = random.percent(20);
-  request.finishes = request.payload_later || random.percent(50);
+  request.adopts_count = !request.standing && random.percent(30);
+  request.payload_later = !request.standing && random.percent(20);
+  request.open_ended = !request.standing && random.percent(25);
+  if (request.open_ended || (request.standing && request.tokens.size() == 1)) request.extra_tokens = random.between(0, 3);
+  request.finishes = request.payload_later || (request.open_ended && request.adopts_count) || random.percent(50);
   return request;
 }
 
@@ -128,6 +142,7 @@ Fault draw_fault(const Scenario& scenario, Random& random) {
                             kCancel, kCancel, kExtend, kWrongPair});
   fault.request = random.between(0, static_cast<int>(scenario.requests.size()) - 1);
   fault.start = scenario.requests[fault.request].start + up_to(random, random.pick({6ms, 12ms}));
+  if (scenario.requests[fault.request].standing) fault.start += kTakersLag;
   fault.length = up_to(random, random.pick<Duration>({2ms, kLease / 2, 2 * kLease}));
   if (fault.kind <= kPartition && fault.kind != kClose && random.percent(30)) return fault;
   do {
@@ -137,10 +152,23 @@ Fault draw_fault(const Scenario& scenario, Random& random) {
   return fault;
 }
 
+/// Every fetch is done if no harm comes to its takers, to the coordinator, or to one of its holders.
+Promise promise_to_takers(const Scenario& scenario, int request) {
+  std::map<int, Role> unharmed = scenario.requests[request].instances;
+  for (const Fault& fault : scenario.faults) {
+    if (!fault.station) return Promise::kNone;
+    if (fault.kind == Fault::Kind::kExtend || !scenario.takes_part(*fault.station, request)) continue;
+    if (scenario.role_in(*fault.station, request) == Role::kReceiver) return Promise::kNone;
+    unharmed.erase(scenario.stations[*fault.station].instance);
+  }
+  return std::ranges::any_of(unharmed, [](const auto& one) { return one.second == Role::kSender; }) ? Promise::kDone : Promise::kNone;
+}
+
 Promise promise_for(const Scenario& scenario, int request) {
   using enum Fault::Kind;
-  if (!scenario.weather.harmless()) return Promise::kNone;
   Promise promise = scenario.requests[request].promise;
+  if (!scenario.weather.harmless() || promise == Promise::kNone) return Promise::kNone;
+  if (scenario.requests[request].standing) return promise_to_takers(scenario, request);
   for (const Fault& fault : scenario.faults) {
     if (fault.kind == kExtend) continue;
     if (fault.kind == kCancel) {
@@ -162,10 +190,18 @@ bool Scenario::takes_part(int station, int request) const {
   return requests[request].instances.contains(stations[station].instance);
 }
 
+bool Scenario::holds(int station, int request, int token) const {
+  const test::Rank& rank = stations[station].rank;
+  const uint64_t lot = test::mix(requests[request].start.count() + 16 * stations[station].instance + token);
+  // Some tokens are on every sending rank.
+  return static_cast<int>(lot % rank.cp_size) == rank.cp_rank || (lot % 7 == 0 && role_in(station, request) == Role::kSender);
+}
+
 Scenario draw_scenario(Random& random) {
   Scenario scenario;
   scenario.model = draw_small_model(random);
   scenario.checksum = random.percent(15);
+  scenario.converts = random.percent(15);
   scenario.transports = draw_transports(random, scenario.checksum);
 
   std::vector roles(random.pick({2, 2, 3}), Role::kBoth);
@@ -190,7 +226,7 @@ Scenario draw_scenario(Random& random) {
   for (int index = 0; index < std::ssize(scenario.requests); ++index) {
     Request& request = scenario.requests[index];
     request.promise = promise_for(scenario, index);
-    if (request.promise == Promise::kNone) request.timeout = 3ms + up_to(random, 2 * kLease);
+    if (request.promise == Promise::kNone) request.timeout = 3ms + up_to(random, 2 * kLease) + (request.standing ? kTakersLag : 0ms);
   }
   return scenario;
 }

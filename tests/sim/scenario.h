@@ -28,6 +28,9 @@ inline constexpr Duration kLease = 40ms;
 inline constexpr Duration kStep = 500us;
 inline constexpr Duration kSlowWork = 6ms;
 
+/// By then, every holder that is well has published.
+inline constexpr Duration kTakersLag = 18ms;
+
 inline constexpr int kMostLayers = 3;
 inline constexpr int kMostParts = 2;
 inline constexpr int kMostHeads = 3;
@@ -108,6 +111,13 @@ struct Request {
   bool adopts_count = false;
   bool payload_later = false;
   bool finishes = false;
+  bool names_sender = false;
+  /// Its senders publish it, and all its receivers fetch.
+  bool standing = false;
+  /// Its receivers give `min_tokens`.
+  bool open_ended = false;
+  /// Tokens past its end: a standing offer has them, and otherwise the receivers have slots for them.
+  int extra_tokens = 0;
   Promise promise = Promise::kDone;
 };
 
@@ -140,6 +150,8 @@ struct Scenario {
   std::vector<Fault> faults;
   Weather weather;
   bool checksum = false;
+  /// Some instances hold FP8.
+  bool converts = false;
   /// Messages go through the wire format.
   bool framed = false;
   /// The chance in percent that a node takes further events before its actions are carried out.
@@ -151,6 +163,8 @@ struct Scenario {
     return requests[request].instances.at(stations[station].instance);
   }
   bool takes_part(int station, int request) const;
+  /// Whether the token falls to that station's `cp_rank`.
+  bool holds(int station, int request, int token) const;
 };
 
 Scenario draw_scenario(Random& random);

@@ -19,6 +19,7 @@ World::World(uint64_t seed, Tally& tally, bool tracing)
       tally_(tally),
       current_(scenario_.stations.size()),
       strays_(scenario_.stations.size()),
+ takers_(scenario_.requests.size()),
       done_(scenario_.requests.size(), std::vector<bool>(scenario_.stations.size())) {}
 
 void World::run() {
@@ -27,7 +28,11 @@ void World::run() {
     spawn(station);
     for (int request = 0; request < std::ssize(scenario_.requests); ++request) {
       if (!scenario_.takes_part(station, request)) continue;
-      const Duration lag = up_to(random_, random_.pick<Duration>({1ms, 1ms, 4ms, 15ms}));
+      Duration lag = up_to(random_, random_.pick<Duration>({1ms, 1ms, 4ms, 15ms}));
+      if (scenario_.requests[request].standing && scenario_.role_in(station, request) == Role::kReceiver) {
+        ++takers_[request];
+        lag += kTakersLag;
+      }
       script(scenario_.requests[request].start + lag, [this, station, request] {
         call(station, [request](Process& process) { process.start(request); });
       });
@@ -136,6 +141,13 @@ void World::inflict(const Fault& fault) {
   }
 }
 
+void World::withdraw(int request) {
+  for (int station = 0; station < std::ssize(current_); ++station) {
+    if (!scenario_.takes_part(station, request) || scenario_.role_in(station, request) != Role::kSender) continue;
+    script({}, [this, station, request] { call(station, [request](Process& process) { process.cancel(request); }); });
+  }
+}
+
 void World::on_end(int station, int request, const core::action::End& end) {
   const int code = end.failure ? core::number(end.failure->code) : 0;
   ++tally_.ends.at(code);
@@ -144,6 +156,13 @@ void World::on_end(int station, int request, const core::action::End& end) {
       end.report.path.find("last") != std::string::npos)
     ++tally_.done_after_fallback;
   tally_.digest = test::mix(tally_.digest + network_.now().count()) + code;
+  if (scenario_.requests[request].standing) {
+    if (scenario_.role_in(station, request) == Role::kSender) {
+      KVFERRY_INSIST(end.failure, "a standing offer was done");
+      return;
+    }
+    if (--takers_[request] == 0) withdraw(request);
+  }
   if (!end.failure) {
     done_[request][station] = true;
     return;
@@ -179,9 +198,10 @@ void World::check_promise(int request) const {
     }
     KVFERRY_INSIST(done == 0 || done == ranks || (scenario_.forgetful && role == Role::kSender),
                    "{} is done on {} of {} ranks", wish.id, done, ranks);
+    KVFERRY_INSIST(!wish.standing || role == Role::kSender || done > 0, "a taker never got {}", wish.id);
     winners.at(core::number(role)) += done > 0 ? 1 : 0;
   }
-  KVFERRY_INSIST(winners[0] == 1 && winners[1] == 1,
+  KVFERRY_INSIST(wish.standing || (winners[0] == 1 && winners[1] == 1),
                  "{} is done on {} sending and {} receiving instances", wish.id, winners[0],
                  winners[1]);
 }

@@ -21,6 +21,9 @@ struct Tally {
   int64_t buffers_taken_back = 0;
   int64_t crossed_dials = 0;
   int64_t carried_in_pages = 0;
+  int64_t early_binds = 0;
+  int64_t done_after_a_move = 0;
+  int64_t ended_early = 0;
   /// Changes with the time and the kind of every end.
   uint64_t digest = 0;
 };
@@ -56,6 +59,7 @@ class World {
   void spawn(int station);
   void restart(int station);
   void inflict(const Fault& fault);
+  void withdraw(int request);
   bool quiet() const;
   void check_promise(int request) const;
 
@@ -72,6 +76,7 @@ class World {
   };
   std::vector<std::vector<Stray>> strays_;  // by station
   int scripted_ = 0;
+  std::vector<int> takers_;  // by request, the fetches that have yet to end
   /// By request and station: whether it ended as done.
   std::vector<std::vector<bool>> done_;
 };

@@ -45,6 +45,8 @@ struct Rank {
   int tp_size = 1;
   int first_layer = 0;
   int end_layer = std::numeric_limits<int>::max();
+  int cp_rank = 0;
+  int cp_size = 1;
 
   bool holds_layer(int layer) const { return layer >= first_layer && layer < end_layer; }
   /// Global numbers, ascending.

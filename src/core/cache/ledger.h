@@ -5,9 +5,8 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <span>
 
-#include "core/cache/ranges.h"
+#include "core/cache/blocks.h"
 
 namespace kvferry::core {
 
@@ -20,9 +19,9 @@ class Ledger {
   explicit Ledger(int64_t num_slots);
 
   /// Claims all of `slots`, or throws std::invalid_argument and claims none. They are below the
-  /// pool's size; negative ones are passed over.
-  void claim(std::span<const int32_t> slots, Access access);
-  void release(std::span<const int32_t> slots);
+  /// pool's size.
+  void claim(const Blocks& slots, Access access);
+  void release(const Blocks& slots);
 
   /// In a forked child, where the claims of the parent would never end.
   void forget();
@@ -36,13 +35,13 @@ class Ledger {
   template <typename Item>
   using Zeroed = std::unique_ptr<Item, decltype(&std::free)>;
 
-  void release_locked(std::span<const int32_t> slots);
+  void release_locked(const Blocks& slots);
 
   const int64_t num_slots_;
   mutable std::mutex mutex_;
   // Two bits a slot. Callers claim and the node's thread releases, so each cache line that a
   // request touches crosses between cores twice.
-  Zeroed<uint8_t> uses_;
+  Zeroed<uint64_t> uses_;
   // By slot, and kept only while several read it.
   Zeroed<int32_t> readers_;
   int64_t claimed_ = 0;

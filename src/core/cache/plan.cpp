@@ -76,18 +76,32 @@ int64_t count_shares(Side own, int32_t peer_tp_size) {
   return shares;
 }
 
-void add_layer(Plan& plan, Side own, TpRank peer, int32_t group, int32_t layer,
+std::optional<Conversion> conversion_of(const PartShape& sent, const PartShape& held,
+                                        int32_t layer) {
+  const float source_scale = sent.scale_in(layer);
+  const float scale = held.scale_in(layer);
+  if (sent.dtype == held.dtype && source_scale == scale) return std::nullopt;
+  return Conversion{number_named(sent.dtype).value(), number_named(held.dtype).value(),
+                    source_scale, scale};
+}
+
+void add_layer(Plan& plan, Side own, const Shard& peer, int32_t group, int32_t layer,
                int64_t max_row_bytes) {
-  const std::vector<PartShape>& parts = own.shard.groups[group].parts;
-  for (int32_t index = 0; index < std::ssize(parts); ++index) {
-    const PartShape& part = parts[index];
+  const GroupShape& shape = own.shard.groups[group];
+  for (int32_t index = 0; index < std::ssize(shape.parts); ++index) {
+    const PartShape& part = shape.parts[index];
     if (!part.layers.contains({layer, layer + 1})) continue;
-    const Range heads = heads_with(own, peer, part);
+    const PartShape& theirs = *peer.find(shape.name)->find(part.name);
+    const std::optional<Conversion> conversion = own.role == Role::kSender
+                                                     ? conversion_of(part, theirs, layer)
+                                                     : conversion_of(theirs, part, layer);
+    const int64_t head_bytes = std::min(part.head_bytes, theirs.head_bytes);
+    const Range heads = heads_with(own, {peer.tp_rank, peer.tp_size}, part);
     const auto step =
-        static_cast<int32_t>(std::clamp<int64_t>(max_row_bytes / part.head_bytes, 1, kMaxHeads));
+        static_cast<int32_t>(std::clamp<int64_t>(max_row_bytes / head_bytes, 1, kMaxHeads));
     for (int32_t head = heads.begin; head < heads.end; head += step) {
       const Range some{head, std::min(head + step, heads.end)};
-      plan.pieces.push_back({group, index, layer, some, some.size() * part.head_bytes});
+      plan.pieces.push_back({group, index, layer, some, some.size() * head_bytes, conversion});
     }
   }
 }
@@ -96,23 +110,30 @@ void add_layer(Plan& plan, Side own, TpRank peer, int32_t group, int32_t layer,
 
 Plan make_plan(const Shard& shard, Role role, const Shard& peer, int64_t max_row_bytes) {
   const Side own{shard, role};
-  Plan plan;
-  plan.total_shares = count_shares(own, peer.tp_size);
+  Plan plan{{}, share_of(shard, role, peer), total_shares(shard, role, peer)};
   for (int32_t group = 0; group < std::ssize(own.shard.groups); ++group) {
     for (const Range layers : layers_with(own, own.shard.groups[group], peer)) {
-      plan.share += layers.size();
       for (int32_t layer = layers.begin; layer < layers.end; ++layer) {
-        add_layer(plan, own, {peer.tp_rank, peer.tp_size}, group, layer, max_row_bytes);
+        add_layer(plan, own, peer, group, layer, max_row_bytes);
       }
     }
   }
   return plan;
 }
 
+int64_t share_of(const Shard& shard, Role role, const Shard& peer) {
+  int64_t share = 0;
+  for (const GroupShape& group : shard.groups)
+    share += layers_with({shard, role}, group, peer).count();
+  return share;
+}
+
+int64_t total_shares(const Shard& shard, Role role, const Shard& peer) {
+  return count_shares({shard, role}, peer.tp_size) * peer.cp_size;
+}
+
 bool share_data(const Shard& sender, const Shard& receiver) {
-  return std::any_of(sender.groups.begin(), sender.groups.end(), [&](const GroupShape& group) {
-    return !layers_with({sender, Role::kSender}, group, receiver).empty();
-  });
+  return share_of(sender, Role::kSender, receiver) > 0;
 }
 
 bool is_needed(const Shard& sender, int32_t receiver_tp_size) {

@@ -4,8 +4,9 @@
 #include <span>
 #include <vector>
 
-#include "core/cache/ranges.h"
+#include "core/cache/conversion.h"
 #include "core/cache/shard.h"
+#include "core/cache/token_set.h"
 
 // Which layers and heads go from which rank to which. Each answer needs only two descriptions, so
 // no rank waits for a picture of the whole instance, and no pair of layouts is a special case.
@@ -20,15 +21,20 @@ struct Piece {
   int32_t layer = 0;
   /// Global numbers.
   Range heads;
-  /// For one token.
+  /// For one token, on the wire.
   int64_t row_bytes = 0;
+  std::optional<Conversion> conversion = {};
+
+  bool is_converted_by(Role side) const {
+    return conversion && conversion->is_the_senders() == (side == Role::kSender);
+  }
 };
 
 struct Plan {
   /// By group name, layer, part name and head: the same order on both sides, which lets messages
   /// name pieces by their position.
   std::vector<Piece> pieces;
-  /// A rank needs a partner for each group, layer and tensor-parallel rank of the other side that
+  /// A rank needs a partner for each group, layer, tp_rank and cp_rank of the other side that
   /// it shares data with. This peer makes up `share` of them, out of `total_shares`: a transfer has
   /// met all its peers when their shares add up.
   int64_t share = 0;
@@ -38,6 +44,10 @@ struct Plan {
 /// The plan between a shard in that role and a peer without a mismatch. A piece is split where a
 /// row would pass `max_row_bytes`, though never inside a head.
 Plan make_plan(const Shard& shard, Role role, const Shard& peer, int64_t max_row_bytes);
+
+/// `Plan::share` and `Plan::total_shares`, without the plan.
+int64_t share_of(const Shard& shard, Role role, const Shard& peer);
+int64_t total_shares(const Shard& shard, Role role, const Shard& peer);
 
 /// Whether their plan has any piece.
 bool share_data(const Shard& sender, const Shard& receiver);
@@ -54,7 +64,7 @@ constexpr int64_t staged_bytes(const Piece& piece, int32_t tokens) {
 /// What one chunk holds: the same tokens of consecutive pieces of one group.
 struct Region {
   Range pieces;
-  RangeSet tokens;
+  TokenSet tokens;
 
   std::span<const Piece> of(const Plan& plan) const;
   int64_t payload_bytes(const Plan& plan) const;

@@ -30,7 +30,8 @@ void complete_part(Part& part, const CacheLayout& layout) {
 }
 
 CacheLayout completed(CacheLayout layout) {
-  check_tp_rank(layout.tp_rank, layout.tp_size);
+  check_rank("tp", layout.tp_rank, layout.tp_size);
+  check_rank("cp", layout.cp_rank, layout.cp_size);
   int last_layer = 0;
   for (Part& part : layout.parts) {
     complete_part(part, layout);
@@ -54,18 +55,6 @@ int64_t common_slots(const CacheLayout& layout) {
   int64_t slots = kMaxSlots;
   for (const Part& part : layout.parts) slots = std::min(slots, part.num_pages * part.page_size);
   return slots;
-}
-
-template <typename Slot>
-void narrow(std::span<const Slot> slots, size_t skip, int64_t num_slots, int32_t* out) {
-  // No exit from the loop, so that it vectorises: this runs on the scheduler's thread.
-  Slot greatest = -1;
-  for (size_t i = skip; i < slots.size(); ++i) {
-    greatest = std::max(greatest, slots[i]);
-    out[i] = static_cast<int32_t>(std::max<Slot>(slots[i], -1));
-  }
-  KVFERRY_REQUIRE(greatest < num_slots, "slot {} is out of range: the cache has {} slots", greatest,
-                  num_slots);
 }
 
 }  // namespace
@@ -104,7 +93,7 @@ Pool::~Pool() {
   for (const auto& [other, maps] : neighbours_) other->neighbours_.erase(this);
 }
 
-void Pool::claim(std::span<const int32_t> slots, Access access) {
+void Pool::claim(const Blocks& slots, Access access) {
   check_unmoved();
   // In this order, of two claims that race through different caches at least one sees the other.
   ledger_.claim(slots, access);
@@ -116,23 +105,20 @@ void Pool::claim(std::span<const int32_t> slots, Access access) {
   }
 }
 
-void Pool::check_neighbours(std::span<const int32_t> slots, Access access) const {
+void Pool::check_neighbours(const Blocks& slots, Access access) const {
   const std::lock_guard lock(fork_mutex());
   for (const auto& [other, maps] : neighbours_) {
     if (other->claimed() == 0) continue;
-    for (size_t first = 0, end = 1; first < slots.size(); first = end++) {
-      if (slots[first] < 0) continue;
-      while (end < slots.size() && slots[end] == slots[end - 1] + 1) ++end;
-      const Range run{slots[first], slots[end - 1] + 1};
+    slots.for_each_block([&, &other = other, &maps = maps](int32_t /*position*/, Range run) {
       for (const SlotMap& map : maps) {
         const std::optional<Access> use =
             other->ledger_.conflict(map(run, other->num_slots_), access);
         KVFERRY_REQUIRE(!use,
-                        "the memory of slots {} is being {} by a pending transfer, through another "
+                        "the memory of slot{} {} is being {} by a pending transfer, through another "
                         "cache or group over the same tensors",
-                        RangeSet(run).to_string(), use == Access::kWrite ? "written" : "read");
+                        run.size() > 1 ? "s" : "", RangeSet(run).to_string(), use == Access::kWrite ? "written" : "read");
       }
-    }
+    });
   }
 }
 
@@ -146,20 +132,6 @@ void Pool::check_unmoved() const {
                     "a tensor's storage has moved since its KvCache was made, as share_memory_, "
                     "resize_ and set_ make it do; make the cache afterwards");
   }
-}
-
-std::vector<int32_t> Pool::checked(Slots slots, size_t skip) const {
-  KVFERRY_REQUIRE(slots.size() <= kMaxTokens, "{} tokens are more than the limit of {}",
-                  slots.size(), kMaxTokens);
-  std::vector<int32_t> result(slots.size(), -1);
-  if (slots.is_int64()) {
-    narrow<int64_t>({static_cast<const int64_t*>(slots.data()), slots.size()}, skip, num_slots_,
-                    result.data());
-  } else {
-    narrow<int32_t>({static_cast<const int32_t*>(slots.data()), slots.size()}, skip, num_slots_,
-                    result.data());
-  }
-  return result;
 }
 
 }  // namespace core

@@ -30,13 +30,15 @@ class Pool {
   const CacheLayout& layout() const { return layout_; }
   int64_t num_slots() const { return num_slots_; }
 
-  /// A caller's slots as the engine keeps them, with -1 for every negative one and for the first
-  /// `skip`. No other may lie outside the pool.
-  std::vector<int32_t> checked(Slots slots, size_t skip = 0) const;
+  /// A caller's slots as the engine keeps them, less the first `skip`. None of the others may lie
+  /// outside the pool.
+  Blocks checked(Slots slots, int64_t skip = 0) const;
+  /// How many tokens that is without a skip.
+  static int32_t count_tokens(Slots slots);
 
   /// Claims all of the slots or none. Claims made through other caches over the same memory count.
-  void claim(std::span<const int32_t> slots, Access access);
-  void release(std::span<const int32_t> slots) { ledger_.release(slots); }
+  void claim(const Blocks& slots, Access access);
+  void release(const Blocks& slots) { ledger_.release(slots); }
   int64_t claimed() const { return ledger_.claimed(); }
 
   /// No write may change another slot, head or plane, but for planes that are the very same.
@@ -50,7 +52,7 @@ class Pool {
  private:
   /// Guarded by `fork_mutex`.
   static std::set<Pool*>& all();
-  void check_neighbours(std::span<const int32_t> slots, Access access) const;
+  void check_neighbours(const Blocks& slots, Access access) const;
 
   CacheLayout layout_;
   int64_t num_slots_;

@@ -12,46 +12,6 @@ bool all_present(std::span<const int32_t> slots) {
   return bits >= 0;
 }
 
-std::vector<int32_t> pages_under(std::span<const int32_t> slots, uint32_t page_size) {
-  if (page_size == 1 && all_present(slots)) return {slots.begin(), slots.end()};
-  std::vector<int32_t> pages;
-  pages.reserve(slots.size() / page_size + 1);
-  uint32_t page_start = 0;
-  const auto is_in_page = [&](int32_t slot) {
-    return static_cast<uint32_t>(slot) - page_start < page_size;
-  };
-  const auto note = [&](int32_t slot) {
-    if (slot < 0 || (!pages.empty() && is_in_page(slot))) return;
-    const uint32_t page = static_cast<uint32_t>(slot) / page_size;
-    page_start = page * page_size;
-    pages.push_back(static_cast<int32_t>(page));
-  };
-  // Most stretches of this length lie in one page, and counting them vectorises.
-  constexpr size_t kStretch = 16;
-  for (; slots.size() >= kStretch; slots = slots.subspan(kStretch)) {
-    const auto stretch = slots.first<kStretch>();
-    note(stretch.front());
-    uint32_t inside = 0;
-    for (const int32_t slot : stretch) inside += is_in_page(slot) ? 1 : 0;
-    if (inside < kStretch) std::ranges::for_each(stretch, note);
-  }
-  std::ranges::for_each(slots, note);
-  return pages;
-}
-
-RangeSet RangeSet::of_present(std::span<const int32_t> slots, int32_t first) {
-  if (all_present(slots)) return RangeSet({first, first + static_cast<int32_t>(slots.size())});
-  const auto present = [](int32_t slot) { return slot >= 0; };
-  const auto position = [&](auto it) { return first + static_cast<int32_t>(it - slots.begin()); };
-  RangeSet set;
-  for (auto end = slots.begin(); end != slots.end();) {
-    const auto begin = std::find_if(end, slots.end(), present);
-    end = std::find_if_not(begin, slots.end(), present);
-    set.add({position(begin), position(end)});
-  }
-  return set;
-}
-
 const Range* RangeSet::first_ending_after(int32_t number) const {
   if (bounds().end <= number) return end();
   return std::partition_point(begin(), end(), [&](Range range) { return range.end <= number; });
@@ -112,15 +72,6 @@ RangeSet RangeSet::without(const RangeSet& other) const {
       rest.begin = cut->end;
     }
     result.add(rest);
-  }
-  return result;
-}
-
-RangeSet RangeSet::first(int32_t count, int32_t from) const {
-  RangeSet result;
-  for (const Range* it = first_ending_after(from); it != end() && result.count() < count; ++it) {
-    const int32_t start = std::max(it->begin, from);
-    result.add({start, start + std::min(it->end - start, count - result.count())});
   }
   return result;
 }

@@ -20,17 +20,11 @@ struct Range {
 /// Whether no slot is negative.
 bool all_present(std::span<const int32_t> slots);
 
-/// The pages of the slots that are not negative, in order. A page may be named more than once.
-std::vector<int32_t> pages_under(std::span<const int32_t> slots, uint32_t page_size);
-
-/// A set of tokens or pieces, kept as ascending ranges that neither touch nor are empty.
+/// A set of layers, pieces or tokens, kept as ascending ranges that neither touch nor are empty.
 class RangeSet {
  public:
   RangeSet() = default;
   explicit RangeSet(Range range) { add(range); }
-
-  /// The positions, counted from `first`, at which `slots` is not negative.
-  static RangeSet of_present(std::span<const int32_t> slots, int32_t first = 0);
 
   void add(Range range);
 
@@ -44,8 +38,6 @@ class RangeSet {
 
   RangeSet within(Range window) const;
   RangeSet without(const RangeSet& other) const;
-  /// Its `count` least numbers that are `from` or more.
-  RangeSet first(int32_t count, int32_t from = 0) const;
 
   /// For messages: "0-15, 32", with inclusive ends, cut short after a few ranges.
   std::string to_string() const;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "base/limits.h"
 #include "base/require.h"
@@ -56,6 +57,11 @@ bool is_one_byte(std::string_view dtype) {
 
 }  // namespace
 
+float PartShape::scale_in(int32_t layer) const {
+  if (scales.size() <= 1) return scales.empty() ? 1 : scales.front();
+  return scales[layers.within({0, layer}).count()];
+}
+
 RangeSet GroupShape::layers() const {
   RangeSet all;
   for (const PartShape& part : parts) {
@@ -99,6 +105,7 @@ const GroupShape* Shard::find(std::string_view group) const { return find_named(
 std::string Shard::name() const {
   std::string text = printable(instance);
   if (tp_size > 1) text += fmt::format("/tp{}", tp_rank);
+  if (cp_size > 1) text += fmt::format("/cp{}", cp_rank);
   const Range held = layers().bounds();
   if (!alone && held.size() < total_layers()) text += "/layers " + RangeSet(held).to_string();
   return text;
@@ -114,7 +121,7 @@ GroupShape shape_of(std::string name, const CacheLayout& layout) {
       std::move(name), layout.format, layout.total_layers, layout.device.is_cuda(), {}};
   for (const Part& part : layout.parts) {
     if (part.planes.empty()) continue;
-    PartShape shape{part.name, part.dtype, part.head_bytes, part.total_heads, {}};
+    PartShape shape{part.name, part.dtype, part.head_bytes, part.total_heads, {}, part.scales};
     for (const auto& [layer, plane] : part.planes) {
       KVFERRY_REQUIRE(layer >= 0 && layer < kMaxLayers, "layer {} is not between 0 and {}", layer,
                       kMaxLayers - 1);
@@ -139,17 +146,22 @@ Shard describe(const CacheGroups& caches, Role role, NodeId id, std::string mode
   if (alone)
     instance = std::array{"prefill-", "decode-", "node-"}[number(role)] + to_hex(id).substr(0, 10);
 
-  Shard shard{role, std::move(model), std::move(instance), alone, first.tp_rank, first.tp_size, {}};
+  Shard shard{role, std::move(model), std::move(instance), alone, first.tp_rank, first.tp_size,
+              {},   first.cp_rank,    first.cp_size};
   for (const auto& [name, cache] : caches) {
     const CacheLayout& layout = cache.layout();
     KVFERRY_REQUIRE(layout.tp_rank == first.tp_rank && layout.tp_size == first.tp_size,
                     "group {} is tp_rank {} of {}, but group {} is tp_rank {} of {}", quote(name),
                     layout.tp_rank, layout.tp_size, quote(caches.begin()->first), first.tp_rank,
                     first.tp_size);
+    KVFERRY_REQUIRE(layout.cp_rank == first.cp_rank && layout.cp_size == first.cp_size,
+                    "group {} is cp_rank {} of {}, but group {} is cp_rank {} of {}", quote(name),
+                    layout.cp_rank, layout.cp_size, quote(caches.begin()->first), first.cp_rank,
+                    first.cp_size);
     for (const PartShape& part : shard.groups.emplace_back(shape_of(name, layout)).parts) {
-      KVFERRY_REQUIRE(!layout.format.empty() || !is_one_byte(part.dtype),
+      KVFERRY_REQUIRE(!layout.format.empty() || !part.scales.empty() || !is_one_byte(part.dtype),
                       "format is required: part {} is {}, which does not say what its bytes mean; "
-                      "name the encoding and its scales, alike on both sides",
+                      "name the encoding and its scales, alike on both sides, or give `scales`",
                       quote(part.name), printable(part.dtype));
     }
     Pool::of(cache).check_unmoved();
@@ -160,11 +172,11 @@ Shard describe(const CacheGroups& caches, Role role, NodeId id, std::string mode
   // Layers with gaps are a hybrid model's; an unbroken run short of the whole is a pipeline stage.
   const RangeSet layers = shard.layers();
   const bool stage = layers.contains(layers.bounds()) && layers.count() < shard.total_layers();
-  KVFERRY_REQUIRE(
-      !alone || (shard.tp_size == 1 && !stage),
-      "instance is required: this is one of several ranks (tp_size {}, {} of {} layers), "
-      "and they must share a name",
-      shard.tp_size, layers.count(), shard.total_layers());
+  KVFERRY_REQUIRE(!alone || (shard.tp_size == 1 && shard.cp_size == 1 && !stage),
+                  "instance is required: this is one of several ranks (tp_size {}, cp_size {}, {} "
+                  "of {} layers), "
+                  "and they must share a name",
+                  shard.tp_size, shard.cp_size, layers.count(), shard.total_layers());
   return shard;
 }
 
@@ -173,11 +185,11 @@ void check_name(std::string_view what, std::string_view name) {
                   name.size(), kMaxNameBytes);
 }
 
-void check_tp_rank(int32_t tp_rank, int32_t tp_size) {
-  KVFERRY_REQUIRE(tp_size > 0 && tp_size <= kMaxTpSize, "tp_size {} is not between 1 and {}",
-                  tp_size, kMaxTpSize);
-  KVFERRY_REQUIRE(tp_rank >= 0 && tp_rank < tp_size, "tp_rank {} is out of range for tp_size {}",
-                  tp_rank, tp_size);
+void check_rank(std::string_view kind, int32_t rank, int32_t size) {
+  KVFERRY_REQUIRE(size > 0 && size <= kMaxTpSize, "{}_size {} is not between 1 and {}", kind, size,
+                  kMaxTpSize);
+  KVFERRY_REQUIRE(rank >= 0 && rank < size, "{0}_rank {1} is out of range for {0}_size {2}", kind,
+                  rank, size);
 }
 
 void check_shape(const GroupShape& group) {
@@ -198,6 +210,14 @@ void check_shape(const GroupShape& group) {
     KVFERRY_REQUIRE(part.layers.bounds().end <= group.total_layers,
                     "layer {} is out of range for total_layers {}", part.layers.bounds().end - 1,
                     group.total_layers);
+    KVFERRY_REQUIRE(part.scales.size() <= 1 || std::ssize(part.scales) == part.layers.count(),
+                    "part {} has {} scales; it needs one, or one for each of its {} layers",
+                    quote(part.name), part.scales.size(), part.layers.count());
+    for (const float scale : part.scales) {
+      KVFERRY_REQUIRE(scale > 0 && std::isfinite(scale),
+                      "part {} has a scale of {}; it must be positive and finite", quote(part.name),
+                      scale);
+    }
   }
   for (const auto& [alias, first] : group.aliases) {
     for (const PlaneId plane : {alias, first}) {
@@ -211,7 +231,8 @@ void check_shape(const GroupShape& group) {
 void check_shard(const Shard& shard) {
   check_name("model", shard.model);
   check_name("instance", shard.instance);
-  check_tp_rank(shard.tp_rank, shard.tp_size);
+  check_rank("tp", shard.tp_rank, shard.tp_size);
+  check_rank("cp", shard.cp_rank, shard.cp_size);
   KVFERRY_REQUIRE(!shard.groups.empty() && shard.groups.size() <= kMaxGroups,
                   "there are {} groups; there must be 1 to {}", shard.groups.size(), kMaxGroups);
   check_sorted_names("group", shard.groups);
@@ -227,6 +248,10 @@ void check_shard(const Shard& shard) {
 }
 
 bool overlap(const Shard& a, const Shard& b) {
+  return a.cp_rank == b.cp_rank && share_planes(a, b);
+}
+
+bool share_planes(const Shard& a, const Shard& b) {
   if (a.tp_rank != b.tp_rank) return false;
   return std::any_of(a.groups.begin(), a.groups.end(), [&](const GroupShape& group) {
     const GroupShape* const other = b.find(group.name);

@@ -22,6 +22,10 @@ struct PartShape {
   int64_t head_bytes = 0;
   int32_t total_heads = 0;
   RangeSet layers;
+  /// None, one, or one for each of its layers.
+  std::vector<float> scales = {};
+
+  float scale_in(int32_t layer) const;
 };
 
 /// A plane of a group. `part` is a position in its parts.
@@ -60,6 +64,10 @@ struct Shard {
   int32_t tp_size = 1;
   /// Sorted by name.
   std::vector<GroupShape> groups;
+  int32_t cp_rank = 0;
+  int32_t cp_size = 1;
+  /// As a receiver, it takes other dtypes and scales than its own.
+  bool converts = false;
 
   /// The layers of all groups.
   RangeSet layers() const;
@@ -82,11 +90,14 @@ Shard describe(const CacheGroups& caches, Role role, NodeId id, std::string mode
 // These throw std::invalid_argument. A shard that passes, whether a caller's or a peer's, is safe
 // to plan with.
 void check_name(std::string_view what, std::string_view name);
-void check_tp_rank(int32_t tp_rank, int32_t tp_size);
+/// `kind` is "tp" or "cp".
+void check_rank(std::string_view kind, int32_t rank, int32_t size);
 void check_shape(const GroupShape& group);
 void check_shard(const Shard& shard);
 
 /// Whether two ranks of one side hold the same place in the model.
 bool overlap(const Shard& a, const Shard& b);
+/// The same, whichever tokens they hold.
+bool share_planes(const Shard& a, const Shard& b);
 
 }  // namespace kvferry::core

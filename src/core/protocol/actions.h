@@ -93,9 +93,9 @@ struct Copy {
   BufferId buffer;
   /// All of one group. They lie in the buffer one after another, `staged_bytes` each.
   std::vector<Piece> pieces;
-  RangeSet tokens;
+  TokenSet tokens;
   /// One for each of them.
-  std::vector<int32_t> slots;
+  Blocks slots;
   Path path;
   bool checksum = false;
   /// No two chunks of one receiver have the same.
@@ -104,7 +104,9 @@ struct Copy {
   bool compress = false;
   Carried arrived = {};
   /// Without staging, where the same tokens lie in the sender's pool. The sender's word, unchecked.
-  std::vector<int32_t> peer_slots = {};
+  Blocks peer_slots = {};
+  /// Nothing is left to grant after it.
+  bool last = false;
 };
 
 /// The claim's end is decided: answer at once those of its copies that have not begun.
@@ -165,6 +167,8 @@ struct End {
   std::optional<Failure> failure;
   Report report;
   Payload payload;
+  /// On a receiver, by group: the length of what was sent.
+  std::vector<int32_t> num_tokens = {};
 };
 
 }  // namespace action

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/assert.h"
+#include "base/text.h"
 #include "core/protocol/mismatch.h"
 
 namespace kvferry::core {
@@ -16,16 +17,6 @@ constexpr size_t kRecentFailures = 1024;
 double in_seconds(Duration duration) { return Seconds(duration).count(); }
 
 }  // namespace
-
-std::vector<int32_t> select_slots(std::span<const int32_t> slots, const RangeSet& tokens) {
-  std::vector<int32_t> chosen;
-  chosen.reserve(tokens.count());
-  for (const Range range : tokens) {
-    KVFERRY_ASSERT(range.end <= std::ssize(slots));
-    chosen.insert(chosen.end(), slots.begin() + range.begin, slots.begin() + range.end);
-  }
-  return chosen;
-}
 
 // ---- Time ----
 
@@ -51,6 +42,11 @@ void Claims::set_deadline(ClaimState& claim, Time deadline) {
 Failure Claims::timeout_of(const ClaimState& claim) const {
   const std::string start = fmt::format("{} timed out after {:.3g} s", node_.name,
                                         in_seconds(claim.deadline - claim.started));
+  if (claim.standing && claim.role == Role::kSender)
+    return {ErrorCode::kTimeout, start + ": the offer has stood its time"};
+  if (const Peer* const silent = claim.silent_peer())
+    return {ErrorCode::kTimeout,
+            fmt::format("{}: {} never offered this request id", start, silent->name)};
   if (claim.has_all_peers())
     return {ErrorCode::kTimeout, start + ": " + claim.pipeline->awaited(claim)};
   if (!coordinator_) {
@@ -58,8 +54,12 @@ Failure Claims::timeout_of(const ClaimState& claim) const {
             start + ": the coordinator is unreachable: " + coordinator_trouble_};
   }
   if (claim.bindings.empty()) {
-    const char* const who =
-        claim.role == Role::kSender ? "no receiver came to reserve" : "no sender came to offer";
+    const std::string who =
+        claim.role == Role::kSender ? "no receiver came to reserve"
+        : claim.standing            ? "no whole instance came to publish"
+        : claim.origin.instance.empty()
+            ? "no sender came to offer"
+            : fmt::format("no sender named {} came to offer", quote(claim.origin.instance));
     return {ErrorCode::kTimeout, fmt::format("{}: {} this request id", start, who)};
   }
   std::string met;
@@ -69,14 +69,14 @@ Failure Claims::timeout_of(const ClaimState& claim) const {
 }
 
 void Claims::extend(const std::string& request, Duration duration) {
-  extend_here(request, duration);
+  ClaimState* const claim = find(request);
+  extend_here(claim, duration);
+  if (claim != nullptr && claim->standing) return announce(*claim);
   tell_coordinator(Extend{request, duration});
   remember(Extend{request, duration});
 }
 
-void Claims::extend_here(const std::string& request, Duration duration) {
-  const auto it = by_request_.find(request);
-  ClaimState* const claim = it == by_request_.end() ? nullptr : live(it->second);
+void Claims::extend_here(ClaimState* claim, Duration duration) {
   if (claim != nullptr) set_deadline(*claim, std::max(claim->deadline, node_.now + duration));
 }
 
@@ -84,6 +84,11 @@ void Claims::extend_here(const std::string& request, Duration duration) {
 
 bool ClaimState::has_all_peers() const {
   return !bindings.empty() && shares == bindings.front().peer->plan.total_shares;
+}
+
+const Peer* ClaimState::silent_peer() const {
+  const auto it = std::ranges::find(bindings, kUnknownClaim, &Binding::claim);
+  return it == bindings.end() || role == Role::kSender ? nullptr : it->peer.get();
 }
 
 Binding* ClaimState::binding_to(NodeId peer) {
@@ -106,8 +111,15 @@ void Claims::start(ClaimState claim, Duration timeout) {
   KVFERRY_ASSERT(fresh && !claims_.contains(claim.id));
   claim.started = node_.now;
   set_deadline(claim, node_.now + timeout);
-  announce(claim);
-  claims_.emplace(ClaimId{claim.id}, std::move(claim));
+  announce_with_pages(claim);
+  const ClaimState& started = claims_.emplace(ClaimId{claim.id}, std::move(claim)).first->second;
+  if (started.role == Role::kReceiver) return;
+  for (const auto& [link, bind] : early_.take(started.request)) on_routed(link, bind.route, bind);
+}
+
+ClaimState* Claims::find(const std::string& request) {
+  const auto it = by_request_.find(request);
+  return it == by_request_.end() ? nullptr : live(it->second);
 }
 
 ClaimState* Claims::live(ClaimId id) {
@@ -126,12 +138,13 @@ std::vector<ClaimId> Claims::live_claims() const {
 
 std::optional<Failure> Claims::obstacle(const ClaimState& claim, const Peer& peer) const {
   for (const Binding& binding : claim.bindings) {
+    if (claim.standing && claim.role == Role::kSender) break;
     const Shard& bound = binding.peer->hello.shard;
     if (bound.instance != peer.hello.shard.instance || overlap(bound, peer.hello.shard)) {
       return Failure{ErrorCode::kDuplicate,
                      fmt::format("{} is already bound to {}", node_.name, binding.peer->name)};
     }
-    if (bound.tp_size != peer.hello.shard.tp_size) return tp_size_mismatch(bound, peer.hello.shard);
+    if (auto mismatch = find_rank_mismatch(bound, peer.hello.shard)) return mismatch;
   }
   if (peer.mismatch) return peer.mismatch;
   if (peer.plan.pieces.empty()) {
@@ -145,6 +158,19 @@ Binding& Claims::bind(ClaimState& claim, PeerPtr peer, ClaimId theirs) {
   claim.shares += peer->plan.share;
   bound_[peer->link].insert(claim.id);
   return claim.bindings.emplace_back(Binding{std::move(peer), theirs});
+}
+
+void Claims::unbind(ClaimState& claim, NodeId peer, const std::optional<Failure>& why) {
+  const Binding* const binding = claim.binding_to(peer);
+  if (why && !binding->settled) abort(claim, *binding, *why);
+  claim.shares -= binding->peer->plan.share;
+  bound_[binding->peer->link].erase(claim.id);
+  if (bound_[binding->peer->link].empty()) bound_.erase(binding->peer->link);
+  claim.bindings.erase(claim.bindings.begin() + (binding - claim.bindings.data()));
+}
+
+void Claims::abort(const ClaimState& claim, const Binding& binding, const Failure& failure) {
+  send(claim, binding, Abort{{}, failure, binding.claim == kUnknownClaim ? claim.request : ""});
 }
 
 void Claims::settle(ClaimState& claim, Binding& binding) {
@@ -177,13 +203,20 @@ void Claims::fail(ClaimId id, const Failure& failure) {
   if (claim == nullptr) return;
   claim->failure = failure;
   claim->payload.reset();
-  if (claim->role == Role::kSender) recent_failures_.emplace(id, failure);
+  // What ends an offer is a loss to its takers, and no cancel of theirs.
+  const Failure told =
+      claim->standing && claim->role == Role::kSender
+          ? Failure{ErrorCode::kPeerLost,
+                    fmt::format("{} has withdrawn its offer: {}", node_.name, failure.message)}
+          : failure;
+  if (claim->role == Role::kSender) recent_failures_.emplace(id, told);
   if (recent_failures_.size() > kRecentFailures) recent_failures_.erase(recent_failures_.begin());
   for (const Binding& binding : claim->bindings) {
-    if (!binding.settled) send(*claim, binding, Abort{.failure = failure});
+    if (!binding.settled) abort(*claim, binding, told);
   }
   tell_coordinator(Outcome{id, failure});
-  if (failure.code != ErrorCode::kDuplicate) remember(Cancel{claim->request, failure, claim->role});
+  if (failure.code != ErrorCode::kDuplicate && !claim->standing)
+    remember(Cancel{claim->request, failure, claim->role});
   wind_down(*claim);
 }
 
@@ -192,7 +225,9 @@ void Claims::fail_all(const Failure& failure) {
 }
 
 void Claims::fail_protocol(ClaimState& claim, const Peer& peer, std::string_view what) {
-  fail(claim.id, {ErrorCode::kProtocol, fmt::format("{} sent {} {}", peer.name, node_.name, what)});
+  const Failure failure{ErrorCode::kProtocol,
+                        fmt::format("{} sent {} {}", peer.name, node_.name, what)};
+  on_peer_failed(claim, *claim.binding_to(peer.hello.node), failure);
 }
 
 Failure Claims::cancellation() const {
@@ -203,6 +238,8 @@ void Claims::cancel(const std::string& request) {
   if (const auto it = by_request_.find(request); it != by_request_.end()) {
     return fail(it->second, cancellation());
   }
+  for (const auto& [link, bind] : early_.take(request))
+    links_.send(link, Abort{{bind.route.to, bind.route.from}, cancellation()});
   tell_coordinator(Cancel{request, cancellation(), node_.hello.shard.role});
   remember(Cancel{request, cancellation(), node_.hello.shard.role});
 }
@@ -211,7 +248,7 @@ void Claims::end(ClaimState& claim) {
   KVFERRY_ASSERT(claim.stopped && claim.running_copies == 0);
   claim.report.seconds = in_seconds(node_.now - claim.started);
   node_.emit(action::End{claim.id, std::move(claim.failure), std::move(claim.report),
-                         std::move(claim.payload)});
+                         std::move(claim.payload), std::move(claim.num_tokens)});
   by_request_.erase(claim.request);
   claims_.erase(ClaimId{claim.id});
 }
@@ -219,41 +256,68 @@ void Claims::end(ClaimState& claim) {
 // ---- Peers ----
 
 void Claims::on_routed(LinkId link, const Route& route, const Message& message) {
-  ClaimState* const claim = live(route.to.claim);
+  const auto* const bind = std::get_if<Bind>(&message);
+  const auto* const aborted = std::get_if<Abort>(&message);
+  const bool early = route.to.claim == kUnknownClaim;
+  if (early && bind == nullptr && aborted == nullptr) return;
+  ClaimState* claim =
+      early ? find(bind != nullptr ? bind->request : aborted->request) : live(route.to.claim);
+  if (early && claim != nullptr && claim->role != Role::kSender) claim = nullptr;
   const PeerPtr peer = links_.peer(link, claim != nullptr ? claim->role : Role::kSender);
   if (!peer) return;
   // Claim numbers start again with every process; only the identities tell them apart.
   if (route.from.node != peer->hello.node || route.to.node != node_.hello.node) return;
 
+  if (early && claim == nullptr) return on_early(link, message);
+
   Binding* const binding = claim != nullptr ? claim->binding_to(route.from.node) : nullptr;
+  // Only an offer that has accepted this claim's Bind, which named the request, writes to it.
+  if (binding != nullptr && binding->claim == kUnknownClaim && claim->role == Role::kReceiver)
+    binding->claim = route.from.claim;
   const bool bound = binding != nullptr && binding->claim == route.from.claim;
   if (bound && (binding->settled || binding->peer != peer)) return;
-  if (const auto* const abort = std::get_if<Abort>(&message); abort != nullptr && bound) {
+  if (aborted != nullptr && bound) {
     binding->settled = true;  // no need to tell it what it has told us
-    fail(claim->id, abort->failure);
-  } else if (claim != nullptr && bound != std::holds_alternative<Bind>(message)) {
+    on_peer_failed(*claim, *binding, aborted->failure);
+  } else if (claim != nullptr && bound != (bind != nullptr)) {
     claim->pipeline->on_routed(*claim, peer, route, message);
-  } else if (claim == nullptr && std::holds_alternative<Bind>(message)) {
+  } else if (claim == nullptr && bind != nullptr) {
     // A claim that has ended confirms nothing. It only tells a latecomer why.
     const auto known = recent_failures_.find(route.to.claim);
-    links_.send(link, Abort{{route.to, route.from},
-                            known != recent_failures_.end()
-                                ? known->second
-                                : Failure{ErrorCode::kDuplicate,
-                                          node_.name + " no longer offers this request id"}});
+    links_.send(link,
+                Abort{{route.to, route.from},
+                      known != recent_failures_.end()
+                          ? known->second
+                          : Failure{bind->standing ? ErrorCode::kPeerLost : ErrorCode::kDuplicate,
+                                    node_.name + " no longer offers this request id"}});
   }
 }
 
+void Claims::on_early(LinkId link, const Message& message) {
+  const auto* const bind = std::get_if<Bind>(&message);
+  if (bind == nullptr) return early_.remove(link, std::get<Abort>(message));
+  if (early_.add(link, *bind)) return;
+  links_.send(link, Abort{{bind->route.to, bind->route.from},
+                          {ErrorCode::kRefused, "too many requests wait for " + node_.name}});
+}
+
+void Claims::on_peer_failed(ClaimState& claim, const Binding& binding, const Failure& failure) {
+  const PeerPtr peer = binding.peer;
+  claim.standing ? claim.pipeline->on_peer_failed(claim, *peer, failure) : fail(claim.id, failure);
+}
+
 void Claims::on_peer_lost(LinkId link, Role role, const Failure& failure) {
+  if (role == Role::kBoth) early_.remove_all(link);
   const auto bound = bound_.find(link);
   if (bound == bound_.end()) return;
   for (const ClaimId id : std::set(bound->second.begin(), bound->second.end())) {
-    const ClaimState& claim = claims_.at(id);
+    ClaimState& claim = claims_.at(id);
     const Binding& binding =
         *std::ranges::find(claim.bindings, link, [](const Binding& one) { return one.peer->link; });
     if (binding.settled || !plays(role, claim.role)) continue;
-    fail(id, {failure.code,
-              fmt::format("{} lost {}: {}", node_.name, binding.peer->name, failure.message)});
+    on_peer_failed(claim, binding,
+                   {failure.code, fmt::format("{} lost {}: {}", node_.name, binding.peer->name,
+                                              failure.message)});
   }
   if (role == Role::kBoth) bound_.erase(link);
 }
@@ -272,7 +336,7 @@ action::Copy Claims::begin_copy(ClaimState& claim, const Peer& peer, ChunkKey ke
           buffer,
           {pieces.begin(), pieces.end()},
           region.tokens,
-          select_slots(claim.slots[pieces.front().group], region.tokens),
+          claim.slots[pieces.front().group].select(region.tokens),
           path,
           peer.checksum,
           number(receiver) + number(key.id)};
@@ -280,22 +344,23 @@ action::Copy Claims::begin_copy(ClaimState& claim, const Peer& peer, ChunkKey ke
 
 bool Claims::suits_pages(const ClaimState& claim, const Peer& peer, const Region& region,
                          const Path& path) const {
-  constexpr int64_t kLeastRunBytes = 2048;
-  if (!path.takes_pages || peer.checksum || node_.dense_row_bytes.empty()) return false;
+  if (path.least_run_bytes == 0 || peer.checksum || node_.dense_row_bytes.empty()) return false;
   const std::span<const Piece> pieces = region.of(peer.plan);
   const int32_t group = pieces.front().group;
   const std::vector<int64_t>& dense = node_.dense_row_bytes[group];
-  if (std::ranges::any_of(pieces,
-                          [&](const Piece& piece) { return piece.row_bytes != dense[piece.part]; }))
+  if (std::ranges::any_of(pieces, [&](const Piece& piece) {
+        return piece.row_bytes != dense[piece.part] || piece.is_converted_by(claim.role);
+      }))
     return false;
 
   int64_t runs = 0;
-  int32_t last = -2;
-  for (const int32_t slot : select_slots(claim.slots[group], region.tokens)) {
-    runs += slot != last + 1 || slot % node_.page_sizes[group] == 0 ? 1 : 0;
-    last = slot;
-  }
-  return region.payload_bytes(peer.plan) >= runs * std::ssize(pieces) * kLeastRunBytes;
+  int32_t end = -1;
+  const auto page_size = static_cast<int32_t>(node_.page_sizes[group]);
+  claim.slots[group].select(region.tokens).for_each_block([&](int32_t /*position*/, Range slots) {
+    runs += slots.begin != end || (page_size > 1 && slots.begin % page_size == 0) ? 1 : 0;
+    end = slots.end;
+  });
+  return region.payload_bytes(peer.plan) >= runs * std::ssize(pieces) * path.least_run_bytes;
 }
 
 ClaimState* Claims::finish_copy(ClaimId id, const std::optional<Failure>& failure) {

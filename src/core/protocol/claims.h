@@ -5,12 +5,12 @@
 #include <map>
 #include <optional>
 #include <set>
-#include <span>
 #include <string>
 #include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
+#include "core/protocol/early_binds.h"
 #include "core/protocol/links.h"
 
 namespace kvferry::core {
@@ -20,6 +20,7 @@ struct ClaimState;
 /// A claim's tie to one claim of one peer.
 struct Binding {
   PeerPtr peer;
+  /// `kUnknownClaim` until a sender that was named has answered.
   ClaimId claim{};
   /// The receiver has all that it wants from the sender. Neither needs the other any more.
   bool settled = false;
@@ -33,6 +34,8 @@ class Pipeline {
                          const Message& message) = 0;
   /// The coordinator's Pair or Unneeded.
   virtual void on_advice(ClaimState& claim, const Message& message) = 0;
+  /// A peer of a standing claim has failed it, or is lost.
+  virtual void on_peer_failed(ClaimState& claim, const Peer& peer, const Failure& failure) = 0;
   /// The claim is done or has failed: drop what belongs to it, and launch nothing more for it.
   virtual void stop(ClaimState& claim) = 0;
   /// What a claim that has met all its peers is waiting for, to explain a timeout.
@@ -48,9 +51,14 @@ struct ClaimState {
   Role role{};
   ClaimId id{};
   std::string request;
-  /// By group, a slot for each token; negative where there is none.
-  std::vector<std::vector<int32_t>> slots;
+  /// By group.
+  std::vector<SlotTable> slots;
   std::vector<Want> wants = {};
+  /// A standing offer or a fetch. It outlives its peers' failures, and its own is its alone.
+  bool standing = false;
+  Origin origin = {};
+  /// How the latest holder has failed a fetch.
+  std::optional<Failure> last_loss = {};
 
   Time started = {};
   Time deadline = {};
@@ -62,8 +70,11 @@ struct ClaimState {
   std::optional<Failure> failure = {};
   Report report = {};
   Payload payload = {};
+  std::vector<int32_t> num_tokens = {};
 
   bool has_all_peers() const;
+  /// A sender that it has named, if that has yet to answer.
+  const Peer* silent_peer() const;
   Binding* binding_to(NodeId peer);
   void count(const Landed& chunk);
 };
@@ -97,11 +108,15 @@ class Claims {
   // For the pipelines.
   /// The request has no other claim on this node.
   void start(ClaimState claim, Duration timeout);
+  /// Tells the coordinator of a claim as it is now, but not of its pages.
+  void announce(const ClaimState& claim);
   /// Null once it has stopped.
   ClaimState* live(ClaimId id);
   /// Why a claim cannot be bound to a peer. With kDuplicate, the place is taken and all is well.
   std::optional<Failure> obstacle(const ClaimState& claim, const Peer& peer) const;
   Binding& bind(ClaimState& claim, PeerPtr peer, ClaimId theirs);
+  /// For a standing claim, which goes on without. The peer is told `why`, if there is one.
+  void unbind(ClaimState& claim, NodeId peer, const std::optional<Failure>& why);
   /// Ends the claim as done if that was the last binding that it needed.
   void settle(ClaimState& claim, Binding& binding);
   void complete(ClaimState& claim);
@@ -124,8 +139,7 @@ class Claims {
   /// Returns the claim if it is still live.
   ClaimState* finish_copy(ClaimId id, const std::optional<Failure>& failure);
 
-  void report_pages(const ClaimState& claim, int32_t group, std::span<const int32_t> slots);
-  std::vector<int32_t> pages_of(int32_t group, std::span<const int32_t> slots) const;
+  void report_pages(const ClaimState& claim, int32_t group, const Blocks& slots);
 
  private:
   /// A Cancel or an Extend. A coordinator may die before it has passed one on, so the next is told
@@ -136,16 +150,20 @@ class Claims {
   };
 
   // claims.cpp
+  ClaimState* find(const std::string& request);
+  void abort(const ClaimState& claim, const Binding& binding, const Failure& failure);
+  void on_early(LinkId link, const Message& message);
+  void on_peer_failed(ClaimState& claim, const Binding& binding, const Failure& failure);
   void wind_down(ClaimState& claim);
   void end(ClaimState& claim);
   void set_deadline(ClaimState& claim, Time deadline);
-  void extend_here(const std::string& request, Duration duration);
+  void extend_here(ClaimState* claim, Duration duration);
   Failure timeout_of(const ClaimState& claim) const;
   /// In the order of their numbers.
   std::vector<ClaimId> live_claims() const;
 
   // claims_coordinator.cpp
-  void announce(const ClaimState& claim);
+  void announce_with_pages(const ClaimState& claim);
   void tell_coordinator(Message message);
   void remember(Message message);
   void on_fail(ClaimState& claim, const Fail& failed);
@@ -159,12 +177,11 @@ class Claims {
   std::set<std::pair<Time, ClaimId>> deadlines_;
   std::map<ClaimId, Failure> recent_failures_;  // for receivers whose Bind comes too late
 
+  EarlyBinds early_;
+
   std::optional<Lease> coordinator_;  // set while the link is up
   std::string coordinator_trouble_ = "no answer yet";
   std::deque<Word> words_;
 };
-
-/// The slots of some tokens, out of a list by token.
-std::vector<int32_t> select_slots(std::span<const int32_t> slots, const RangeSet& tokens);
 
 }  // namespace kvferry::core

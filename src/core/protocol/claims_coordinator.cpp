@@ -17,7 +17,7 @@ void Claims::on_coordinator_up() {
     word.said = node_.now;
     tell_coordinator(word.message);
   }
-  for (const ClaimId id : live_claims()) announce(claims_.at(id));
+  for (const ClaimId id : live_claims()) announce_with_pages(claims_.at(id));
 }
 
 void Claims::on_coordinator_down(std::string reason) {
@@ -58,64 +58,73 @@ void Claims::on_coordinator_message(const Message& message) {
     while (!words_.empty() && words_.front().said + node_.hello.lease < node_.now)
       words_.pop_front();
   }
-  std::visit(
-      Overloaded{
-          [&](const Pair& pair) {
-            if (ClaimState* const claim = live(pair.claim))
-              claim->pipeline->on_advice(*claim, message);
-          },
-          [&](const Unneeded& unneeded) {
-            if (ClaimState* const claim = live(unneeded.claim))
-              claim->pipeline->on_advice(*claim, message);
-          },
-          [&](const Fail& failed) {
-            if (ClaimState* const claim = live(failed.claim)) on_fail(*claim, failed);
-          },
-          [&](const Extend& extension) { extend_here(extension.request, extension.duration); },
-          [&](const Refusal& refusal) {
-            for (const ClaimId id : live_claims()) {
-              if (!claims_.at(id).has_all_peers()) fail(id, refusal.failure);
-            }
-          },
-          [](const auto&) {},
-      },
-      message);
+  std::visit(Overloaded{
+                 [&](const Pair& pair) {
+                   if (ClaimState* const claim = live(pair.claim))
+                     claim->pipeline->on_advice(*claim, message);
+                 },
+                 [&](const Unneeded& unneeded) {
+                   if (ClaimState* const claim = live(unneeded.claim))
+                     claim->pipeline->on_advice(*claim, message);
+                 },
+                 [&](const Fail& failed) {
+                   if (ClaimState* const claim = live(failed.claim)) on_fail(*claim, failed);
+                 },
+                 [&](const Extend& extension) {
+                   ClaimState* const claim = find(extension.request);
+                   if (claim != nullptr && !claim->standing) extend_here(claim, extension.duration);
+                 },
+                 [&](const Refusal& refusal) {
+                   for (const ClaimId id : live_claims()) {
+                     if (!claims_.at(id).has_all_peers()) fail(id, refusal.failure);
+                   }
+                 },
+                 [](const auto&) {},
+             },
+             message);
 }
 
 void Claims::on_fail(ClaimState& claim, const Fail& failed) {
   // Once bound, a claim knows better than a coordinator that has restarted or lost touch whether
   // its place is its own and whether its peers are alive.
-  if (claim.has_all_peers()) {
-    if (failed.failure.code == ErrorCode::kDuplicate) return;
+  if (claim.has_all_peers() && !(claim.standing && claim.role == Role::kSender)) {
+    if (failed.failure.code == ErrorCode::kDuplicate && claim.silent_peer() == nullptr) return;
     if (failed.lost &&
         (*failed.lost == node_.hello.node || claim.binding_to(*failed.lost) != nullptr)) {
       return;
     }
   }
-  fail(claim.id, failed.failure);
+  // A fetch knows better why its last holder has failed it.
+  const bool exhausted = claim.standing && failed.failure.code == ErrorCode::kPeerLost;
+  fail(claim.id, exhausted ? Failure(claim.last_loss.value_or(failed.failure)) : failed.failure);
 }
 
 void Claims::announce(const ClaimState& claim) {
-  if (!coordinator_) return;
   const Duration left = std::max(Duration::zero(), claim.deadline - node_.now);
-  tell_coordinator(Claim{claim.id, claim.request, claim.wants, left, claim.role});
+  Origin origin = claim.origin;
+  if (claim.standing && !claim.has_all_peers()) origin.instance.clear();  // to be paired again
+  tell_coordinator(Claim{claim.id, claim.request, claim.wants, left, claim.role, claim.standing,
+                         std::move(origin)});
+}
+
+void Claims::announce_with_pages(const ClaimState& claim) {
+  if (!coordinator_) return;
+  announce(claim);
   for (int32_t group = 0; group < std::ssize(claim.slots); ++group) {
-    report_pages(claim, group, claim.slots[group]);
+    for (const auto& [first, slots] : claim.slots[group].segments())
+      report_pages(claim, group, slots);
   }
 }
 
-void Claims::report_pages(const ClaimState& claim, int32_t group, std::span<const int32_t> slots) {
-  constexpr size_t kSlotsPerMessage = kMaxMessageBytes / 2 / sizeof(int32_t);
-  for (size_t first = 0; coordinator_ && first < slots.size(); first += kSlotsPerMessage) {
-    auto pages =
-        pages_of(group, slots.subspan(first, std::min(kSlotsPerMessage, slots.size() - first)));
+void Claims::report_pages(const ClaimState& claim, int32_t group, const Blocks& slots) {
+  constexpr int32_t kSlotsPerMessage = kMaxMessageBytes / 2 / sizeof(int32_t);
+  for (int32_t first = 0; coordinator_ && first < slots.size(); first += kSlotsPerMessage) {
+    std::vector<int32_t> pages =
+        slots.slice({first, std::min(first + kSlotsPerMessage, slots.size())})
+            .pages(static_cast<int32_t>(node_.page_sizes[group]));
     if (pages.empty()) continue;
     tell_coordinator(Hold{claim.id, {node_.hello.shard.groups[group].name, std::move(pages)}});
   }
-}
-
-std::vector<int32_t> Claims::pages_of(int32_t group, std::span<const int32_t> slots) const {
-  return pages_under(slots, static_cast<uint32_t>(node_.page_sizes[group]));
 }
 
 }  // namespace kvferry::core

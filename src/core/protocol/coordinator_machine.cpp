@@ -7,6 +7,7 @@
 
 #include "base/assert.h"
 #include "base/limits.h"
+#include "base/text.h"
 #include "core/protocol/mismatch.h"
 
 namespace kvferry::core {
@@ -55,6 +56,7 @@ void CoordinatorMachine::on_hello(LinkId link, const Hello& hello) {
   const Lease lease(hello.lease, hello.lease, now_);
   members_.emplace(link, Member{std::move(node), lease, lease.next_timer(), {}, hello.lease});
   links_.emplace(hello.node, link);
+  by_instance_.emplace(hello.shard.instance, link);
   timers_.emplace(lease.next_timer(), link);
   send(link, Heartbeat{});  // the welcome
 }
@@ -72,16 +74,12 @@ void CoordinatorMachine::remove(LinkId link, const std::optional<Failure>& failu
   while (!member.pending.empty()) {
     const auto [claim, request] = *member.pending.begin();
     Entry& entry = *request->find(id, claim);
-    if (failure) {
-      close_entry(entry, Entry::State::kFailed);
-      fail(*request, *failure, id);
-    } else {
-      withdraw(*request, entry);
-    }
+    failure ? close_failed(*request, entry, *failure, id) : withdraw(*request, entry);
     refile(request);
   }
   timers_.erase({member.timer, link});
   links_.erase(id);
+  by_instance_.erase({member.node->shard.instance, link});
   members_.erase(link);
   deliveries_.push_back({link, std::nullopt});
 }
@@ -100,10 +98,12 @@ void CoordinatorMachine::on_timer() {
     member.timer = member.lease.next_timer();
     timers_.emplace(member.timer, link);
   }
-  while (!idle_.empty() && idle_.front().touched + kMemory <= now_) {
-    by_id_.erase(idle_.front().id);
-    idle_.pop_front();
-  }
+  while (!idle_.empty() && idle_.front().touched + kMemory <= now_) forget_oldest();
+}
+
+void CoordinatorMachine::forget_oldest() {
+  by_id_[idle_.front().standing ? 1 : 0].erase(idle_.front().id);
+  idle_.pop_front();
 }
 
 /// Closes the claims whose deadline passed a lease ago, in case their Outcome never comes.
@@ -117,9 +117,8 @@ void CoordinatorMachine::drop_lapsed(Member& member) {
       member.next_lapse = std::min(member.next_lapse, lapse);
       continue;
     }
-    close_entry(entry, Entry::State::kFailed);
-    fail(*request,
-         {ErrorCode::kTimeout, member.node->name + " passed its deadline without a word"});
+    close_failed(*request, entry,
+                 {ErrorCode::kTimeout, member.node->name + " passed its deadline without a word"});
     refile(request);
   }
 }
@@ -137,14 +136,19 @@ void CoordinatorMachine::send(LinkId link, Message message) {
 // ---- Claims ----
 
 void CoordinatorMachine::on_claim(LinkId link, Member& member, const Claim& claim) {
-  if (member.pending.contains(claim.claim) || !plays(member.node->shard.role, claim.role)) return;
+  if (!plays(member.node->shard.role, claim.role)) return;
+  if (const auto known = member.pending.find(claim.claim); known != member.pending.end()) {
+    Request& request = *known->second;
+    if (request.standing) on_change(request, *request.find(member.node->id, claim.claim), claim);
+    return;
+  }
   if (pending_claims_ == kMaxPendingClaims) {
     const std::string why = fmt::format(
         "the coordinator has reached its limit of {} pending claims", kMaxPendingClaims);
     return send(link, Fail{claim.claim, {ErrorCode::kRefused, why}, {}});
   }
 
-  const auto request = find_or_add(claim.request);
+  const auto request = find_or_add(claim.request, claim.standing);
   const bool seen = request->find(member.node->id, claim.claim) != nullptr;
   if (const std::optional<Failure> rival =
           seen ? std::nullopt : find_rival(*request, *member.node, claim.role)) {
@@ -166,8 +170,9 @@ void CoordinatorMachine::on_claim(LinkId link, Member& member, const Claim& clai
                                 claim.wants,
                                 {},
                                 deadline,
-                                claim.role});
-    match(*request, request->entries.back());
+                                claim.role,
+                                claim.origin});
+    if (!request->standing) match(*request, request->entries.back());
   }
   refile(request);
 }
@@ -178,17 +183,23 @@ std::optional<Failure> CoordinatorMachine::find_rival(const Request& request, co
   for (const Entry& entry : request.entries) {
     const Shard& other = entry.node->shard;
     if (entry.role != role) continue;
+    // One node's claims for an id come one after another, though word of them may not.
+    if (request.standing && (role == Role::kReceiver || other.instance != node.shard.instance ||
+                             entry.node->id == node.id))
+      continue;
     if (other.instance != node.shard.instance) {
       return Failure{ErrorCode::kDuplicate,
                      fmt::format("the id is already {} by {}, which is another instance than {}",
                                  verb, entry.node->name, node.name)};
     }
-    if (other.tp_size == node.shard.tp_size && overlap(other, node.shard)) {
+    if (other.tp_size == node.shard.tp_size && other.cp_size == node.shard.cp_size &&
+        overlap(other, node.shard)) {
       if (entry.node->id != node.id && links_.contains(entry.node->id)) {
-        return Failure{ErrorCode::kDuplicate,
-                       fmt::format("two running ranks are both {}; give each rank of an instance "
-                                   "its own tp_rank or layers, and each instance its own name",
-                                   node.name)};
+        return Failure{
+            ErrorCode::kDuplicate,
+            fmt::format("two running ranks are both {}; give each rank of an instance "
+                        "its own tp_rank, cp_rank or layers, and each instance its own name",
+                        node.name)};
       }
       return Failure{ErrorCode::kDuplicate,
                      fmt::format("the id was {} by {} before; a retry needs a new id", verb,
@@ -199,21 +210,30 @@ std::optional<Failure> CoordinatorMachine::find_rival(const Request& request, co
 }
 
 void CoordinatorMachine::match(Request& request, Entry& entry) {
-  const Shard& first = request.first(entry.role)->node->shard;
-  if (first.tp_size != entry.node->shard.tp_size) {
-    return fail(request, tp_size_mismatch(first, entry.node->shard));
-  }
+  if (const auto failure =
+          find_rank_mismatch(request.first(entry.role)->node->shard, entry.node->shard))
+    return fail(request, *failure);
 
   // Look for a mismatch with all before pairing with any, so that one leaves every pool untouched.
   std::vector<std::pair<Entry*, Entry*>> pairs;
   for (Entry& other : request.entries) {
     if (other.role == entry.role) continue;
-    const auto pair =
+    const auto both =
         entry.role == Role::kSender ? std::pair(&entry, &other) : std::pair(&other, &entry);
-    if (const auto failure = find_mismatch(pair.first->node->shard, pair.second->node->shard)) {
+    const std::string& named = both.second->origin.instance;
+    if (!named.empty() && named != both.first->node->shard.instance) {
+      send(both.second->link,
+           Fail{both.second->claim,
+                {ErrorCode::kDuplicate,
+                 fmt::format("the id is offered by {}, which is another instance than {}",
+                             both.first->node->name, quote(named))},
+                {}});
+      continue;
+    }
+    if (const auto failure = find_mismatch(both.first->node->shard, both.second->node->shard)) {
       return fail(request, *failure);
     }
-    pairs.push_back(pair);
+    pairs.push_back(both);
   }
 
   for (const auto& [sender, receiver] : pairs) {
@@ -221,12 +241,40 @@ void CoordinatorMachine::match(Request& request, Entry& entry) {
     if (share_data(sender->node->shard, receiver->node->shard)) {
       if (!receiver->pending()) continue;
       sender->state = receiver->state = Entry::State::kPaired;
-      send(receiver->link,
-           Pair{receiver->claim, {sender->node->id, sender->claim}, sender->node->address});
+      pair(*receiver, *sender->node, sender->claim);
     } else if (sender->state == Entry::State::kWaiting &&
                receiver == request.first(Role::kReceiver) &&
                !is_needed(sender->node->shard, receiver->node->shard.tp_size)) {
-      send(sender->link, Unneeded{sender->claim, receiver->wants});
+      // What one of several cp_ranks skips, another may want.
+      const bool speaks_for_all = receiver->node->shard.cp_size == 1;
+      send(sender->link, Unneeded{sender->claim, speaks_for_all ? receiver->wants : std::vector<Want>()});
+    }
+  }
+  if (entry.role == Role::kReceiver && !entry.origin.instance.empty()) introduce(request, entry);
+}
+
+void CoordinatorMachine::pair(const Entry& receiver, const Identity& sender, ClaimId offer) {
+  send(receiver.link, Pair{receiver.claim,
+                           {sender.id, offer},
+                           sender.address,
+                           receiver.origin.round,
+                           sender.shard.instance});
+}
+
+/// Tells a receiver where the ranks are that it has named, and that have yet to offer.
+void CoordinatorMachine::introduce(const Request& request, const Entry& receiver) {
+  const std::string& named = receiver.origin.instance;
+  if (const Entry* const offer = request.first(Role::kSender);
+      offer != nullptr && offer->node->shard.instance != named)
+    return;
+  for (auto it = by_instance_.lower_bound({named, {}});
+       it != by_instance_.end() && it->first == named; ++it) {
+    const std::shared_ptr<const Identity>& node = members_.at(it->second).node;
+    if (plays(node->shard.role, Role::kSender) &&
+        std::ranges::count(request.entries, node, &Entry::node) == 0 &&
+        (find_mismatch(node->shard, receiver.node->shard) ||
+         share_data(node->shard, receiver.node->shard))) {
+      pair(receiver, *node, kUnknownClaim);
     }
   }
 }
@@ -252,14 +300,14 @@ void CoordinatorMachine::on_outcome(Member& member, const Outcome& outcome) {
   if (it == member.pending.end()) return;
   const Requests::iterator request = it->second;
   Entry& entry = *request->find(member.node->id, outcome.claim);
-  if (!outcome.failure) {
+  if (request->standing || (outcome.failure && outcome.failure->code == ErrorCode::kDuplicate)) {
+    withdraw(*request,
+             entry);  // of a duplicate, a peer knew of an earlier claim that this table did not
+  } else if (!outcome.failure) {
     close_entry(entry, Entry::State::kDone);
     keep_owned_pages(*request, entry);
-  } else if (outcome.failure->code == ErrorCode::kDuplicate) {
-    withdraw(*request, entry);  // a peer knew of an earlier claim that this table did not
   } else {
-    close_entry(entry, Entry::State::kFailed);
-    fail(*request, *outcome.failure);
+    close_failed(*request, entry, *outcome.failure);
   }
   refile(request);
 }
@@ -301,6 +349,13 @@ void CoordinatorMachine::fail(Request& request, const Failure& failure,
   }
 }
 
+void CoordinatorMachine::close_failed(Request& request, Entry& entry, const Failure& failure,
+                                      std::optional<NodeId> lost) {
+  if (request.standing) return withdraw(request, entry);
+  close_entry(entry, Entry::State::kFailed);
+  fail(request, failure, lost);
+}
+
 void CoordinatorMachine::close_entry(Entry& entry, Entry::State state) {
   KVFERRY_ASSERT(entry.pending());
   members_.at(entry.link).pending.erase(entry.claim);
@@ -336,32 +391,33 @@ size_t CoordinatorMachine::Entry::page_count() const {
   return count;
 }
 
-CoordinatorMachine::Requests::iterator CoordinatorMachine::find_or_add(const std::string& id) {
-  if (const auto it = by_id_.find(id); it != by_id_.end()) return it->second;
-  const auto request = idle_.insert(idle_.end(), Request{id, now_, now_, now_, {}, {}, {}, false});
-  by_id_.emplace(request->id, request);
+CoordinatorMachine::Requests::iterator CoordinatorMachine::find_or_add(const std::string& id,
+                                                                       bool standing) {
+  auto& by_id = by_id_[standing ? 1 : 0];
+  if (const auto it = by_id.find(id); it != by_id.end()) return it->second;
+  const auto request =
+      idle_.insert(idle_.end(), Request{id, now_, now_, now_, {}, {}, {}, false, standing});
+  by_id.emplace(request->id, request);
   return request;
 }
 
 /// Moves a request that has just changed to the end of the list in which it now belongs.
 void CoordinatorMachine::refile(Requests::iterator request) {
+  if (request->standing) assign_takers(*request);
   const bool active = std::any_of(request->entries.begin(), request->entries.end(),
                                   [](const Entry& entry) { return entry.pending(); });
   Requests& list = active ? active_ : idle_;
   list.splice(list.end(), request->active ? active_ : idle_, request);
   request->active = active;
   request->touched = now_;
-  if (idle_.size() > kMaxRemembered) {
-    by_id_.erase(idle_.front().id);
-    idle_.pop_front();
-  }
+  if (idle_.size() > kMaxRemembered) forget_oldest();
 }
 
 void CoordinatorMachine::keep_owned_pages(const Request& request, const Entry& entry) {
   if (entry.pages.empty()) return;
   owned_pages_ += owned_.emplace_back(request.id, entry.page_count()).second;
   while (owned_.size() > 1 && (owned_pages_ > kMaxOwnedPages || owned_.size() > kMaxRemembered)) {
-    if (const auto it = by_id_.find(owned_.front().first); it != by_id_.end()) {
+    if (const auto it = by_id_[0].find(owned_.front().first); it != by_id_[0].end()) {
       for (Entry& old : it->second->entries) {
         if (!old.pending()) old.pages = std::vector<PageList>();
       }

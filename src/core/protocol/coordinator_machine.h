@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <deque>
 #include <list>
@@ -69,6 +70,7 @@ class CoordinatorMachine {
     std::vector<PageList> pages;
     Time deadline;
     Role role{};
+    Origin origin = {};
 
     bool pending() const { return state == State::kWaiting || state == State::kPaired; }
     size_t page_count() const;
@@ -83,6 +85,9 @@ class CoordinatorMachine {
     std::optional<Failure> failure;
     std::optional<NodeId> lost;
     bool active = false;  // which list it is in
+    /// Its entries are standing offers and fetches, all pending, whose ends touch no other.
+    bool standing = false;
+    uint64_t turns = 0;
 
     Entry* find(NodeId node, ClaimId claim);
     /// The first claim of a side, whose instance has that side.
@@ -108,9 +113,14 @@ class CoordinatorMachine {
   void drop_lapsed(Member& member);
   void remove(LinkId link, const std::optional<Failure>& failure);
 
-  Requests::iterator find_or_add(const std::string& id);
+  Requests::iterator find_or_add(const std::string& id, bool standing = false);
+  void forget_oldest();
   std::optional<Failure> find_rival(const Request& request, const Identity& node, Role role) const;
   void match(Request& request, Entry& entry);
+  void pair(const Entry& receiver, const Identity& sender, ClaimId offer);
+  void introduce(const Request& request, const Entry& receiver);
+  void close_failed(Request& request, Entry& entry, const Failure& failure,
+                    std::optional<NodeId> lost = std::nullopt);
   void fail(Request& request, const Failure& failure, std::optional<NodeId> lost = std::nullopt);
   void close_entry(Entry& entry, Entry::State state);
   void withdraw(Request& request, Entry& entry);
@@ -119,16 +129,22 @@ class CoordinatorMachine {
   void send(LinkId link, Message message);
   RequestStatus status_of(const Request& request) const;
 
+  // coordinator_standing.cpp
+  class Holders;
+  void on_change(Request& request, Entry& entry, const Claim& claim);
+  void assign_takers(Request& request);
+
   Time now_;
   std::vector<Delivery> deliveries_;
 
   std::map<LinkId, Member> members_;
   std::unordered_map<NodeId, LinkId> links_;
+  std::set<std::pair<std::string, LinkId>> by_instance_;
   std::set<std::pair<Time, LinkId>> timers_;
 
   Requests active_;  // with a pending claim
   Requests idle_;    // without, least recently touched first
-  std::unordered_map<std::string_view, Requests::iterator> by_id_;
+  std::array<std::unordered_map<std::string_view, Requests::iterator>, 2> by_id_;  // by `standing`
   size_t pending_claims_ = 0;
 
   std::deque<std::pair<std::string, size_t>> owned_;  // done requests that still list their pages

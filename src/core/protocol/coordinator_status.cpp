@@ -16,7 +16,7 @@ size_t encoded_bytes(const RequestStatus& request) {
   constexpr size_t kTableBytes = 128;
   size_t bytes = kTableBytes + request.id.size() + request.error.size();
   for (const ClaimStatus& claim : request.claims) {
-    bytes += kTableBytes + claim.node_name.size();
+    bytes += kTableBytes + claim.node_name.size() + claim.state.size();
     for (const PageList& list : claim.pages) {
       bytes += kTableBytes + list.group.size() + list.pages.size() * sizeof(int32_t);
     }
@@ -41,11 +41,18 @@ RequestStatus CoordinatorMachine::status_of(const Request& request) const {
     if (entry.state == Entry::State::kWaiting) claim.state = sender ? "offered" : "reserved";
     if (entry.state == Entry::State::kPaired) claim.state = sender ? "sending" : "receiving";
     if (entry.state == Entry::State::kDone && !sender) claim.state = "owned";
+    if (request.standing && sender) claim.state = "holding";
+    if (request.standing && !sender)
+      claim.state = entry.origin.instance.empty()
+                        ? "waiting"
+                        : "fetching from " + entry.origin.instance.substr(0, kMaxPathBytes);
     for (const PageList& list : entry.pages) claim.pages.push_back(without_repeats(list));
     status.claims.push_back(std::move(claim));
   }
 
-  if (request.failure) {
+  if (request.standing) {
+    status.state = request.first(Role::kSender) == nullptr ? "wanted" : "published";
+  } else if (request.failure) {
     status.state = request.failure->code == ErrorCode::kCancelled ? "cancelled" : "failed";
     status.error = request.failure->message;
   } else if (!request.active) {
@@ -79,7 +86,7 @@ Status CoordinatorMachine::status(const std::optional<std::string>& only) const 
 
   size_t room = kMaxStatusBytes / 2;
   const auto add = [&](const Request& request) {
-    if (request.entries.empty() && !request.failure) return;  // only ever extended
+    if (request.entries.empty() && !request.failure) return;  // only extended, or withdrawn
     if (status.requests.size() < kMaxListedRequests && room > 0) {
       RequestStatus row = status_of(request);
       room -= std::min(room, encoded_bytes(row));
@@ -90,8 +97,10 @@ Status CoordinatorMachine::status(const std::optional<std::string>& only) const 
   if (!only) {
     std::for_each(active_.begin(), active_.end(), add);
     std::for_each(idle_.rbegin(), idle_.rend(), add);
-  } else if (const auto it = by_id_.find(*only); it != by_id_.end()) {
-    add(*it->second);
+  } else {
+    for (const auto& by_id : by_id_) {
+      if (const auto it = by_id.find(*only); it != by_id.end()) add(*it->second);
+    }
   }
   return status;
 }

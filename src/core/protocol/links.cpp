@@ -115,6 +115,7 @@ void Links::bring_up(LinkId id) {
   if (std::exchange(link.state, State::kUp) != State::kDialled) say_hello(id);
   const LinkId current = current_.emplace(node, id).first->second;
   KVFERRY_ASSERT(current == id);
+  by_instance_.emplace(link.theirs.shard.instance, id);
   for (const Role role : {Role::kSender, Role::kReceiver}) {
     if (plays(node_.hello.shard.role, role) && plays(link.theirs.shard.role, opposite(role))) {
       link.peers[number(role)] = meet(node_.hello, role, link.theirs, id);
@@ -153,6 +154,16 @@ PeerPtr Links::peer(LinkId id, Role role) const {
 PeerPtr Links::peer(NodeId node, Role role) const {
   const auto it = current_.find(node);
   return it == current_.end() ? nullptr : peer(it->second, role);
+}
+
+std::vector<PeerPtr> Links::senders_of(const std::string& instance) const {
+  std::vector<PeerPtr> senders;
+  for (auto it = by_instance_.lower_bound({instance, {}});
+       it != by_instance_.end() && it->first == instance; ++it) {
+    if (PeerPtr sender = peer(it->second, Role::kReceiver)) senders.push_back(std::move(sender));
+  }
+  std::ranges::reverse(senders);
+  return senders;
 }
 
 void Links::on_timer() {
@@ -211,6 +222,7 @@ void Links::drop(LinkId id, const Failure& failure, const std::optional<Failure>
   if (link.state == State::kUp) {
     link.state = State::kClosing;
     current_.erase(node);
+    by_instance_.erase({link.theirs.shard.instance, id});
     set_timer(id, Time::max());
     observer_.on_peer_down(node, id, failure);
     return part(id);

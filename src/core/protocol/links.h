@@ -50,6 +50,8 @@ class Links {
   /// Null unless the link is up, and the two can have this node in that role.
   PeerPtr peer(LinkId id, Role role) const;
   PeerPtr peer(NodeId node, Role role) const;
+  /// The ranks of an instance that this node can receive from, the latest to be met first.
+  std::vector<PeerPtr> senders_of(const std::string& instance) const;
 
   /// The peer may map this node's pools from now on, until it says Leave or the link goes down.
   void lend_pools(LinkId id) { links_.at(id).lent = true; }
@@ -90,6 +92,7 @@ class Links {
   std::map<LinkId, Link> links_;
   std::map<NodeId, LinkId> current_;  // dialled or up
   std::map<NodeId, LinkId> parked_;
+  std::set<std::pair<std::string, LinkId>> by_instance_;  // those that are up
   std::set<std::pair<Time, LinkId>> timers_;
   uint64_t links_made_ = 0;
   uint64_t dials_ = 0;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -7,6 +8,7 @@
 #include <vector>
 
 #include "base/limits.h"
+#include "core/cache/blocks.h"
 #include "core/cache/plan.h"
 #include "core/cache/shard.h"
 #include "core/protocol/path.h"
@@ -21,13 +23,25 @@ namespace kvferry::core {
 
 inline constexpr uint32_t kVersion = 2;
 
-/// What a receiver wants of one group.
+/// What a receiver wants of one group, or with only a count, what a sender has.
 struct Want {
   std::string group;
   int32_t num_tokens = 0;
   /// Tokens before the first that it wants.
   int32_t skip_tokens = 0;
+  /// The stream may end so many tokens early.
+  int32_t spare_tokens = 0;
+
+  int32_t min_tokens() const { return num_tokens - spare_tokens; }
 };
+
+inline const Want* find_want(const std::vector<Want>& wants, const std::string& group) {
+  const auto it = std::ranges::find(wants, group, &Want::group);
+  return it == wants.end() ? nullptr : &*it;
+}
+
+/// Stands for a sender's claim that may not exist yet. The request's id then names it.
+inline constexpr ClaimId kUnknownClaim{};
 
 /// Of two nodes' settings, the later one here counts. The numbers are part of the wire format.
 enum class Compression : uint8_t { kAuto, kOff, kOn };
@@ -63,7 +77,17 @@ struct Refusal {
 
 // ---- Between a node and the coordinator ----
 
-/// An offer, or a reservation with what it wants.
+/// Where a reservation is to be filled from.
+struct Origin {
+  /// The instance that its caller has named, or that a fetch is bound to. Empty is any.
+  std::string instance = {};
+  /// Counts the times that a fetch has changed its holder.
+  uint32_t round = 0;
+  /// The holders that have failed it.
+  std::vector<std::string> shunned = {};
+};
+
+/// An offer, or a reservation with what it wants. A standing one is repeated when it changes.
 struct Claim {
   ClaimId claim{};
   std::string request;
@@ -71,6 +95,9 @@ struct Claim {
   /// What is left until its deadline.
   Duration timeout = kMaxDuration;
   Role role{};
+  /// It is a standing offer, or a fetch. Their ids are apart from those of hand-overs.
+  bool standing = false;
+  Origin origin = {};
 };
 
 /// More pages that a claim covers.
@@ -107,6 +134,10 @@ struct Pair {
   ClaimId claim{};
   ClaimRef sender;
   std::string address;
+  /// In a later round than its own, a fetch leaves the holder that it has.
+  uint32_t round = 0;
+  /// The sender's, by which a fetch shuns one that it cannot reach.
+  std::string instance = {};
 };
 
 /// No rank of the receiving instance will read from this sender.
@@ -169,12 +200,15 @@ struct Bind {
   std::string request;
   /// It means to read the sender's pool, and so needs the sender's slots.
   bool wants_slots = false;
+  bool standing = false;
 };
 
 /// The sender accepts too, and gives its payload if it has one. Sent once that is known.
 struct Accept {
   Route route;
   Payload payload;
+  /// Of the groups whose length it knows.
+  std::vector<Want> counts = {};
 };
 
 /// These tokens of these pieces can be granted, but for the `absent` ones, which the sender lacks.
@@ -182,15 +216,17 @@ struct Ready {
   Route route;
   RangeSet pieces;
   Range tokens;
-  RangeSet absent;
+  TokenSet absent;
   /// Where the tokens lie in the sender's pool, if the receiver is to read it directly.
-  std::vector<int32_t> slots;
+  Blocks slots;
 };
 
 /// No Ready will follow the `ready_count` that were sent.
 struct Seal {
   Route route;
   int64_t ready_count = 0;
+  /// As in Accept, but final.
+  std::vector<Want> counts = {};
 };
 
 /// A credit: the receiver has set a buffer aside for this region.
@@ -228,6 +264,8 @@ struct Release {
 struct Abort {
   Route route;
   Failure failure;
+  /// Only where the route leads to `kUnknownClaim`.
+  std::string request = {};
 };
 
 using Message = std::variant<Heartbeat, Hello, Refusal, Claim, Hold, Outcome, Cancel, Extend, Leave,

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "base/text.h"
 
 namespace kvferry::core {
@@ -130,11 +132,36 @@ class Comparison {
   std::optional<Failure> compare_parts(const PartShape& sent, const PartShape& held,
                                        std::string_view group) const {
     const auto place = [&] { return " for part " + quote(sent.name) + in_group(group); };
-    if (sent.dtype != held.dtype) {
+    // A format's bytes mean more than their dtype says.
+    const auto is_number = [](const PartShape& part) {
+      const std::optional<Number> number = number_named(part.dtype);
+      return number && (bytes_of(*number) > 1 || !part.scales.empty());
+    };
+    const bool numbers = is_number(sent) && is_number(held);
+    const bool converts = numbers && receiver_.converts;
+    const char* const other_way = numbers ? ", or give the receiver convert=True"
+                                  : receiver_.converts
+                                      ? "; convert takes bfloat16, float16, and FP8 that has scales"
+                                      : "";
+    if (sent.dtype != held.dtype && !converts) {
       return differs("dtype", printable(sent.dtype), printable(held.dtype), place(),
-                     "start both with the same KV dtype");
+                     fmt::format("start both with the same KV dtype{}", other_way));
     }
-    if (sent.head_bytes != held.head_bytes) {
+    const bool scaled = !sent.scales.empty() || !held.scales.empty();
+    for (const Range layers :
+         scaled && !converts ? sent.layers.without(sent.layers.without(held.layers)) : RangeSet()) {
+      for (int32_t layer = layers.begin; layer < layers.end; ++layer) {
+        if (sent.scale_in(layer) == held.scale_in(layer)) continue;
+        return differs("scale", sent.scale_in(layer), held.scale_in(layer),
+                       fmt::format(" in layer {}{}", layer, place()),
+                       fmt::format("start both with the same scales{}", other_way));
+      }
+    }
+    const auto width = [&](const PartShape& part) {
+      return converts ? bytes_of(*number_named(part.dtype)) : 1;
+    };
+    if (sent.head_bytes * width(held) != held.head_bytes * width(sent) ||
+        sent.head_bytes % width(sent) != 0) {
       return differs("head size", fmt::format("{} bytes", sent.head_bytes),
                      fmt::format("{} bytes", held.head_bytes), place(),
                      "check the model and which axes are head and dim");
@@ -171,10 +198,53 @@ std::optional<Failure> find_version_mismatch(const Hello& hello) {
                              hello.version, kVersion)};
 }
 
-Failure tp_size_mismatch(const Shard& a, const Shard& b) {
-  return {ErrorCode::kMismatch,
-          fmt::format("tp_size differs within one instance: {} has {}, {} has {}", a.name(),
-                      a.tp_size, b.name(), b.tp_size)};
+std::optional<Failure> find_count_mismatch(const Shard& sender, const Shard& receiver,
+                                           const Want& want, int64_t sent) {
+  if (sent >= want.min_tokens() && sent <= want.num_tokens) return std::nullopt;
+  if (want.spare_tokens == 0 || sent > want.num_tokens)
+    return token_count_mismatch(sender, receiver, want.group, sent, want.num_tokens);
+  return Failure{ErrorCode::kMismatch,
+                 fmt::format("{} sends {} tokens{}, but {} has min_tokens={}", sender.name(), sent,
+                             Comparison(sender, receiver).in_group(want.group), receiver.name(),
+                             want.min_tokens())};
+}
+
+std::optional<Failure> find_prefix_mismatch(const Shard& sender, const std::vector<Want>& offered,
+                                            const Shard& receiver, const std::vector<Want>& wants) {
+  // A recurrent state has one slot, which stands for all tokens and for no prefix of them.
+  const bool has_prefixes = std::ranges::all_of(
+      offered, [&](const Want& one) { return one.num_tokens == offered.front().num_tokens; });
+  for (const Want& held : offered) {
+    const Want* const want = find_want(wants, held.group);
+    if (want == nullptr || want->num_tokens == held.num_tokens ||
+        (want->num_tokens < held.num_tokens && has_prefixes))
+      continue;
+    return Failure{ErrorCode::kMismatch,
+                   fmt::format("{} fetches {} tokens{}, but {} has published {}{}", receiver.name(),
+                               want->num_tokens, Comparison(sender, receiver).in_group(held.group),
+                               sender.name(), held.num_tokens,
+                               want->num_tokens > held.num_tokens
+                                   ? ""
+                                   : "; an offer whose groups differ in length has no prefixes")};
+  }
+  return std::nullopt;
+}
+
+std::optional<Failure> find_rank_mismatch(const Shard& a, const Shard& b) {
+  const auto differs = [&](const char* field, const auto& first, const auto& second) {
+    return Failure{ErrorCode::kMismatch,
+                   fmt::format("{} differs within one instance: {} has {}, {} has {}", field,
+                               a.name(), first, b.name(), second)};
+  };
+  if (a.tp_size != b.tp_size) return differs("tp_size", a.tp_size, b.tp_size);
+  if (a.cp_size != b.cp_size) return differs("cp_size", a.cp_size, b.cp_size);
+  const auto same_layers = [](const GroupShape& one, const GroupShape& other) {
+    return one.name == other.name && one.layers() == other.layers();
+  };
+  if (a.cp_rank != b.cp_rank && share_planes(a, b) &&
+      !std::ranges::equal(a.groups, b.groups, same_layers))
+    return differs("the set of layers", a.layers().to_string(), b.layers().to_string());
+  return std::nullopt;
 }
 
 }  // namespace kvferry::core

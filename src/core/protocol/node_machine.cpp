@@ -25,8 +25,8 @@ void NodeMachine::on_timer() {
 }
 
 Time NodeMachine::next_timer() const {
-  return std::min(
-      {claims_.next_timer(), links_.next_timer(), channels_.next_timer(), phase_deadline_});
+  return std::min({claims_.next_timer(), links_.next_timer(), channels_.next_timer(),
+                   sending_.next_timer(), phase_deadline_});
 }
 
 void NodeMachine::on_copied(ChunkKey key, const Copied& copied) {
@@ -48,6 +48,7 @@ void NodeMachine::on_peer_down(NodeId node, LinkId link, const Failure& failure)
   channels_.on_link_down(link);
   claims_.on_peer_lost(link, Role::kBoth, failure);
   sending_.on_link_down(link);
+  receiving_.on_link_down(link);
   receiving_.on_unreachable(node, failure);
 }
 

@@ -1,12 +1,10 @@
 #include "core/protocol/offer.h"
 
-#include <algorithm>
-
 #include "base/require.h"
 
 namespace kvferry::core {
 
-std::vector<int32_t> Offer::new_slots(const Push& push) const {
+std::vector<Blocks> Offer::new_slots(const Push& push) const {
   const Range tokens = push.tokens();
   for (const auto& [layer, pushed] : pushed_) {
     KVFERRY_REQUIRE(!push.layers.contains({layer, layer + 1}) || !pushed.intersects(tokens),
@@ -14,28 +12,26 @@ std::vector<int32_t> Offer::new_slots(const Push& push) const {
                     layer);
   }
 
-  const auto given = [&](int32_t token) { return push.slots.begin() + (token - tokens.begin); };
-  for (const Range known : named_.within(tokens)) {
-    const auto odd =
-        std::mismatch(given(known.begin), given(known.end), slots_.begin() + known.begin);
-    KVFERRY_REQUIRE(odd.first == given(known.end),
+  const auto given = [&](Range some) {
+    return push.slots.slice({some.begin - tokens.begin, some.end - tokens.begin});
+  };
+  for (const Range known : slots_.named().within(tokens)) {
+    const Blocks earlier = slots_.select(TokenSet(known));
+    const int32_t odd = earlier.first_difference(given(known));
+    KVFERRY_REQUIRE(odd == known.size(),
                     "token {} is pushed with slot {}, but other layers had it in slot {}",
-                    odd.second - slots_.begin(), *odd.first, *odd.second);
+                    known.begin + odd, given(known)[odd], earlier[odd]);
   }
 
-  std::vector<int32_t> slots;
-  for (const Range fresh : RangeSet(tokens).without(named_)) {
-    slots.insert(slots.end(), given(fresh.begin), given(fresh.end));
-  }
+  std::vector<Blocks> slots;
+  for (const Range fresh : RangeSet(tokens).without(slots_.named())) slots.push_back(given(fresh));
   return slots;
 }
 
 void Offer::add(const Push& push) {
   const Range tokens = push.tokens();
   if (tokens.empty()) return;
-  if (std::ssize(slots_) < tokens.end) slots_.resize(tokens.end, -1);
-  std::copy(push.slots.begin(), push.slots.end(), slots_.begin() + tokens.begin);
-  named_.add(tokens);
+  slots_.add(push.first_token, push.slots);
   for (const Range layers : push.layers) {
     for (int32_t layer = layers.begin; layer < layers.end; ++layer) pushed_[layer].add(tokens);
   }

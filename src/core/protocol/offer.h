@@ -4,7 +4,7 @@
 #include <map>
 #include <vector>
 
-#include "core/cache/ranges.h"
+#include "core/cache/blocks.h"
 
 namespace kvferry::core {
 
@@ -13,10 +13,9 @@ struct Push {
   int32_t group = 0;
   RangeSet layers;
   int32_t first_token = 0;
-  /// -1 where the sender lacks the token.
-  std::vector<int32_t> slots;
+  Blocks slots;
 
-  Range tokens() const { return {first_token, first_token + static_cast<int32_t>(slots.size())}; }
+  Range tokens() const { return {first_token, first_token + slots.size()}; }
 };
 
 /// What a caller has pushed of one group so far, kept to refuse a bad push at the call.
@@ -24,15 +23,13 @@ class Offer {
  public:
   /// The slots of the tokens that no earlier push named, which the ledger has yet to claim. Throws
   /// std::invalid_argument if the push repeats an earlier one or moves a token to another slot.
-  std::vector<int32_t> new_slots(const Push& push) const;
+  std::vector<Blocks> new_slots(const Push& push) const;
   void add(const Push& push);
 
-  /// By token; negative where there is none.
-  const std::vector<int32_t>& slots() const { return slots_; }
+  const SlotTable& slots() const { return slots_; }
 
  private:
-  std::vector<int32_t> slots_;
-  RangeSet named_;
+  SlotTable slots_;
   std::map<int32_t, RangeSet> pushed_;  // by layer
 };
 

@@ -38,8 +38,8 @@ struct Path {
   bool in_place = false;
   /// The multiprocessors that keep it full, at 50 GB/s each. 0 is all.
   int max_sms = 4;
-  /// It can carry a plain chunk straight from and to host pages, without a gather or a scatter.
-  bool takes_pages = false;
+  /// If not 0, it carries a plain chunk straight from and to host pages whose runs average this.
+  int64_t least_run_bytes = 0;
   /// It takes more than the usual share of buffers to keep it full.
   bool deep = false;
 };

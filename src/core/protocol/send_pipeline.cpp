@@ -11,7 +11,7 @@
 namespace kvferry::core {
 namespace {
 
-/// Keeps a Ready within the message limit even if every other token is absent.
+/// Keeps a Ready within the message limit, with a slot for every token.
 constexpr int32_t kTokensPerNotice = 1 << 18;
 
 /// An honest receiver has a few grants outstanding; the rest is room for repeats.
@@ -22,22 +22,16 @@ constexpr size_t kMaxWaitingGrants = 1024;
 constexpr double kHostCodecBytesPerS = 4e9;
 constexpr double kGpuCodecBytesPerS = 40e9;
 
-const Want* find_want(const std::vector<Want>& wants, const std::string& group) {
-  const auto it = std::find_if(wants.begin(), wants.end(),
-                               [&](const Want& want) { return want.group == group; });
-  return it == wants.end() ? nullptr : &*it;
-}
-
 }  // namespace
 
 void SendPipeline::open(ClaimId id, Opening opening) {
   Outflow& out = outflows_[id];
-  for (const std::optional<int32_t> count : opening.num_tokens)
-    out.groups.push_back({count, {}, {}});
+  for (const std::optional<int32_t> count : opening.num_tokens) out.groups.push_back({count});
   out.payload = std::move(opening.payload);
   out.payload_later = opening.payload_later;
   claims_.start({this, Role::kSender, id, std::move(opening.request),
-                 std::vector<std::vector<int32_t>>(out.groups.size())},
+                 std::vector<SlotTable>(out.groups.size()),
+                 opening.standing ? counts_of(out) : std::vector<Want>(), opening.standing},
                 opening.timeout);
 }
 
@@ -47,50 +41,71 @@ void SendPipeline::push(ClaimId id, const Push& push) {
   if (claim == nullptr || tokens.empty()) return;
   Outflow& out = outflows_.at(id);
   Group& group = out.groups[push.group];
-  if (group.num_tokens && tokens.end > *group.num_tokens) {
-    // The call refuses this where the count was given, so this one is a receiver's.
+  if (tokens.end > group.most_tokens) {
     return claims_.fail(
         id, token_count_mismatch(node_.hello.shard, claim->bindings.front().peer->hello.shard,
                                  node_.hello.shard.groups[push.group].name, tokens.end,
-                                 *group.num_tokens));
+                                 group.most_tokens));
   }
 
-  std::vector<int32_t>& slots = claim->slots[push.group];
-  if (std::ssize(slots) < tokens.end) slots.resize(tokens.end, -1);
-  const bool known = std::equal(push.slots.begin(), push.slots.end(), slots.begin() + tokens.begin);
-  std::copy(push.slots.begin(), push.slots.end(), slots.begin() + tokens.begin);
-
-  const RangeSet present = RangeSet::of_present(push.slots, tokens.begin);
-  group.readable.resize(std::max<size_t>(group.readable.size(), push.layers.bounds().end));
+  SlotTable& slots = claim->slots[push.group];
+  const std::vector<Blocks> fresh = slots.add(tokens.begin, push.slots);
+  group.pushed.resize(std::max<size_t>(group.pushed.size(), push.layers.bounds().end));
   for (const Range layers : push.layers) {
-    for (int32_t layer = layers.begin; layer < layers.end; ++layer) {
-      for (const Range range : present) group.readable[layer].add(range);
-    }
+    for (int32_t layer = layers.begin; layer < layers.end; ++layer) group.pushed[layer].add(tokens);
   }
   for (int32_t first = tokens.begin; first < tokens.end; first += kTokensPerNotice) {
     const Range window{first, std::min(first + kTokensPerNotice, tokens.end)};
-    out.notices.push_back({push.group, push.layers, window, RangeSet(window).without(present)});
+    out.notices.push_back(
+        {push.group, push.layers, window, TokenSet(window).without(slots.present())});
     for (const Binding& binding : claim->bindings) notify(*claim, binding, out.notices.back());
   }
-  if (!known) claims_.report_pages(*claim, push.group, push.slots);
+  for (const Blocks& some : fresh) claims_.report_pages(*claim, push.group, some);
 }
 
-void SendPipeline::finish(ClaimId id, Payload payload) {
+void SendPipeline::finish(ClaimId id, Payload payload,
+                          const std::vector<std::optional<int32_t>>& num_tokens) {
   ClaimState* const claim = claims_.live(id);
   if (claim == nullptr) return;
   Outflow& out = outflows_.at(id);
+  // The receivers judge whether they will take that many.
+  for (size_t index = 0; index < num_tokens.size(); ++index) {
+    if (num_tokens[index]) out.groups[index].num_tokens = num_tokens[index];
+  }
   if (out.payload_later) out.payload = std::move(payload);
   out.finished = true;
+  const std::vector<Want> counts = claim->standing ? std::vector<Want>() : counts_of(out);
   for (const Binding& binding : claim->bindings) {
-    if (out.payload_later) claims_.send(*claim, binding, Accept{.payload = out.payload});
-    claims_.send(*claim, binding,
-                 Seal{.ready_count = out.targets.at(binding.peer->link).ready_count});
+    const Target& target = out.targets.at(binding.peer->link);
+    if (target.queued) continue;
+    if (out.payload_later) claims_.send(*claim, binding, Accept{{}, out.payload, counts});
+    claims_.send(*claim, binding, Seal{{}, target.ready_count, counts});
   }
   out.payload_later = false;
 }
 
+std::vector<Want> SendPipeline::counts_of(const Outflow& out) const {
+  std::vector<Want> counts;
+  for (size_t index = 0; index < out.groups.size(); ++index) {
+    if (const std::optional<int32_t> count = out.groups[index].num_tokens)
+      counts.push_back({node_.hello.shard.groups[index].name, *count});
+  }
+  return counts;
+}
+
+/// Tells a receiver all that has happened so far.
+void SendPipeline::catch_up(const ClaimState& claim, const Binding& binding) {
+  const Outflow& out = outflows_.at(claim.id);
+  const std::vector<Want> counts = claim.standing ? std::vector<Want>() : counts_of(out);
+  for (const Notice& notice : out.notices) notify(claim, binding, notice);
+  if (!out.payload_later) claims_.send(claim, binding, Accept{{}, out.payload, counts});
+  if (out.finished)
+    claims_.send(claim, binding, Seal{{}, out.targets.at(binding.peer->link).ready_count, counts});
+}
+
 void SendPipeline::notify(const ClaimState& claim, const Binding& binding, const Notice& notice) {
-  if (binding.settled) return;
+  Target& target = outflows_.at(claim.id).targets.at(binding.peer->link);
+  if (binding.settled || target.queued) return;
   Ready ready{{}, {}, notice.tokens, notice.absent, {}};
   const std::vector<Piece>& pieces = binding.peer->plan.pieces;
   const auto position = [&](int32_t layer) {
@@ -104,10 +119,8 @@ void SendPipeline::notify(const ClaimState& claim, const Binding& binding, const
     ready.pieces.add({position(layers.begin), position(layers.end)});
   }
   if (ready.pieces.empty()) return;
-  Target& target = outflows_.at(claim.id).targets.at(binding.peer->link);
   if (target.wants_slots && binding.peer->suits(Staging::kNone, notice.group)) {
-    const auto slots = claim.slots[notice.group].begin();
-    ready.slots.assign(slots + notice.tokens.begin, slots + notice.tokens.end);
+    ready.slots = claim.slots[notice.group].select(TokenSet(notice.tokens));
   }
   ++target.ready_count;
   claims_.send(claim, binding, std::move(ready));
@@ -117,15 +130,21 @@ void SendPipeline::on_routed(ClaimState& claim, const PeerPtr& peer, const Route
                              const Message& message) {
   if (const auto* const bind = std::get_if<Bind>(&message)) return on_bind(claim, peer, *bind);
   Binding& binding = *claim.binding_to(route.from.node);
+  Outflow& out = outflows_.at(claim.id);
+  out.heard = node_.now;
   std::visit(Overloaded{
                  [&](const Grant& grant) { on_grant(claim, *peer, grant); },
                  [&](const Landed& landed) {
+                   const Target& target = out.targets.at(peer->link);
                    const bool intact =
-                       !outflows_.at(claim.id).targets.at(peer->link).spoilt.contains(landed.chunk);
+                       landed.chunk > target.earlier_chunk && !target.spoilt.contains(landed.chunk);
                    if (intact) claim.count(landed);
                    claims_.send(claim, binding, Confirm{.chunk = landed.chunk, .intact = intact});
                  },
-                 [&](const Release&) { claims_.settle(claim, binding); },
+                 [&](const Release&) {
+                   claim.standing ? dismiss(claim, *peer, std::nullopt)
+                                  : claims_.settle(claim, binding);
+                 },
                  [](const auto&) {},
              },
              message);
@@ -140,6 +159,14 @@ void SendPipeline::on_bind(ClaimState& claim, const PeerPtr& peer, const Bind& b
                               fmt::format("{} was paired with the offer of another request by {}",
                                           peer->name, node_.name)}});
   }
+  if (bind.standing != claim.standing) {
+    const char* const what = claim.standing ? "published this id, which takes a fetch"
+                                            : "sent this id, which takes a receive";
+    return links_.send(
+        peer->link,
+        Abort{back, {ErrorCode::kMismatch, fmt::format("{} has {}", node_.name, what)}});
+  }
+  if (claim.standing) return on_taker(claim, peer, bind);
   std::optional<Failure> failure = claims_.obstacle(claim, *peer);
   if (!failure) failure = adopt(claim, *peer, bind.wants);
   if (failure) {
@@ -149,11 +176,8 @@ void SendPipeline::on_bind(ClaimState& claim, const PeerPtr& peer, const Bind& b
   }
 
   const Binding& binding = claims_.bind(claim, peer, bind.route.from.claim);
-  Outflow& out = outflows_.at(claim.id);
-  const Target& target = out.targets[peer->link] = {bind.wants_slots};
-  for (const Notice& notice : out.notices) notify(claim, binding, notice);
-  if (!out.payload_later) claims_.send(claim, binding, Accept{.payload = out.payload});
-  if (out.finished) claims_.send(claim, binding, Seal{.ready_count = target.ready_count});
+  outflows_.at(claim.id).targets[peer->link] = {bind.wants_slots};
+  catch_up(claim, binding);
   if (claim.has_all_peers()) publish_skips(claim);
 }
 
@@ -165,13 +189,13 @@ std::optional<Failure> SendPipeline::adopt(const ClaimState& claim, const Peer& 
     const Want* const want = find_want(wants, name);
     if (want == nullptr) continue;
     Group& group = out.groups[index];
-    const int64_t count = group.num_tokens.value_or(
-        std::max<int64_t>(want->num_tokens, std::ssize(claim.slots[index])));
-    if (count != want->num_tokens) {
-      return token_count_mismatch(node_.hello.shard, peer.hello.shard, name, count,
-                                  want->num_tokens);
-    }
-    group.num_tokens = want->num_tokens;
+    const int32_t least = std::max(group.least_tokens, claim.slots[index].size());
+    const int32_t count =
+        group.num_tokens.value_or(std::clamp(want->min_tokens(), least, group.most_tokens));
+    if (auto mismatch = find_count_mismatch(node_.hello.shard, peer.hello.shard, *want, count))
+      return mismatch;
+    group.least_tokens = std::max(group.least_tokens, want->min_tokens());
+    group.most_tokens = std::min(group.most_tokens, want->num_tokens);
     group.skip_tokens = std::min(group.skip_tokens.value_or(kMaxTokens), want->skip_tokens);
   }
   return std::nullopt;
@@ -189,7 +213,7 @@ void SendPipeline::publish_skips(const ClaimState& claim) {
 
 void SendPipeline::on_advice(ClaimState& claim, const Message& message) {
   const auto* const unneeded = std::get_if<Unneeded>(&message);
-  if (unneeded == nullptr || !claim.bindings.empty()) return;
+  if (unneeded == nullptr || claim.standing || !claim.bindings.empty()) return;
   std::vector<Group>& groups = outflows_.at(claim.id).groups;
   for (size_t index = 0; index < groups.size(); ++index) {
     if (const Want* const want = find_want(unneeded->wants, node_.hello.shard.groups[index].name)) {
@@ -208,6 +232,7 @@ void SendPipeline::on_grant(ClaimState& claim, const Peer& peer, const Grant& gr
   if (waiting.size() == kMaxWaitingGrants)
     return claims_.fail_protocol(claim, peer, "too many grants");
   waiting.push_back(grant);
+  latest_chunks_[peer.link] = std::max(latest_chunks_[peer.link], grant.chunk);
 }
 
 bool SendPipeline::can_serve(const ClaimState& claim, const Peer& peer, const Grant& grant) const {
@@ -226,19 +251,20 @@ bool SendPipeline::can_serve(const ClaimState& claim, const Peer& peer, const Gr
     return false;
   }
 
-  const std::vector<RangeSet>& readable = outflows_.at(claim.id).groups[group].readable;
-  return std::all_of(pieces.begin(), pieces.end(), [&](const Piece& piece) {
-    return piece.layer < std::ssize(readable) &&
-           std::all_of(region.tokens.begin(), region.tokens.end(),
-                       [&](Range tokens) { return readable[piece.layer].contains(tokens); });
-  });
+  const std::vector<RangeSet>& pushed = outflows_.at(claim.id).groups[group].pushed;
+  return region.tokens.without(claim.slots[group].present()).empty() &&
+         std::ranges::all_of(pieces, [&](const Piece& piece) {
+           return piece.layer < std::ssize(pushed) &&
+                  pushed[piece.layer].contains(region.tokens.bounds());
+         });
 }
 
 // ---- A chunk's way: gathered, then carried ----
 
 void SendPipeline::pump() {
+  admit_takers();
   serve_in_turn(grants_, last_served_,
-                [this](std::deque<Grant>& grants) { return gather_next(grants); });
+                [this](LinkId /*link*/, std::deque<Grant>& grants) { return gather_next(grants); });
 }
 
 bool SendPipeline::gather_next(std::deque<Grant>& grants) {
@@ -275,7 +301,7 @@ bool SendPipeline::should_compress(const Peer& peer, const Path& path, int32_t g
 
 void SendPipeline::on_copied(ChunkKey key, const Copied& copied) {
   Chunk& chunk = chunks_.at(key);
-  if (claims_.finish_copy(chunk.claim, copied.failure) == nullptr ||
+  if (claims_.finish_copy(chunk.claim, copied.failure) == nullptr || chunk.dropped ||
       channels_.find_path(key.channel, chunk.buffer.staging) == nullptr) {
     buffers_.give_back(chunk.buffer, key.channel);
     chunks_.erase(key);
@@ -305,7 +331,7 @@ void SendPipeline::on_carried(ChunkKey key, const Carried& carried) {
     gauge->second.on_sent(node_.now, carried.whole ? *chunk.wire_bytes : 0);
   }
   // The peer may yet read the buffer, with other bytes in it by then.
-  if (!carried.whole && claims_.live(chunk.claim) != nullptr) {
+  if (!carried.whole && !chunk.dropped) {
     outflows_.at(chunk.claim).targets.at(key.channel.link).spoilt.insert(key.id);
   }
 }
@@ -315,18 +341,22 @@ void SendPipeline::on_carried(ChunkKey key, const Carried& carried) {
 void SendPipeline::on_link_down(LinkId link) {
   grants_.erase(link);
   gauges_.erase(link);
+  latest_chunks_.erase(link);
+}
+
+void SendPipeline::drop_chunks(const ClaimState& claim, LinkId link) {
+  for (auto& [key, chunk] : chunks_) {
+    if (chunk.claim != claim.id || key.channel.link != link) continue;
+    if (!std::exchange(chunk.dropped, true) && chunk.wire_bytes) channels_.abandon(key);
+  }
+  if (const auto waiting = grants_.find(link); waiting != grants_.end())
+    std::erase_if(waiting->second,
+                  [&](const Grant& grant) { return grant.route.to.claim == claim.id; });
 }
 
 void SendPipeline::stop(ClaimState& claim) {
-  for (const auto& [key, chunk] : chunks_) {
-    if (chunk.claim == claim.id && chunk.wire_bytes) channels_.abandon(key);
-  }
-  for (const Binding& binding : claim.bindings) {
-    const auto waiting = grants_.find(binding.peer->link);
-    if (waiting == grants_.end()) continue;
-    std::erase_if(waiting->second,
-                  [&](const Grant& grant) { return grant.route.to.claim == claim.id; });
-  }
+  for (const Binding& binding : claim.bindings) drop_chunks(claim, binding.peer->link);
+  with_queues_.erase(claim.id);
   outflows_.erase(claim.id);
 }
 

@@ -34,14 +34,16 @@ struct ClaimStatus {
   std::string node_name;
   Role role{};
   /// On a sender "offered", "sending", then "released". On a receiver "reserved", "receiving", then
-  /// "owned" if the transfer is done and "released" if not.
+  /// "owned" if the transfer is done and "released" if not. Of a standing offer "holding", and of
+  /// its takers "waiting" or "fetching from NAME".
   std::string state;
   std::vector<PageList> pages;
 };
 
 struct RequestStatus {
   std::string id;
-  /// "offered", "reserved", "paired", "done", "failed" or "cancelled".
+  /// "offered", "reserved", "paired", "done", "failed" or "cancelled"; of a standing offer "wanted"
+  /// or "published".
   std::string state;
   /// Why it failed, if it did.
   std::string error;

@@ -64,10 +64,39 @@ class Decoder {
     return set;
   }
 
-  std::vector<int32_t> get(const flatbuffers::Vector<int32_t>* numbers) {
-    spend(numbers->size() * sizeof(int32_t));
+  template <typename Value>
+  requires std::is_arithmetic_v<Value> std::vector<Value> get(
+      const flatbuffers::Vector<Value>* numbers) {
+    spend(numbers->size() * sizeof(Value));
     static_assert(std::endian::native == std::endian::little);
     return {numbers->data(), numbers->data() + numbers->size()};
+  }
+
+  TokenSet get(const wire::TokenSet* m) {
+    const Range bounds = get(m->bounds());
+    const std::vector<uint32_t> halves = get(m->words());
+    if (halves.empty()) return TokenSet(bounds);
+    const int32_t first = bounds.begin / TokenSet::kWordTokens;
+    std::vector<uint64_t> words((bounds.end - 1) / TokenSet::kWordTokens - first + 1);
+    KVFERRY_REQUIRE(halves.size() == 2 * words.size(), "a set of tokens does not fit its bounds");
+    std::memcpy(words.data(), halves.data(), halves.size() * sizeof(uint32_t));
+    return {first, std::move(words)};
+  }
+
+  Blocks get(const wire::Blocks* m) {
+    const int32_t block_tokens = within("the size of a block", m->block_tokens(), 1, kMaxTokens);
+    const int32_t offset = within("an offset in a block", m->offset(), 0, block_tokens - 1);
+    const int32_t size = within("a number of slots", m->size(), 0, kMaxTokens);
+    std::vector<int32_t> starts = get(m->starts());
+    if (size == 0) return {};
+    const int32_t blocks = (offset + size - 1) / block_tokens + 1;
+    within("the number of blocks", std::ssize(starts), blocks, blocks);
+    const int32_t greatest = std::max(std::ranges::max(starts), 0);
+    const int32_t tail = greatest == starts.back() && std::ranges::count(starts, greatest) == 1
+                             ? (offset + size - 1) % block_tokens + 1
+                             : block_tokens;
+    within("a slot", greatest, 0, kMaxSlots - tail);
+    return {std::move(starts), block_tokens, offset, size};
   }
 
   template <typename Table>
@@ -103,7 +132,8 @@ class Decoder {
   }
   Want get(const wire::Want* m) {
     return {get(m->group()), within("num_tokens", m->num_tokens(), 0, kMaxTokens),
-            within("skip_tokens", m->skip_tokens(), 0, m->num_tokens())};
+            within("skip_tokens", m->skip_tokens(), 0, m->num_tokens()),
+            within("spare_tokens", m->spare_tokens(), 0, m->num_tokens())};
   }
   PageList get(const wire::PageList* m) {
     PageList list{get(m->group()), get(m->pages())};
@@ -111,7 +141,8 @@ class Decoder {
     return list;
   }
   PartShape get(const wire::Part* m) {
-    return {get(m->name()), get(m->dtype()), m->head_bytes(), m->total_heads(), get(m->layers())};
+    return {get(m->name()),   get(m->dtype()),  m->head_bytes(),
+            m->total_heads(), get(m->layers()), get(m->scales())};
   }
   GroupShape get(const wire::Group* m) {
     GroupShape group{get(m->name()), get(m->format()), m->total_layers(), m->on_gpu(),
@@ -124,7 +155,8 @@ class Decoder {
   }
   Shard get(const wire::Shard* m) {
     Shard shard{role_of(m->role()), get(m->model()), get(m->instance()), m->alone(),
-                m->tp_rank(),       m->tp_size(),    all(m->groups())};
+                m->tp_rank(),       m->tp_size(),    all(m->groups()),   m->cp_rank(),
+                m->cp_size(),       m->converts()};
     check_shard(shard);
     return shard;
   }
@@ -155,8 +187,14 @@ class Decoder {
 
   Claim get(const wire::Claim* m) {
     within("the number of groups", m->wants()->size(), 0, kMaxGroups);
-    return {ClaimId{m->claim()}, get(m->request()), all(m->wants()),
-            duration_of(m->timeout_ns(), Duration::zero()), half_of(m->role())};
+    within("the number of holders", m->shunned()->size(), 0, kMaxFailedHolders);
+    return {ClaimId{m->claim()},
+            get(m->request()),
+            all(m->wants()),
+            duration_of(m->timeout_ns(), Duration::zero()),
+            half_of(m->role()),
+            m->standing(),
+            Origin{get(m->instance()), m->round(), all(m->shunned())}};
   }
   Hold get(const wire::Hold* m) { return {ClaimId{m->claim()}, get(m->pages())}; }
   Outcome get(const wire::Outcome* m) { return {ClaimId{m->claim()}, maybe(m->failure())}; }
@@ -167,7 +205,8 @@ class Decoder {
     return {get(m->request()), duration_of(m->duration_ns(), Duration::zero())};
   }
   Pair get(const wire::Pair* m) {
-    return {ClaimId{m->claim()}, get(m->sender()), get(m->address())};
+    return {ClaimId{m->claim()}, get(m->sender()), get(m->address()), m->round(),
+            get(m->instance())};
   }
   Unneeded get(const wire::Unneeded* m) { return {ClaimId{m->claim()}, all(m->wants())}; }
   Fail get(const wire::Fail* m) {
@@ -205,16 +244,17 @@ class Decoder {
   }
 
   Bind get(const wire::Bind* m) {
-    return {get(m->route()), all(m->wants()), get(m->request()), m->wants_slots()};
+    within("the number of groups", m->wants()->size(), 0, kMaxGroups);
+    return {get(m->route()), all(m->wants()), get(m->request()), m->wants_slots(), m->standing()};
   }
   Accept get(const wire::Accept* m) {
     const std::optional<std::string> payload = maybe(m->payload(), kMaxPayloadBytes);
-    return {get(m->route()), payload ? make_payload(*payload) : nullptr};
+    return {get(m->route()), payload ? make_payload(*payload) : nullptr, all(m->counts())};
   }
   Ready get(const wire::Ready* m) {
     return {get(m->route()), get(m->pieces()), get(m->tokens()), get(m->absent()), get(m->slots())};
   }
-  Seal get(const wire::Seal* m) { return {get(m->route()), m->ready_count()}; }
+  Seal get(const wire::Seal* m) { return {get(m->route()), m->ready_count(), all(m->counts())}; }
   Grant get(const wire::Grant* m) {
     return {get(m->route()), ChunkId{m->chunk()}, Region{get(m->pieces()), get(m->tokens())},
             ChannelId{m->channel()}, staging_of(m->staging())};
@@ -228,7 +268,9 @@ class Decoder {
     return {get(m->route()), ChunkId{m->chunk()}, m->intact()};
   }
   Release get(const wire::Release* m) { return {get(m->route())}; }
-  Abort get(const wire::Abort* m) { return {get(m->route()), get(m->failure())}; }
+  Abort get(const wire::Abort* m) {
+    return {get(m->route()), get(m->failure()), get(m->request())};
+  }
 
  public:
   explicit Decoder(size_t frame_bytes) : budget_bytes_(frame_bytes) {}

@@ -26,6 +26,21 @@ class Encoder {
     return out_.CreateVectorOfStructs(ranges);
   }
 
+  auto put(const TokenSet& set) {
+    // In halves, since FlatBuffers does not verify that a vector lies on a boundary of 8.
+    const auto* const halves = reinterpret_cast<const uint32_t*>(set.words().data());
+    const auto words = set.words().empty() ? out_.CreateVector(std::vector<uint32_t>())
+                                           : out_.CreateVector(halves, 2 * set.words().size());
+    return wire::CreateTokenSet(out_, at(packed(set.bounds())), words);
+  }
+
+  auto put(const Blocks& blocks) {
+    const std::span<const int32_t> starts = blocks.starts();
+    const auto table = starts.empty() ? out_.CreateVector(std::vector<int32_t>())
+                                      : out_.CreateVector(starts.data(), starts.size());
+    return wire::CreateBlocks(out_, table, blocks.block_tokens(), blocks.offset(), blocks.size());
+  }
+
   template <typename Item>
   auto all(const std::vector<Item>& items) {
     std::vector<decltype(put(items[0]))> offsets;
@@ -43,14 +58,14 @@ class Encoder {
     return wire::CreateFailure(out_, number(m.code), put(m.message.substr(0, kMaxFailureBytes)));
   }
   auto put(const Want& m) {
-    return wire::CreateWant(out_, put(m.group), m.num_tokens, m.skip_tokens);
+    return wire::CreateWant(out_, put(m.group), m.num_tokens, m.skip_tokens, m.spare_tokens);
   }
   auto put(const PageList& m) {
     return wire::CreatePageList(out_, put(m.group), out_.CreateVector(m.pages));
   }
   auto put(const PartShape& m) {
     return wire::CreatePart(out_, put(m.name), put(m.dtype), m.head_bytes, m.total_heads,
-                            put(m.layers));
+                            put(m.layers), out_.CreateVector(m.scales));
   }
   auto put(const GroupShape& m) {
     std::vector<wire::Alias> aliases;
@@ -62,7 +77,7 @@ class Encoder {
   }
   auto put(const Shard& m) {
     return wire::CreateShard(out_, number(m.role), put(m.model), put(m.instance), m.alone,
-                             m.tp_rank, m.tp_size, all(m.groups));
+                             m.tp_rank, m.tp_size, all(m.groups), m.cp_rank, m.cp_size, m.converts);
   }
 
   auto put(const Heartbeat&) { return wire::CreateHeartbeat(out_); }
@@ -76,7 +91,8 @@ class Encoder {
 
   auto put(const Claim& m) {
     return wire::CreateClaim(out_, number(m.claim), put(m.request), all(m.wants), m.timeout.count(),
-                             number(m.role));
+                             number(m.role), m.standing, put(m.origin.instance), m.origin.round,
+                             all(m.origin.shunned));
   }
   auto put(const Hold& m) { return wire::CreateHold(out_, number(m.claim), put(m.pages)); }
   auto put(const Outcome& m) {
@@ -88,7 +104,8 @@ class Encoder {
   auto put(const Extend& m) { return wire::CreateExtend(out_, put(m.request), m.duration.count()); }
   auto put(const Leave&) { return wire::CreateLeave(out_); }
   auto put(const Pair& m) {
-    return wire::CreatePair(out_, number(m.claim), at(packed(m.sender)), put(m.address));
+    return wire::CreatePair(out_, number(m.claim), at(packed(m.sender)), put(m.address), m.round,
+                            put(m.instance));
   }
   auto put(const Unneeded& m) { return wire::CreateUnneeded(out_, number(m.claim), all(m.wants)); }
   auto put(const Fail& m) {
@@ -124,16 +141,20 @@ class Encoder {
   }
 
   auto put(const Bind& m) {
-    return wire::CreateBind(out_, at(packed(m.route)), all(m.wants), put(m.request), m.wants_slots);
+    return wire::CreateBind(out_, at(packed(m.route)), all(m.wants), put(m.request), m.wants_slots,
+                            m.standing);
   }
   auto put(const Accept& m) {
-    return wire::CreateAccept(out_, at(packed(m.route)), m.payload ? put(*m.payload) : 0);
+    return wire::CreateAccept(out_, at(packed(m.route)), m.payload ? put(*m.payload) : 0,
+                              all(m.counts));
   }
   auto put(const Ready& m) {
     return wire::CreateReady(out_, at(packed(m.route)), put(m.pieces), at(packed(m.tokens)),
-                             put(m.absent), out_.CreateVector(m.slots));
+                             put(m.absent), put(m.slots));
   }
-  auto put(const Seal& m) { return wire::CreateSeal(out_, at(packed(m.route)), m.ready_count); }
+  auto put(const Seal& m) {
+    return wire::CreateSeal(out_, at(packed(m.route)), m.ready_count, all(m.counts));
+  }
   auto put(const Grant& m) {
     return wire::CreateGrant(out_, at(packed(m.route)), number(m.chunk),
                              at(packed(m.region.pieces)), put(m.region.tokens), number(m.channel),
@@ -147,7 +168,9 @@ class Encoder {
     return wire::CreateConfirm(out_, at(packed(m.route)), number(m.chunk), m.intact);
   }
   auto put(const Release& m) { return wire::CreateRelease(out_, at(packed(m.route))); }
-  auto put(const Abort& m) { return wire::CreateAbort(out_, at(packed(m.route)), put(m.failure)); }
+  auto put(const Abort& m) {
+    return wire::CreateAbort(out_, at(packed(m.route)), put(m.failure), put(m.request));
+  }
 
   template <typename Table>
   void finish(flatbuffers::Offset<Table> body) {

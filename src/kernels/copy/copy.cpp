@@ -1,7 +1,7 @@
 #include "kernels/copy/copy.h"
 
 #include <algorithm>
-#include <utility>
+#include <array>
 #include <vector>
 
 #include "base/require.h"
@@ -29,6 +29,20 @@ ListedRoutes routes_of(const int32_t* source_slots, const int32_t* destination_s
   return {.source = {{source_slots}}, .destination = {{destination_slots}}};
 }
 
+/// The CPU joins single tokens into runs by itself.
+const int32_t* by_token(const int32_t* starts, SlotBlocks blocks, int64_t tokens, std::vector<int32_t>& room) {
+  if (starts == nullptr || blocks.tokens == 1) return starts;
+  room.resize(tokens);
+  for (int32_t offset = blocks.offset; int32_t& slot : room) {
+    slot = *starts + offset++;
+    if (offset == blocks.tokens) {
+      offset = 0;
+      ++starts;
+    }
+  }
+  return room.data();
+}
+
 }  // namespace
 
 void run(const Copy& copy, const gpu::Executor& executor) {
@@ -44,8 +58,12 @@ void run(const Copy& copy, const gpu::Executor& executor) {
 void copy_on_host(const RowCopy& copy) {
   if (copy.tokens <= 0) return;
   require_at_most(copy.tokens, kMaxSlots, "tokens");
+  std::array<std::vector<int32_t>, 2> room;
+  const int32_t* const from = by_token(copy.source_slots, copy.source_blocks, copy.tokens, room[0]);
+  const int32_t* const to = by_token(copy.destination_slots, copy.destination_blocks, copy.tokens, room[1]);
+  cpu::run(ConvertedRows{copy.converted, from, to, copy.tokens});
   const std::vector<PlaneBatch> batches = batch_planes(copy.pairs);
-  const Copy whole{batches, routes_of(copy.source_slots, copy.destination_slots), copy.tokens};
+  const Copy whole{batches, routes_of(from, to), copy.tokens};
   // However small the chunk, the pages that it is scattered to are cold.
   const bool streaming = copy.bypass_cache || copy.destination_slots != nullptr;
   cpu::run(whole, streaming ? cpu::Stores::kStreaming : stores_for(whole));
@@ -63,11 +81,12 @@ CopyLauncher::CopyLauncher(int max_pairs, int64_t max_tokens) {
   const Device device = gpu::current();
   const gpu::DeviceScope scope(device);
   const size_t bytes =
-      2 * static_cast<size_t>(max_tokens) * sizeof(int32_t) + cuda::kUploadUnitBytes;
+      2 * static_cast<size_t>(max_tokens) * sizeof(int32_t);
   tables_ = std::make_unique<Tables>(Tables{
       device, max_pairs, max_tokens, gpu::Buffer::pinned(bytes), gpu::Buffer::on(device, bytes)});
   cuda::load_upload();
   cuda::load_copy();
+  cuda::load_conversions();
 }
 
 CopyLauncher::~CopyLauncher() = default;
@@ -79,19 +98,22 @@ void CopyLauncher::launch(const RowCopy& copy, int max_sms, Stream stream) {
 
   auto* const pinned = reinterpret_cast<int32_t*>(tables_->pinned_slots.data());
   auto* const on_device = reinterpret_cast<int32_t*>(tables_->device_slots.data());
-  size_t staged = 0;
-  const auto stage = [&](const int32_t* slots) -> const int32_t* {
-    if (slots == nullptr) return nullptr;
-    std::copy_n(slots, copy.tokens, pinned + staged);
-    return on_device + std::exchange(staged, staged + static_cast<size_t>(copy.tokens));
+  const auto table = [&](const int32_t* starts, SlotBlocks blocks, int64_t place) -> cuda::SlotUpload::Table {
+    if (starts == nullptr) return {};
+    std::copy_n(starts, divide_up(blocks.offset + copy.tokens, blocks.tokens), pinned + place);
+    return {pinned + place, Divisor(blocks.tokens), static_cast<uint32_t>(blocks.offset), on_device + place};
   };
-  const ListedRoutes routes = routes_of(stage(copy.source_slots), stage(copy.destination_slots));
+  const cuda::SlotUpload slots{{table(copy.source_slots, copy.source_blocks, 0),
+                                table(copy.destination_slots, copy.destination_blocks, tables_->max_tokens)},
+                               static_cast<uint32_t>(copy.tokens)};
   const gpu::Executor executor{tables_->device, stream, max_sms};
-  cuda::upload(tables_->pinned_slots.data(), tables_->device_slots.data(), staged * sizeof(int32_t),
-               executor);
+  cuda::upload(slots, executor);
 
+  const int32_t* const from = slots.tables[0].on_gpu;
+  const int32_t* const to = slots.tables[1].on_gpu;
   const std::vector<PlaneBatch> batches = batch_planes(copy.pairs);
-  run({batches, routes, copy.tokens}, executor);
+  run({batches, routes_of(from, to), copy.tokens}, executor);
+  cuda::run(ConvertedRows{copy.converted, from, to, copy.tokens}, executor);
 }
 
 }  // namespace kvferry::kernels

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "gpu/device.h"
+#include "kernels/convert/rows.h"
 #include "kernels/copy/planes.h"
 #include "kernels/index/routes.h"
 #include "kvferry/device.h"
@@ -25,6 +26,13 @@ struct Copy {
 /// flag.h).
 void run(const Copy& copy, const gpu::Executor& executor);
 
+/// A list has the first slot of each block of so many consecutive ones. The first token lies
+/// `offset` into its block.
+struct SlotBlocks {
+  int32_t tokens = 1;
+  int32_t offset = 0;
+};
+
 /// For each pair and each `i < tokens`, the row at `source_slots[i]` goes to
 /// `destination_slots[i]`. A null list is the identity. Everything here is host memory; the slots
 /// have been checked, and the two sides do not overlap.
@@ -35,6 +43,10 @@ struct RowCopy {
   int64_t tokens = 0;
   /// On the host: this core will not read the destination, however small it is.
   bool bypass_cache = false;
+  SlotBlocks source_blocks = {};
+  SlotBlocks destination_blocks = {};
+  /// Further pairs, whose numbers change on the way.
+  std::span<const ConvertedPair> converted = {};
 };
 
 /// Runs the copy between host planes, on the calling thread. When it returns, the bytes are visible

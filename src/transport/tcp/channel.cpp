@@ -194,7 +194,7 @@ class TcpChannel final : public Channel {
     bundle_ = std::make_shared<Bundle>(setup_);
     outbox_.paths = {{.name = setup_.encrypts ? "tls" : "tcp",
                       .encrypted = setup_.encrypts,
-                      .takes_pages = !setup_.encrypts,
+                      .least_run_bytes = setup_.encrypts ? 0 : 2048,
                       .deep = most_streams_ > 2}};
   }
 

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/types.h"
+
+namespace kvferry::core {
+
+/// How much a receiver has under way from one sender: enough to fill the path, but no queue in
+/// which a short transfer would wait. It grows while chunks take little longer than the quickest
+/// did.
+class Window {
+ public:
+  /// What `on_arrived` needs to know of a chunk.
+  struct Stamp {
+    Time granted;
+    /// As a share of the most that a chunk holds.
+    double size = 0;
+    bool alone = false;
+  };
+
+  /// A transfer with no more to go than this share of a chunk never waits.
+  static constexpr double kShort = 0.125;
+
+  bool is_open() const { return under_way_ < width_ - 0.5; }
+
+  Stamp on_granted(Time now, double size) {
+    under_way_ += size;
+    return {now, size, ++chunks_ == 1};
+  }
+
+  void on_arrived(Time now, const Stamp& chunk, bool whole) {
+    under_way_ = --chunks_ == 0 ? 0 : under_way_ - chunk.size;
+    if (!whole || chunk.size <= kShort) return;
+    const Duration time = now - chunk.granted;
+    // One that met no queue tells whether the path itself has become slower.
+    if (chunk.size >= 0.5 && (chunk.alone || time < quickest_)) quickest_ = time;
+    const bool queued = time - quickest_ > std::max<Duration>(kQueueTime, quickest_ / 4);
+    width_ = std::clamp(width_ + (queued ? -1 : 1), kLeastWidth, kMostWidth);
+  }
+
+ private:
+  static constexpr std::chrono::milliseconds kQueueTime{10};
+  /// In chunks. With two, one is gathered while the other crosses.
+  static constexpr int kLeastWidth = 2;
+  static constexpr int kMostWidth = 20;
+
+  int width_ = kLeastWidth;
+  int chunks_ = 0;
+  double under_way_ = 0;
+  Duration quickest_ = std::chrono::hours(1);
+};
+
+}  // namespace kvferry::core
