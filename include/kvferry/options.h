@@ -48,7 +48,8 @@ struct Options {
   std::string advertise = {};
   /// With a token, whether "tcp" encrypts cache bytes too. On unless both sides say no.
   bool encrypt = true;
-  /// As a receiver, take other dtypes and scales than the cache's own, among bfloat16, float16 and FP8.
+  /// As a receiver, take other dtypes and scales than the cache's own, among bfloat16, float16 and
+  /// FP8.
   bool convert = false;
 };
 

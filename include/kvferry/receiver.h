@@ -89,7 +89,8 @@ class KVFERRY_API Receiver {
   friend struct engine::Access;
   explicit Receiver(std::shared_ptr<engine::Engine> engine) : engine_(std::move(engine)) {}
 
-  Incoming reserve(std::string_view id, const SlotGroups& slots, const ReceiveOptions& options, bool standing);
+  Incoming reserve(std::string_view id, const SlotGroups& slots, const ReceiveOptions& options,
+                   bool standing);
 
   std::shared_ptr<engine::Engine> engine_;
 };

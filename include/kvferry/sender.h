@@ -49,7 +49,8 @@ struct PushOptions {
 
 struct FinishOptions {
   std::optional<std::string> payload = {};
-  /// The stream ends here. If that is before the reserved slots do, the receivers need `min_tokens`.
+  /// The stream ends here. If that is before the reserved slots do, the receivers need
+  /// `min_tokens`.
   std::optional<TokenCounts> num_tokens = {};
 };
 
@@ -89,7 +90,8 @@ class KVFERRY_API Sender {
   /// Makes a standing offer, which any number of instances fetch, whole or a prefix of it. It ends
   /// only by its cancel, its deadline or this node's close. Each rank publishes for itself.
   Outgoing publish(std::string_view id, Slots slots, const PublishOptions& options = {});
-  Outgoing publish(std::string_view id, const SlotGroups& slots, const PublishOptions& options = {});
+  Outgoing publish(std::string_view id, const SlotGroups& slots,
+                   const PublishOptions& options = {});
 
   /// Offers a request whose contents follow through Outgoing::push.
   Outgoing open(std::string_view request_id, const OpenOptions& options = {});
@@ -113,7 +115,8 @@ class KVFERRY_API Sender {
   friend struct engine::Access;
   explicit Sender(std::shared_ptr<engine::Engine> engine) : engine_(std::move(engine)) {}
 
-  Outgoing offer(std::string_view id, const SlotGroups& slots, const SendOptions& options, bool standing);
+  Outgoing offer(std::string_view id, const SlotGroups& slots, const SendOptions& options,
+                 bool standing);
 
   std::shared_ptr<engine::Engine> engine_;
 };

@@ -31,7 +31,8 @@ void make_part(Part* self, std::string name, std::string dtype, int64_t head_byt
             .heads = heads,
             .total_heads = total_heads,
             .page_size = page_size,
-            .num_pages = num_pages, .scales = std::move(scales)};
+            .num_pages = num_pages,
+            .scales = std::move(scales)};
   for (const auto& [layer, plane] : planes) {
     const auto [address, page_stride, token_stride, head_stride] = plane;
     auto* base = reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
@@ -47,7 +48,9 @@ void make_cache(KvCache* self, int cuda_index, std::vector<Part> parts, int tp_r
                       .tp_rank = tp_rank,
                       .tp_size = tp_size,
                       .total_layers = total_layers,
-                      .format = std::move(format), .cp_rank = cp_rank, .cp_size = cp_size});
+                      .format = std::move(format),
+                      .cp_rank = cp_rank,
+                      .cp_size = cp_size});
 }
 
 /// Finds `values`, in order, among the first words of a framework's object, and anchors the pool to

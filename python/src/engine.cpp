@@ -123,7 +123,8 @@ void bind_outgoing(nb::module_& module) {
           "slots"_a.none(), "first_token"_a, "layers"_a.none(), "group"_a.none(), "stream"_a)
       .def(
           "finish",
-          [](const Outgoing& self, const std::optional<nb::bytes>& payload, std::optional<TokenCounts> num_tokens) {
+          [](const Outgoing& self, const std::optional<nb::bytes>& payload,
+             std::optional<TokenCounts> num_tokens) {
             self.finish(FinishOptions{from_bytes(payload), std::move(num_tokens)});
           },
           "payload"_a.none(), "num_tokens"_a.none());
@@ -149,7 +150,8 @@ void bind_incoming(nb::module_& module) {
 void make_options(Options* self, std::string coordinator, std::string model, std::string instance,
                   std::string transport, std::string listen, double lease, int64_t staging_bytes,
                   int max_sms, bool checksum, std::string compression, std::string token,
-                  bool insecure, std::string metrics, std::string advertise, bool encrypt, bool convert) {
+                  bool insecure, std::string metrics, std::string advertise, bool encrypt,
+                  bool convert) {
   new (self) Options{.coordinator = std::move(coordinator),
                      .model = std::move(model),
                      .instance = std::move(instance),
@@ -164,7 +166,8 @@ void make_options(Options* self, std::string coordinator, std::string model, std
                      .insecure = insecure,
                      .metrics = std::move(metrics),
                      .advertise = std::move(advertise),
-                     .encrypt = encrypt, .convert = convert};
+                     .encrypt = encrypt,
+                     .convert = convert};
 }
 
 void make_node(Node* self, bool sends, bool receives, const CacheGroups& caches,
@@ -195,7 +198,8 @@ Outgoing start_publish(Node& self, std::string_view id, nb::handle slots, double
   return with_slots(slots, [&](const auto& s) { return self.publish(id, s, options); });
 }
 
-Incoming start_fetch(Node& self, std::string_view id, nb::handle slots, TokenCounts skip_tokens, double timeout, uintptr_t stream) {
+Incoming start_fetch(Node& self, std::string_view id, nb::handle slots, TokenCounts skip_tokens,
+                     double timeout, uintptr_t stream) {
   const FetchOptions options{std::move(skip_tokens), Seconds(timeout), to_stream(stream)};
   return with_slots(slots, [&](const auto& s) { return self.fetch(id, s, options); });
 }
@@ -209,10 +213,13 @@ Outgoing start_open(Node& self, std::string_view request_id, std::optional<Token
 }
 
 Incoming start_receive(Node& self, std::string_view request_id, nb::handle slots,
-                       TokenCounts skip_tokens, double timeout, uintptr_t stream, std::string sender, std::optional<TokenCounts> min_tokens) {
+                       TokenCounts skip_tokens, double timeout, uintptr_t stream,
+                       std::string sender, std::optional<TokenCounts> min_tokens) {
   const ReceiveOptions options{.skip_tokens = std::move(skip_tokens),
                                .timeout = Seconds(timeout),
-                               .stream = to_stream(stream), .sender = std::move(sender), .min_tokens = std::move(min_tokens)};
+                               .stream = to_stream(stream),
+                               .sender = std::move(sender),
+                               .min_tokens = std::move(min_tokens)};
   return with_slots(slots, [&](const auto& s) { return self.receive(request_id, s, options); });
 }
 
@@ -246,8 +253,10 @@ void bind_engine(nb::module_& module) {
            "payload"_a.none(), "payload_later"_a)
       .def("receive", &start_receive, "request_id"_a, "slots"_a.none(), "skip_tokens"_a,
            "timeout"_a, "stream"_a, "sender"_a, "min_tokens"_a.none())
-      .def("publish", &start_publish, "id"_a, "slots"_a.none(), "timeout"_a, "stream"_a, "payload"_a.none())
-      .def("fetch", &start_fetch, "id"_a, "slots"_a.none(), "skip_tokens"_a, "timeout"_a, "stream"_a)
+      .def("publish", &start_publish, "id"_a, "slots"_a.none(), "timeout"_a, "stream"_a,
+           "payload"_a.none())
+      .def("fetch", &start_fetch, "id"_a, "slots"_a.none(), "skip_tokens"_a, "timeout"_a,
+           "stream"_a)
       .def("poll",
            [](Node& self) {
              const Node::Ended ended = self.poll();

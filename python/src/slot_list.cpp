@@ -112,7 +112,8 @@ SlotList::SlotList(nb::handle slots) {
 void bind_pages(nb::module_& module) {
   using nb::literals::operator""_a;
   const auto make = [](PageTable* self, nb::handle block_ids, int64_t num_tokens) {
-    KVFERRY_REQUIRE(num_tokens >= 0 && num_tokens <= kMaxTokens, "num_tokens is {}; it must be from 0 to {}", num_tokens, kMaxTokens);
+    KVFERRY_REQUIRE(num_tokens >= 0 && num_tokens <= kMaxTokens,
+                    "num_tokens is {}; it must be from 0 to {}", num_tokens, kMaxTokens);
     const SlotList list(block_ids);
     const Slots ids = list.slots();
     KVFERRY_REQUIRE(!ids.paging(), "block_ids must be numbers, not Pages");

@@ -20,8 +20,8 @@ struct PageTable {
 
 void bind_pages(nb::module_& module);
 
-/// Slots from Python: Pages, a range, a sequence of integers, or a host array of int32 or int64, which is
-/// borrowed if it is contiguous. Made and destroyed with the GIL held.
+/// Slots from Python: Pages, a range, a sequence of integers, or a host array of int32 or int64,
+/// which is borrowed if it is contiguous. Made and destroyed with the GIL held.
 class SlotList {
  public:
   /// Throws std::invalid_argument for anything else.

@@ -64,9 +64,12 @@ std::vector<std::optional<int32_t>> by_group(const Settings& settings, const Tok
   return result;
 }
 
-std::vector<std::optional<int32_t>> prefixes_by_group(const Settings& settings, const TokenCounts& counts, std::string_view what) {
+std::vector<std::optional<int32_t>> prefixes_by_group(const Settings& settings,
+                                                      const TokenCounts& counts,
+                                                      std::string_view what) {
   std::vector<std::optional<int32_t>> result = by_group(settings, counts, what);
-  KVFERRY_REQUIRE(result.size() == 1 || counts.index() == 1 || result[0] == 0, "with several groups, {} must be given by group", what);
+  KVFERRY_REQUIRE(result.size() == 1 || counts.index() == 1 || result[0] == 0,
+                  "with several groups, {} must be given by group", what);
   return result;
 }
 

@@ -28,7 +28,9 @@ std::vector<std::optional<int32_t>> by_group(const Settings& settings, const Tok
 
 /// The same for the length of a prefix, which with several groups is not one figure for all: a
 /// recurrent state has one slot, whatever the prompt.
-std::vector<std::optional<int32_t>> prefixes_by_group(const Settings& settings, const TokenCounts& counts, std::string_view what);
+std::vector<std::optional<int32_t>> prefixes_by_group(const Settings& settings,
+                                                      const TokenCounts& counts,
+                                                      std::string_view what);
 
 /// For messages: " in group NAME", if there are several.
 std::string in_group(const Settings& settings, size_t group);

@@ -57,7 +57,8 @@ Plane dense_plane(std::byte* start, const Piece& piece) {
 
 int64_t plain_bytes(const CopyJob& job) {
   int64_t bytes = 0;
-  for (const Piece& piece : job.copy.pieces) bytes += core::staged_bytes(piece, job.copy.tokens.count());
+  for (const Piece& piece : job.copy.pieces)
+    bytes += core::staged_bytes(piece, job.copy.tokens.count());
   return bytes;
 }
 
@@ -73,7 +74,9 @@ void as_row_copy(const CopyJob& job, std::byte* plain, Run run) {
   if (job.theirs != nullptr) their_pool.emplace(*job.theirs, *job.shape);
   for (const Piece& piece : job.copy.pieces) {
     const Located own = own_pool.locate(piece);
-    kernels::PlanePair pair{.destination = own.plane, .destination_page_size = own.part.page_size, .heads = piece.heads.size()};
+    kernels::PlanePair pair{.destination = own.plane,
+                            .destination_page_size = own.part.page_size,
+                            .heads = piece.heads.size()};
     if (their_pool) {
       const Located theirs = their_pool->locate(piece);
       pair.source = theirs.plane;
@@ -94,9 +97,14 @@ void as_row_copy(const CopyJob& job, std::byte* plain, Run run) {
 
   const core::Blocks& from = job.gathers() ? job.copy.slots : job.copy.peer_slots;
   const core::Blocks& to = job.gathers() ? job.copy.peer_slots : job.copy.slots;
-  run(kernels::RowCopy{pairs, from.starts().data(), to.starts().data(), tokens,
+  run(kernels::RowCopy{pairs,
+                       from.starts().data(),
+                       to.starts().data(),
+                       tokens,
                        job.gathers() && job.copy.path.in_place,
-                       {from.block_tokens(), from.offset()}, {to.block_tokens(), to.offset()}, converted});
+                       {from.block_tokens(), from.offset()},
+                       {to.block_tokens(), to.offset()},
+                       converted});
 }
 
 /// FNV-1a. Two ranks may number their parts differently, but they name them alike.
@@ -109,7 +117,8 @@ uint32_t number_of(std::string_view part) {
 /// Calls `run` with the job as a chunk to pack or unpack: in the pool, or else in a plain chunk.
 template <typename Run>
 void as_packed_chunk(const CopyJob& job, std::byte* plain, Run run) {
-  const std::vector<int32_t> slots = plain == nullptr ? job.copy.slots.expanded() : std::vector<int32_t>();
+  const std::vector<int32_t> slots =
+      plain == nullptr ? job.copy.slots.expanded() : std::vector<int32_t>();
   std::vector<int32_t> tokens;
   tokens.reserve(job.copy.tokens.count());
   job.copy.tokens.for_each([&](int32_t token) { tokens.push_back(token); });
@@ -119,7 +128,9 @@ void as_packed_chunk(const CopyJob& job, std::byte* plain, Run run) {
   Locator pool(*job.own, *job.shape);
   for (const Piece& piece : job.copy.pieces) {
     const Located own = pool.locate(piece);
-    const std::string_view dtype = piece.conversion ? core::kNumberNames[core::number(piece.conversion->on_wire())] : own.part.dtype;
+    const std::string_view dtype =
+        piece.conversion ? core::kNumberNames[core::number(piece.conversion->on_wire())]
+                         : own.part.dtype;
     pieces.push_back({.plane = plain != nullptr ? dense_plane(plain, piece) : own.plane,
                       .page_size = plain != nullptr ? 1 : own.part.page_size,
                       .head_bytes = piece.row_bytes / piece.heads.size(),
@@ -130,8 +141,8 @@ void as_packed_chunk(const CopyJob& job, std::byte* plain, Run run) {
                       .first_head = piece.heads.begin});
     if (plain != nullptr) plain += core::staged_bytes(piece, job.copy.tokens.count());
   }
-  run(kernels::Chunk{pieces, std::ssize(tokens), slots.empty() ? nullptr : slots.data(), tokens.data(),
-                     job.copy.nonce, job.copy.checksum, job.copy.compress});
+  run(kernels::Chunk{pieces, std::ssize(tokens), slots.empty() ? nullptr : slots.data(),
+                     tokens.data(), job.copy.nonce, job.copy.checksum, job.copy.compress});
 }
 
 /// Takes a job through its one or two passes. The codec does not convert, so a job that does both
@@ -181,7 +192,9 @@ std::vector<std::span<std::byte>> runs_of(const core::action::Copy& copy,
       while (!slots.empty()) {
         const auto [page, offset] = std::div(slots.begin, page_size);
         const int32_t count = std::min(slots.size(), page_size - offset);
-        add(static_cast<std::byte*>(own.plane.base) + page * own.plane.page_stride + offset * own.plane.token_stride, count * piece.row_bytes);
+        add(static_cast<std::byte*>(own.plane.base) + page * own.plane.page_stride +
+                offset * own.plane.token_stride,
+            count * piece.row_bytes);
         slots.begin += count;
       }
     });
@@ -219,7 +232,8 @@ GpuLauncher::GpuLauncher(int64_t max_packed_bytes)
 
 void GpuLauncher::launch(const CopyJob& job, Stream stream, gpu::Buffer& scratch) {
   in_passes(
-      job, scratch, [&](const kernels::RowCopy& copy) { copier_.launch(copy, job.max_sms, stream); },
+      job, scratch,
+      [&](const kernels::RowCopy& copy) { copier_.launch(copy, job.max_sms, stream); },
       [&](const kernels::Chunk& rows) {
         job.gathers() ? packer_.pack(rows, job.staged.data(), job.max_sms, stream)
                       : packer_.unpack(rows, job.staged, job.max_sms, stream);

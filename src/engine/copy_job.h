@@ -32,7 +32,8 @@ struct CopyJob {
     return theirs ? piece.conversion.has_value() : piece.is_converted_by(copy.key.channel.role);
   }
   bool converts() const {
-    return std::ranges::any_of(copy.pieces, [this](const core::Piece& piece) { return converts(piece); });
+    return std::ranges::any_of(copy.pieces,
+                               [this](const core::Piece& piece) { return converts(piece); });
   }
   /// Whether the sender's slots, which are only its word, lie inside its pool.
   bool has_valid_peer_slots() const;

@@ -20,7 +20,8 @@ core::Time now() { return core::Time::clock::now(); }
 
 bool is_for_coordinator(const core::Action& action) {
   return std::holds_alternative<action::ToCoordinator>(action) ||
-         std::holds_alternative<action::Reconnect>(action) || std::holds_alternative<action::StopListening>(action);
+         std::holds_alternative<action::Reconnect>(action) ||
+         std::holds_alternative<action::StopListening>(action);
 }
 
 core::Duration choose_spin_time(Device device) {

@@ -27,25 +27,32 @@ Incoming Receiver::fetch(std::string_view id, Slots slots, const FetchOptions& o
   return fetch(id, engine::as_groups(engine_->settings(), slots), options);
 }
 
-Incoming Receiver::fetch(std::string_view id, const SlotGroups& slots, const FetchOptions& options) {
-  return reserve(id, slots, {options.skip_tokens, options.timeout, options.stream}, /*standing=*/true);
+Incoming Receiver::fetch(std::string_view id, const SlotGroups& slots,
+                         const FetchOptions& options) {
+  return reserve(id, slots, {options.skip_tokens, options.timeout, options.stream},
+                 /*standing=*/true);
 }
 
-Incoming Receiver::reserve(std::string_view id, const SlotGroups& slots, const ReceiveOptions& options, bool standing) {
+Incoming Receiver::reserve(std::string_view id, const SlotGroups& slots,
+                           const ReceiveOptions& options, bool standing) {
   const engine::Settings& settings = engine_->settings();
   const core::ClaimId claim = engine_->next_claim(id);
   const std::vector<Slots> lists = engine::by_group(settings, slots);
   const auto skips = engine::prefixes_by_group(settings, options.skip_tokens, "skip_tokens");
   core::check_name("sender", options.sender);
 
-  core::Reservation reservation{.request = std::string(id), .timeout = engine::checked_timeout(options.timeout),
-                                .sender = options.sender, .standing = standing};
-  if (options.min_tokens) reservation.min_tokens = engine::prefixes_by_group(settings, *options.min_tokens, "min_tokens");
+  core::Reservation reservation{.request = std::string(id),
+                                .timeout = engine::checked_timeout(options.timeout),
+                                .sender = options.sender,
+                                .standing = standing};
+  if (options.min_tokens)
+    reservation.min_tokens = engine::prefixes_by_group(settings, *options.min_tokens, "min_tokens");
   std::vector<engine::SlotClaim> claims;
   for (size_t group = 0; group < lists.size(); ++group) {
     const int32_t count = core::Pool::count_tokens(lists[group]);
     const auto require_prefix = [&](const char* what, std::optional<int32_t> prefix) {
-      KVFERRY_REQUIRE(prefix <= count, "{} is {}, but there are only {} slots{}", what, *prefix, count, engine::in_group(settings, group));
+      KVFERRY_REQUIRE(prefix <= count, "{} is {}, but there are only {} slots{}", what, *prefix,
+                      count, engine::in_group(settings, group));
     };
     require_prefix("skip_tokens", skips[group]);
     if (options.min_tokens) require_prefix("min_tokens", reservation.min_tokens[group]);
@@ -55,9 +62,11 @@ Incoming Receiver::reserve(std::string_view id, const SlotGroups& slots, const R
     claims.emplace_back(cache, wanted, core::Access::kWrite);
     reservation.slots.emplace_back(skip, wanted);
   }
-  engine::command::Reserve reserve{{}, std::move(reservation), engine::fence_after(settings.device, options.stream)};
+  engine::command::Reserve reserve{
+      {}, std::move(reservation), engine::fence_after(settings.device, options.stream)};
 
-  auto transfer = std::make_shared<engine::TransferState>(core::Role::kReceiver, std::string(id), claim, std::move(claims));
+  auto transfer = std::make_shared<engine::TransferState>(core::Role::kReceiver, std::string(id),
+                                                          claim, std::move(claims));
   reserve.transfer = transfer;
   std::vector<engine::Command> commands;
   commands.emplace_back(std::move(reserve));

@@ -58,16 +58,20 @@ Outgoing Sender::publish(std::string_view id, Slots slots, const PublishOptions&
   return publish(id, engine::as_groups(engine_->settings(), slots), options);
 }
 
-Outgoing Sender::publish(std::string_view id, const SlotGroups& slots, const PublishOptions& options) {
+Outgoing Sender::publish(std::string_view id, const SlotGroups& slots,
+                         const PublishOptions& options) {
   return offer(id, slots, {options.timeout, options.stream, options.payload}, /*standing=*/true);
 }
 
-Outgoing Sender::offer(std::string_view id, const SlotGroups& slots, const SendOptions& options, bool standing) {
+Outgoing Sender::offer(std::string_view id, const SlotGroups& slots, const SendOptions& options,
+                       bool standing) {
   const engine::Settings& settings = engine_->settings();
   const core::ClaimId claim = engine_->next_claim(id);
   const std::vector<Slots> lists = engine::by_group(settings, slots);
-  core::Opening opening{.request = std::string(id), .timeout = engine::checked_timeout(options.timeout),
-  .payload = checked_payload(options.payload), .standing = standing};
+  core::Opening opening{.request = std::string(id),
+                        .timeout = engine::checked_timeout(options.timeout),
+                        .payload = checked_payload(options.payload),
+                        .standing = standing};
   const engine::Fence fence = engine::fence_after(settings.device, options.stream);
 
   std::vector<engine::Command> commands(1);  // the first will open it
@@ -145,28 +149,37 @@ void Outgoing::push(Slots slots, const PushOptions& options) const {
                     engine::in_group(settings, group));
     if (push.layers.empty() || claims == nullptr) return;
     std::vector<engine::SlotClaim> fresh;  // all or none
-    for (core::Blocks& some : promise.offers[group].new_slots(push)) fresh.emplace_back(cache, std::move(some), core::Access::kRead);
+    for (core::Blocks& some : promise.offers[group].new_slots(push))
+      fresh.emplace_back(cache, std::move(some), core::Access::kRead);
     std::ranges::move(fresh, std::back_inserter(*claims));
     promise.offers[group].add(push);
     engine().post(command::Push{shared()->claim(), std::move(push), std::move(fence)});
   });
 }
 
-void Outgoing::finish(const std::optional<std::string>& payload) const { finish(FinishOptions{payload}); }
+void Outgoing::finish(const std::optional<std::string>& payload) const {
+  finish(FinishOptions{payload});
+}
 
 void Outgoing::finish(const FinishOptions& options) const {
   const engine::Settings& settings = engine().settings();
   command::Finish finish{shared()->claim(), checked_payload(options.payload)};
-  if (options.num_tokens) finish.num_tokens = engine::prefixes_by_group(settings, *options.num_tokens, "num_tokens");
+  if (options.num_tokens)
+    finish.num_tokens = engine::prefixes_by_group(settings, *options.num_tokens, "num_tokens");
   shared()->amend([&](engine::Promise& promise, const std::vector<engine::SlotClaim>* claims) {
     KVFERRY_REQUIRE(!options.payload || (promise.payload_later && !promise.finished),
                     "finish takes a payload only once, and only if open promised it for later");
-    KVFERRY_REQUIRE(!options.num_tokens || !promise.finished, "finish takes num_tokens only once, and not after send");
+    KVFERRY_REQUIRE(!options.num_tokens || !promise.finished,
+                    "finish takes num_tokens only once, and not after send");
     for (size_t group = 0; claims != nullptr && group < finish.num_tokens.size(); ++group) {
       const std::optional<int32_t> count = finish.num_tokens[group];
       const int32_t pushed = promise.offers[group].slots().size();
-      KVFERRY_REQUIRE(count.value_or(pushed) >= pushed, "num_tokens is {}, but token {} has been pushed{}", *count, pushed - 1, engine::in_group(settings, group));
-      KVFERRY_REQUIRE(count <= promise.num_tokens[group].value_or(kMaxTokens), "num_tokens is {}, but open was given {}{}", *count, *promise.num_tokens[group], engine::in_group(settings, group));
+      KVFERRY_REQUIRE(count.value_or(pushed) >= pushed,
+                      "num_tokens is {}, but token {} has been pushed{}", *count, pushed - 1,
+                      engine::in_group(settings, group));
+      KVFERRY_REQUIRE(count <= promise.num_tokens[group].value_or(kMaxTokens),
+                      "num_tokens is {}, but open was given {}{}", *count,
+                      *promise.num_tokens[group], engine::in_group(settings, group));
     }
     if (!std::exchange(promise.finished, true)) engine().post(std::move(finish));
   });

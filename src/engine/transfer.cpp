@@ -65,7 +65,8 @@ std::optional<std::map<std::string, int64_t>> Incoming::num_tokens() const {
   const std::vector<int32_t> counts = shared()->num_tokens();
   if (counts.empty()) return std::nullopt;
   std::map<std::string, int64_t> by_name;
-  for (auto count = counts.begin(); const auto& [name, cache] : engine().settings().caches) by_name[name] = *count++;
+  for (auto count = counts.begin(); const auto& [name, cache] : engine().settings().caches)
+    by_name[name] = *count++;
   return by_name;
 }
 

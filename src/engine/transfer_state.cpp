@@ -63,7 +63,9 @@ bool TransferState::wait_for_end(std::optional<core::Duration> timeout) const {
   constexpr std::chrono::microseconds kSpinTime{150};
   const auto now = core::Time::clock::now;
   const core::Time start = now();
-  if (!wait(timeout, [&] { return state() != State::kPending || std::exchange(nearly_done_, false); })) return false;
+  if (!wait(timeout,
+            [&] { return state() != State::kPending || std::exchange(nearly_done_, false); }))
+    return false;
   const core::Time until = now() + std::min<core::Duration>(kSpinTime, timeout.value_or(kSpinTime));
   while (!unlocked_after_end_ && now() < until) continue;
   if (timeout) *timeout -= now() - start;

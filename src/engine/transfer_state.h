@@ -24,7 +24,8 @@ class SlotClaim {
  public:
   /// Throws std::invalid_argument if another transfer is in the way.
   SlotClaim(const KvCache& cache, core::Blocks slots, core::Access access);
-  SlotClaim(SlotClaim&& other) noexcept : cache_(std::move(other.cache_)), slots_(std::exchange(other.slots_, {})) {}
+  SlotClaim(SlotClaim&& other) noexcept
+      : cache_(std::move(other.cache_)), slots_(std::exchange(other.slots_, {})) {}
   SlotClaim& operator=(SlotClaim&&) = delete;
   ~SlotClaim();
 
@@ -83,7 +84,8 @@ class TransferState {
   // For the node's thread.
   void on_reserved(std::map<std::string, int64_t> skip_tokens);
   void on_layers(const core::RangeSet& layers);
-  /// Wakes those who wait for the end, to spin for it a moment: waking takes as long as a small copy.
+  /// Wakes those who wait for the end, to spin for it a moment: waking takes as long as a small
+  /// copy.
   void on_nearly_done();
   /// The slots and the id are free before anyone can see the new state.
   void end(core::action::End end, TransferTable& table);

@@ -272,7 +272,8 @@ void copy_between(const KvCache& src, const PlacedSlots& src_slots, const KvCach
       return one.scales.empty() ? 1 : one.scales[std::min(index, one.scales.size() - 1)];
     };
     for (size_t index = 0; index < part.planes.size(); ++index) {
-      KVFERRY_REQUIRE(scale_of(part, index) == scale_of(other, index), "the scales of part {} differ", quote(part.name));
+      KVFERRY_REQUIRE(scale_of(part, index) == scale_of(other, index),
+                      "the scales of part {} differ", quote(part.name));
     }
     for (const auto& [layer, plane] : part.planes) {
       const auto target = other.planes.find(layer);

@@ -18,7 +18,8 @@ std::vector<int> list_of(const core::TokenSet& set) {
   std::vector<int> tokens;
   set.for_each([&](int32_t token) { tokens.push_back(token); });
   EXPECT_EQ(set.count(), std::ssize(tokens));
-  EXPECT_EQ(set.bounds(), tokens.empty() ? core::Range() : core::Range(tokens.front(), tokens.back() + 1));
+  EXPECT_EQ(set.bounds(),
+            tokens.empty() ? core::Range() : core::Range(tokens.front(), tokens.back() + 1));
   EXPECT_EQ(set.words().empty(), set.count() == set.bounds().size());
   return tokens;
 }
@@ -68,14 +69,16 @@ TEST(Blocks, PagesAndListsGiveTheSameSlotsAndClaims) {
     const int skip = random.between(0, random.pick({0, count}));
     std::vector<int32_t> slots;
     for (int token = first; token < first + count; ++token)
-      slots.push_back(ids[token / page_size] < 0 ? -1 : ids[token / page_size] * page_size + token % page_size);
+      slots.push_back(
+          ids[token / page_size] < 0 ? -1 : ids[token / page_size] * page_size + token % page_size);
     const std::vector wanted(slots.begin() + skip, slots.end());
     std::vector<int32_t> pages;
     std::vector<int> present;
     for (int token = skip; token < count; ++token) {
       if (slots[token] < 0) continue;
       present.push_back(token);
-      if (pages.empty() || pages.back() != slots[token] / page_size) pages.push_back(slots[token] / page_size);
+      if (pages.empty() || pages.back() != slots[token] / page_size)
+        pages.push_back(slots[token] / page_size);
     }
 
     const core::Blocks paged = pool.checked(Pages(ids, count, first), skip);
@@ -88,7 +91,10 @@ TEST(Blocks, PagesAndListsGiveTheSameSlotsAndClaims) {
     }
     EXPECT_EQ(pool.claimed(), std::ssize(present));
     pool.release(wanted);
-    EXPECT_EQ(refusal_of([&] { pool.claim(paged, core::Access::kWrite); }).ends_with("read by a pending transfer"), !present.empty());
+    EXPECT_EQ(refusal_of([&] {
+                pool.claim(paged, core::Access::kWrite);
+              }).ends_with("read by a pending transfer"),
+              !present.empty());
     pool.release(paged);
     EXPECT_EQ(pool.claimed(), 0);
   }

@@ -68,7 +68,10 @@ core::LinkId Member::link_to(const Member& other) const {
 
 void Member::send(const std::string& request, int64_t tokens) {
   const SlotLists slots = pool.allocate(tokens);
-  open({.request = request, .timeout = kTimeout, .num_tokens = std::vector<std::optional<int32_t>>(slots.size(), tokens), .standing = publishes});
+  open({.request = request,
+        .timeout = kTimeout,
+        .num_tokens = std::vector<std::optional<int32_t>>(slots.size(), tokens),
+        .standing = publishes});
   transfers_.at(latest_.at(request)).slots = slots;
   for (const auto& [group, list] : slots) push(request, slots, {group});
   finish(request);
@@ -91,11 +94,12 @@ void Member::push(const std::string& request, const SlotLists& slots, const Port
   if (group == nullptr) return;
   pool.fill(request, slots, portion);
   const std::vector<int32_t>& list = slots.at(group->name);
-  core::Push push{static_cast<int32_t>(group - shard.groups.data()),
-                  {},
-                  portion.first_token,
-                  std::vector(list.begin() + portion.first_token,
-                   list.begin() + std::min<int64_t>(portion.end_token, std::ssize(list)))};
+  core::Push push{
+      static_cast<int32_t>(group - shard.groups.data()),
+      {},
+      portion.first_token,
+      std::vector(list.begin() + portion.first_token,
+                  list.begin() + std::min<int64_t>(portion.end_token, std::ssize(list)))};
   for (const int layer :
        pool.held(group->name, portion.layers.value_or(numbers(0, group->total_layers)))) {
     push.layers.add({layer, layer + 1});

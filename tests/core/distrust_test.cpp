@@ -43,7 +43,9 @@ struct Stage {
 
 core::RangeSet span_of(int32_t begin, int32_t end) { return core::RangeSet({begin, end}); }
 
-core::TokenSet tokens_of(int32_t begin, int32_t end) { return core::TokenSet(core::Range{begin, end}); }
+core::TokenSet tokens_of(int32_t begin, int32_t end) {
+  return core::TokenSet(core::Range{begin, end});
+}
 
 TEST(Distrust, ASenderGathersOnlyWhatItHasOffered) {
   Stage honest;
@@ -103,9 +105,10 @@ TEST(Distrust, MessagesForAnotherClaimOrProcessAreIgnored) {
   routes[2].from.node = core::NodeId{77};
   routes[3].from.claim = core::ClaimId{77};
   for (const core::Route& route : routes) {
-    EXPECT_EQ(stage.tell(stage.sender,
-                         core::Grant{route, {}, {{0, 1}, tokens_of(0, 1)}, stage.sender.channel.id}),
-              0);
+    EXPECT_EQ(
+        stage.tell(stage.sender,
+                   core::Grant{route, {}, {{0, 1}, tokens_of(0, 1)}, stage.sender.channel.id}),
+        0);
     stage.tell(stage.sender, core::Release{route});
     stage.tell(stage.sender, core::Abort{route, {}});
   }
@@ -133,9 +136,9 @@ TEST(Distrust, AReceiverTakesNoMoreTokensThanItHasSlotsFor) {
 
 TEST(Distrust, ADirectRangeNeedsASlotForEachToken) {
   Stage stage(true);
-  EXPECT_EQ(
-      stage.tell(stage.receiver, core::Ready{stage.down, span_of(2, 4), {0, 32}, {}, std::vector{1, 2, 3}}),
-      0);
+  EXPECT_EQ(stage.tell(stage.receiver,
+                       core::Ready{stage.down, span_of(2, 4), {0, 32}, {}, std::vector{1, 2, 3}}),
+            0);
   stage.cluster.release();
   EXPECT_TRUE(says(stage.receiver.error("r"), "a range without its slots"));
 }

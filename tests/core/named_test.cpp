@@ -19,7 +19,8 @@ class Named : public testing::Test {
 
   Cluster cluster;
   const Model model = Model::gqa(2, 4, 64);
-  std::vector<Member*> prefill{&cluster.sender(model, {.rank = {0, 2}}), &cluster.sender(model, {.rank = {1, 2}})};
+  std::vector<Member*> prefill{&cluster.sender(model, {.rank = {0, 2}}),
+                               &cluster.sender(model, {.rank = {1, 2}})};
   Member& decode = cluster.receiver(model);
 };
 

@@ -114,7 +114,8 @@ TEST(Ledger, ThreadsNeverWriteASlotTogether) {
 TEST(Pool, SlotsAreCheckedBeforeTheyAreNarrowed) {
   const TestPool memory(Model::mla(1), {}, {.page_size = 4, .num_pages = 2});
   const core::Pool& pool = core::Pool::of(memory.cache());
-  EXPECT_EQ(pool.checked(std::vector<int64_t>{99, 7, INT64_MIN, 0}, 1).expanded(), (std::vector{7, -1, 0}));
+  EXPECT_EQ(pool.checked(std::vector<int64_t>{99, 7, INT64_MIN, 0}, 1).expanded(),
+            (std::vector{7, -1, 0}));
   EXPECT_EQ(refusal_of([&] {
               pool.checked(std::vector{0, 8});
             }),
@@ -132,8 +133,14 @@ TEST(Pool, AnInconsistentLayoutIsRefusedByField) {
       {[](Layout& l) { l.tp_rank = 2; }, "tp_rank 2 is out of range"},
       {[](Layout& l) { l.tp_size = kMaxTpSize + 1; }, "tp_size 1025"},
       {[](Layout& l) { l.cp_rank = 1; }, "cp_rank 1 is out of range"},
-      {[](Layout& l) { l.parts[0].scales = {1, 2, 3}; }, "has 3 scales"},
-      {[](Layout& l) { l.parts[0].scales = {1, 0}; }, "a scale of 0"},
+      {[](Layout& l) {
+         l.parts[0].scales = {1, 2, 3};
+       },
+       "has 3 scales"},
+      {[](Layout& l) {
+         l.parts[0].scales = {1, 0};
+       },
+       "a scale of 0"},
       {[](Layout& l) { l.total_layers = 1; }, "layer 1 is out of range"},
       {[](Layout& l) { l.format.resize(kMaxNameBytes + 1); }, "format is 1025 bytes long"},
       {[](Layout& l) { l.parts[1].name = "k"; }, "given twice"},

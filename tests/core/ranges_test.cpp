@@ -50,14 +50,12 @@ TEST(RangeSet, BehavesAsASetOfBits) {
     EXPECT_EQ(bits_of(a.within(window)), added & bits_of(window));
     EXPECT_EQ(a.contains(window), (bits_of(window) & ~added) == 0);
     EXPECT_EQ(a.intersects(window), (bits_of(window) & added) != 0);
-
-    }
+  }
 }
 
 TEST(Text, LongListsAreCutShort) {
   EXPECT_EQ(format_runs(std::vector{9, 3, 4, 4, 5, 20, 21, 30}, 2), "3-5, 9 and 3 more");
-  EXPECT_EQ(core::TokenSet(0, {0b101010101}).to_string(),
-            "0, 2, 4, 6, ...");
+  EXPECT_EQ(core::TokenSet(0, {0b101010101}).to_string(), "0, 2, 4, 6, ...");
 }
 
 TEST(Text, OnlyHarmlessCharactersPassAsTheyAre) {

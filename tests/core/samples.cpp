@@ -16,18 +16,22 @@ std::vector<std::pair<std::string, core::Message>> sample_messages() {
   core::RangeSet ranges({1, 3});
   ranges.add({5, 6});
   const auto role = core::Role::kReceiver;
-  const core::Shard shard{role,
-                          "llama",
-                          "decode",
-                          true,
-                          1,
-                          4,
-                          {{"full",
-                            "e4m3",
-                            32,
-                            true,
-                            {{"k", "uint8", 192, 8, ranges, {0.5, 2, 3}}, {"v", "int8", 128, 4, ranges}},
-                            {{{1, 2}, {0, 1}}}}}, 2, 3, true};
+  const core::Shard shard{
+      role,
+      "llama",
+      "decode",
+      true,
+      1,
+      4,
+      {{"full",
+        "e4m3",
+        32,
+        true,
+        {{"k", "uint8", 192, 8, ranges, {0.5, 2, 3}}, {"v", "int8", 128, 4, ranges}},
+        {{{1, 2}, {0, 1}}}}},
+      2,
+      3,
+      true};
   const core::Status status{
       {{node, role, "decode/tp1", "llama", "[::1]:7", 2, 30}},
       {{"r", "failed", "why", 1.5, {{node, "decode/tp1", role, "released", {pages}}}}},
@@ -46,7 +50,9 @@ std::vector<std::pair<std::string, core::Message>> sample_messages() {
                             3,
                             true}},
       {"Refusal", core::Refusal{failure}},
-      {"Claim", core::Claim{claim, "请求-1", wants, milliseconds(30000), role, true, {"prefill", 2, {"a", "b"}}}},
+      {"Claim",
+       core::Claim{
+           claim, "请求-1", wants, milliseconds(30000), role, true, {"prefill", 2, {"a", "b"}}}},
       {"Hold", core::Hold{claim, pages}},
       {"Outcome", core::Outcome{claim, failure}},
       {"Cancel", core::Cancel{"r", failure, core::Role::kBoth}},
@@ -65,7 +71,8 @@ std::vector<std::pair<std::string, core::Message>> sample_messages() {
       {"Accept", core::Accept{route, core::make_payload(bytes), wants}},
       {"Ready", core::Ready{route, ranges, {2, 5}, core::TokenSet(ranges), {{40, -1, 8}, 2, 1, 4}}},
       {"Seal", core::Seal{route, 33, wants}},
-      {"Grant", core::Grant{route, chunk, {{4, 8}, core::TokenSet(ranges)}, channel, core::Staging::kGpu}},
+      {"Grant",
+       core::Grant{route, chunk, {{4, 8}, core::TokenSet(ranges)}, channel, core::Staging::kGpu}},
       {"Landed", core::Landed{route, chunk, "ucx/tcp", 4000, 4096}},
       {"Confirm", core::Confirm{route, chunk}},
       {"Release", core::Release{route}},

@@ -130,7 +130,10 @@ void MessageRig::start(Side& side) {
     side.node->sending().open(claim,
                               {request, 2s, {count, count}, core::make_payload("payload"), !odd});
   } else {
-    side.node->receiving().reserve(claim, {request, 2s, {{0, slots_of(claim)}, {0, slots_of(claim)}}, {odd ? std::nullopt : std::optional(1), {}}});
+    side.node->receiving().reserve(claim, {request,
+                                           2s,
+                                           {{0, slots_of(claim)}, {0, slots_of(claim)}},
+                                           {odd ? std::nullopt : std::optional(1), {}}});
   }
 }
 

@@ -108,7 +108,8 @@ void Process::start(int request) {
 
 void Process::offer(core::ClaimId claim) {
   const Request& request = scenario_.requests[transfer(claim).request];
-  core::Opening opening{request.id, request.timeout, {}, {}, request.payload_later, request.standing};
+  core::Opening opening{request.id, request.timeout,       {},
+                        {},         request.payload_later, request.standing};
   if (!request.payload_later) opening.payload = core::make_payload(request.id);
   for (const std::vector<int32_t>& slots : transfer(claim).slots) {
     opening.num_tokens.emplace_back();
@@ -146,12 +147,15 @@ void Process::push(core::ClaimId claim, size_t index) {
   const int group = station_.groups[pushed.group];
   std::vector<int32_t> slots;
   for (int token = portion.first_token; token < portion.end_token; ++token) {
-    const bool absent = request.tokens[group].fates[token] == test::Fate::kAbsent || !scenario_.holds(index_, outgoing.request, token);
+    const bool absent = request.tokens[group].fates[token] == test::Fate::kAbsent ||
+                        !scenario_.holds(index_, outgoing.request, token);
     slots.push_back(absent ? -1 : outgoing.slots[pushed.group][token]);
   }
   pushed.slots = slots;
   // One of several cp_ranks need not speak of tokens that it does not hold, if it finishes.
-  if (station_.rank.cp_size > 1 && request.finishes && std::ranges::count(slots, -1) == std::ssize(slots) && index % 2 == 0) return;
+  if (station_.rank.cp_size > 1 && request.finishes &&
+      std::ranges::count(slots, -1) == std::ssize(slots) && index % 2 == 0)
+    return;
   for (const int layer : *portion.layers) {
     if (!shape->parts[0].layers.contains({layer, layer + 1})) continue;
     pushed.layers.add({layer, layer + 1});
@@ -171,18 +175,22 @@ void Process::push(core::ClaimId claim, size_t index) {
 
 void Process::reserve(core::ClaimId claim) {
   const Request& request = scenario_.requests[transfer(claim).request];
-  core::Reservation reservation{.request = request.id, .timeout = request.timeout, .standing = request.standing};
+  core::Reservation reservation{
+      .request = request.id, .timeout = request.timeout, .standing = request.standing};
   for (size_t index = 0; index < station_.groups.size(); ++index) {
     const std::vector<test::Fate>& fates = request.tokens[station_.groups[index]].fates;
     std::vector<int32_t> slots = transfer(claim).slots[index];
     for (int token = 0; token < std::ssize(slots); ++token) {
-      if ((token < std::ssize(fates) && fates[token] != test::Fate::kWanted) || !scenario_.holds(index_, transfer(claim).request, token)) slots[token] = -1;
+      if ((token < std::ssize(fates) && fates[token] != test::Fate::kWanted) ||
+          !scenario_.holds(index_, transfer(claim).request, token))
+        slots[token] = -1;
     }
     reservation.slots.emplace_back(0, slots);
     if (request.open_ended) reservation.min_tokens.emplace_back(fates.size() / 2);
   }
   for (const auto& [instance, role] : request.instances) {
-    if (request.names_sender && role == Role::kSender) reservation.sender = "i" + std::to_string(instance);
+    if (request.names_sender && role == Role::kSender)
+      reservation.sender = "i" + std::to_string(instance);
   }
   receiver().reserve(claim, std::move(reservation));
   network_.after(up_to(random_, random_.pick({kStep, 10 * kStep})), this, [this, claim] {
@@ -237,7 +245,8 @@ int64_t Process::check_layer(const Transfer& arrived, int layer) {
     if (std::count(parts[0].layers.begin(), parts[0].layers.end(), layer) == 0) continue;
     for (int token = 0; token < std::ssize(arrived.slots[index]); ++token) {
       const std::vector<test::Fate>& fates = request.tokens[group].fates;
-      const bool wanted = token < std::ssize(fates) && fates[token] == test::Fate::kWanted && scenario_.holds(index_, arrived.request, token);
+      const bool wanted = token < std::ssize(fates) && fates[token] == test::Fate::kWanted &&
+                          scenario_.holds(index_, arrived.request, token);
       for (int part = 0; part < std::ssize(parts); ++part) {
         for (const int head : station_.heads[parts[part].total_heads]) {
           const Stamp untouched = arrived.writable ? kBlank : kForeign;
@@ -302,13 +311,16 @@ void Process::perform(const action::End& end) {
     }
     const Request& wish = scenario_.requests[over.request];
     for (size_t index = 0; index < station_.groups.size(); ++index) {
-      KVFERRY_INSIST(end.num_tokens.at(index) == std::ssize(wish.tokens[station_.groups[index]].fates), "{} has the wrong length for {}", name, request);
+      KVFERRY_INSIST(
+          end.num_tokens.at(index) == std::ssize(wish.tokens[station_.groups[index]].fates),
+          "{} has the wrong length for {}", name, request);
     }
     const bool moved = wish.standing && std::ssize(over.bound) > 1;
     world_.tally().done_after_a_move += moved && end.report.payload_bytes > bytes ? 1 : 0;
     world_.tally().ended_early += wish.open_ended && wish.extra_tokens > 0 ? 1 : 0;
-    KVFERRY_INSIST(end.report.payload_bytes == bytes || moved || scenario_.converts, "{} moved {} bytes of {}, not {}", name,
-                   end.report.payload_bytes, request, bytes);
+    KVFERRY_INSIST(end.report.payload_bytes == bytes || moved || scenario_.converts,
+                   "{} moved {} bytes of {}, not {}", name, end.report.payload_bytes, request,
+                   bytes);
     KVFERRY_INSIST(end.payload && *end.payload == request, "{} got the wrong payload for {}", name,
                    request);
   }

@@ -126,10 +126,11 @@ void Process::perform(const core::action::OpenChannel& open) {
     for (const Staging staging : core::kEveryStaging) {
       const char* const kind = std::array{"/host", "/gpu", "/pool"}[core::number(staging)];
       if (transport.offers[staging])
-        paths.push_back({.name = transport.name + kind,
-                         .staging = staging,
-                         .least_run_bytes = transport.takes_pages && staging == Staging::kHost ? 2048 : 0,
-                         .deep = transport.takes_pages});
+        paths.push_back(
+            {.name = transport.name + kind,
+             .staging = staging,
+             .least_run_bytes = transport.takes_pages && staging == Staging::kHost ? 2048 : 0,
+             .deep = transport.takes_pages});
     }
     if (!channels_.contains(key)) return;
     if (!breaks(key)) node().channels().on_opened(key, paths);

@@ -39,8 +39,11 @@ void Process::pair_blindly(const Process& sender) {
   const auto any_claim = [&](const Process& process) {
     return core::ClaimId(random_.between(1, static_cast<int>(process.transfers_.size())));
   };
-  node().claims().on_coordinator_message(core::Pair{
-      any_claim(*this), {sender.id(), any_claim(sender)}, sender.node_->hello().address, random_.pick({0U, 0U, 0U, 2U}), sender.node_->hello().shard.instance});
+  node().claims().on_coordinator_message(core::Pair{any_claim(*this),
+                                                    {sender.id(), any_claim(sender)},
+                                                    sender.node_->hello().address,
+                                                    random_.pick({0U, 0U, 0U, 2U}),
+                                                    sender.node_->hello().shard.instance});
   act();
 }
 
@@ -116,11 +119,16 @@ void Process::check_route(const Process& other, const core::Message& message) {
   } else if (const auto* const accept = std::get_if<core::Accept>(&message)) {
     const core::Route& route = accept->route;
     const size_t index = core::number(route.to.claim) - 1;
-    KVFERRY_INSIST(index < other.transfers_.size() &&
-                       std::ranges::any_of(other.transfers_[index].bound, [&](core::ClaimRef asked) {
-       return asked == route.from || (asked == core::ClaimRef{id(), core::kUnknownClaim} && other.transfers_[index].request == transfer(route.from.claim).request);
-     }),
-                   "{} took up a hand-over that was meant for another process", name);
+    KVFERRY_INSIST(
+        index < other.transfers_.size() &&
+            std::ranges::any_of(other.transfers_[index].bound,
+                                [&](core::ClaimRef asked) {
+                                  return asked == route.from ||
+                                         (asked == core::ClaimRef{id(), core::kUnknownClaim} &&
+                                          other.transfers_[index].request ==
+                                              transfer(route.from.claim).request);
+                                }),
+        "{} took up a hand-over that was meant for another process", name);
   }
 }
 

@@ -49,7 +49,9 @@ void add_instance(Scenario& scenario, Random& random, Role role, int instance, b
       station.config.page_sizes.push_back(4);
       std::vector<int64_t>& dense = station.config.dense_row_bytes.emplace_back();
       for (core::PartShape& part : group.parts) {
-        if (fp8) part = {part.name, "float8_e5m2", part.head_bytes / 2, part.total_heads, part.layers, {2}};
+        if (fp8)
+          part = {part.name,        "float8_e5m2", part.head_bytes / 2,
+                  part.total_heads, part.layers,   {2}};
         dense.push_back(
             group.on_gpu ? 0 : part.head_bytes * std::ssize(station.heads[part.total_heads]));
       }
@@ -96,7 +98,8 @@ Request draw_request(const Scenario& scenario, Random& random, const std::vector
   request.standing = random.percent(25);
   request.names_sender = !request.standing && random.percent(35);
   if (request.standing) {
-    for (const Role role : {Role::kSender, Role::kSender, Role::kReceiver, Role::kReceiver}) try_to_add(role);
+    for (const Role role : {Role::kSender, Role::kSender, Role::kReceiver, Role::kReceiver})
+      try_to_add(role);
   } else if (random.percent(60) && try_to_add(random.pick({Role::kSender, Role::kReceiver}))) {
     request.promise = request.names_sender ? Promise::kNone : Promise::kOneWins;
   }
@@ -114,8 +117,10 @@ Request draw_request(const Scenario& scenario, Random& random, const std::vector
   request.adopts_count = !request.standing && random.percent(30);
   request.payload_later = !request.standing && random.percent(20);
   request.open_ended = !request.standing && random.percent(25);
-  if (request.open_ended || (request.standing && request.tokens.size() == 1)) request.extra_tokens = random.between(0, 3);
-  request.finishes = request.payload_later || (request.open_ended && request.adopts_count) || random.percent(50);
+  if (request.open_ended || (request.standing && request.tokens.size() == 1))
+    request.extra_tokens = random.between(0, 3);
+  request.finishes =
+      request.payload_later || (request.open_ended && request.adopts_count) || random.percent(50);
   return request;
 }
 
@@ -152,16 +157,20 @@ Fault draw_fault(const Scenario& scenario, Random& random) {
   return fault;
 }
 
-/// Every fetch is done if no harm comes to its takers, to the coordinator, or to one of its holders.
+/// Every fetch is done if no harm comes to its takers, to the coordinator, or to one of its
+/// holders.
 Promise promise_to_takers(const Scenario& scenario, int request) {
   std::map<int, Role> unharmed = scenario.requests[request].instances;
   for (const Fault& fault : scenario.faults) {
     if (!fault.station) return Promise::kNone;
-    if (fault.kind == Fault::Kind::kExtend || !scenario.takes_part(*fault.station, request)) continue;
+    if (fault.kind == Fault::Kind::kExtend || !scenario.takes_part(*fault.station, request))
+      continue;
     if (scenario.role_in(*fault.station, request) == Role::kReceiver) return Promise::kNone;
     unharmed.erase(scenario.stations[*fault.station].instance);
   }
-  return std::ranges::any_of(unharmed, [](const auto& one) { return one.second == Role::kSender; }) ? Promise::kDone : Promise::kNone;
+  return std::ranges::any_of(unharmed, [](const auto& one) { return one.second == Role::kSender; })
+             ? Promise::kDone
+             : Promise::kNone;
 }
 
 Promise promise_for(const Scenario& scenario, int request) {
@@ -192,9 +201,11 @@ bool Scenario::takes_part(int station, int request) const {
 
 bool Scenario::holds(int station, int request, int token) const {
   const test::Rank& rank = stations[station].rank;
-  const uint64_t lot = test::mix(requests[request].start.count() + 16 * stations[station].instance + token);
+  const uint64_t lot =
+      test::mix(requests[request].start.count() + 16 * stations[station].instance + token);
   // Some tokens are on every sending rank.
-  return static_cast<int>(lot % rank.cp_size) == rank.cp_rank || (lot % 7 == 0 && role_in(station, request) == Role::kSender);
+  return static_cast<int>(lot % rank.cp_size) == rank.cp_rank ||
+         (lot % 7 == 0 && role_in(station, request) == Role::kSender);
 }
 
 Scenario draw_scenario(Random& random) {
@@ -226,7 +237,8 @@ Scenario draw_scenario(Random& random) {
   for (int index = 0; index < std::ssize(scenario.requests); ++index) {
     Request& request = scenario.requests[index];
     request.promise = promise_for(scenario, index);
-    if (request.promise == Promise::kNone) request.timeout = 3ms + up_to(random, 2 * kLease) + (request.standing ? kTakersLag : 0ms);
+    if (request.promise == Promise::kNone)
+      request.timeout = 3ms + up_to(random, 2 * kLease) + (request.standing ? kTakersLag : 0ms);
   }
   return scenario;
 }

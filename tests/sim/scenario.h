@@ -116,7 +116,8 @@ struct Request {
   bool standing = false;
   /// Its receivers give `min_tokens`.
   bool open_ended = false;
-  /// Tokens past its end: a standing offer has them, and otherwise the receivers have slots for them.
+  /// Tokens past its end: a standing offer has them, and otherwise the receivers have slots for
+  /// them.
   int extra_tokens = 0;
   Promise promise = Promise::kDone;
 };

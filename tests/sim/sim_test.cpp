@@ -61,9 +61,9 @@ TEST(Simulator, NoPageIsWrongOrStrandedWhateverFails) {
 
 TEST(Simulator, ItsRunsReachEveryKindOfPathAndOfLoss) {
   const Tally tally = simulate({1, 1000});
-  for (const int64_t count :
-       {tally.done_directly, tally.done_after_fallback, tally.buffers_taken_back,
-        tally.crossed_dials, tally.carried_in_pages, tally.early_binds, tally.done_after_a_move, tally.ended_early}) {
+  for (const int64_t count : {tally.done_directly, tally.done_after_fallback,
+                              tally.buffers_taken_back, tally.crossed_dials, tally.carried_in_pages,
+                              tally.early_binds, tally.done_after_a_move, tally.ended_early}) {
     EXPECT_GT(count, 0);
   }
   using enum ErrorCode;

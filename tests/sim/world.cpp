@@ -19,7 +19,7 @@ World::World(uint64_t seed, Tally& tally, bool tracing)
       tally_(tally),
       current_(scenario_.stations.size()),
       strays_(scenario_.stations.size()),
- takers_(scenario_.requests.size()),
+      takers_(scenario_.requests.size()),
       done_(scenario_.requests.size(), std::vector<bool>(scenario_.stations.size())) {}
 
 void World::run() {
@@ -29,7 +29,8 @@ void World::run() {
     for (int request = 0; request < std::ssize(scenario_.requests); ++request) {
       if (!scenario_.takes_part(station, request)) continue;
       Duration lag = up_to(random_, random_.pick<Duration>({1ms, 1ms, 4ms, 15ms}));
-      if (scenario_.requests[request].standing && scenario_.role_in(station, request) == Role::kReceiver) {
+      if (scenario_.requests[request].standing &&
+          scenario_.role_in(station, request) == Role::kReceiver) {
         ++takers_[request];
         lag += kTakersLag;
       }
@@ -143,8 +144,12 @@ void World::inflict(const Fault& fault) {
 
 void World::withdraw(int request) {
   for (int station = 0; station < std::ssize(current_); ++station) {
-    if (!scenario_.takes_part(station, request) || scenario_.role_in(station, request) != Role::kSender) continue;
-    script({}, [this, station, request] { call(station, [request](Process& process) { process.cancel(request); }); });
+    if (!scenario_.takes_part(station, request) ||
+        scenario_.role_in(station, request) != Role::kSender)
+      continue;
+    script({}, [this, station, request] {
+      call(station, [request](Process& process) { process.cancel(request); });
+    });
   }
 }
 
@@ -198,7 +203,8 @@ void World::check_promise(int request) const {
     }
     KVFERRY_INSIST(done == 0 || done == ranks || (scenario_.forgetful && role == Role::kSender),
                    "{} is done on {} of {} ranks", wish.id, done, ranks);
-    KVFERRY_INSIST(!wish.standing || role == Role::kSender || done > 0, "a taker never got {}", wish.id);
+    KVFERRY_INSIST(!wish.standing || role == Role::kSender || done > 0, "a taker never got {}",
+                   wish.id);
     winners.at(core::number(role)) += done > 0 ? 1 : 0;
   }
   KVFERRY_INSIST(wish.standing || (winners[0] == 1 && winners[1] == 1),

@@ -6,7 +6,8 @@ namespace kvferry::test {
 
 core::Shard shard_of(const Model& model, const Rank& rank, core::Role role, std::string instance) {
   const auto by_name = [](const auto& a, const auto& b) { return a.name < b.name; };
-  core::Shard shard{role, "model", std::move(instance), false, rank.tp_rank, rank.tp_size, {}, rank.cp_rank, rank.cp_size};
+  core::Shard shard{role,         "model", std::move(instance), false,       rank.tp_rank,
+                    rank.tp_size, {},      rank.cp_rank,        rank.cp_size};
   for (const ModelGroup& group : model.groups) {
     core::GroupShape shape{group.name, group.format, model.total_layers, false, {}};
     for (const ModelPart& part : group.parts) {

@@ -113,10 +113,12 @@ void Pool::check_neighbours(const Blocks& slots, Access access) const {
       for (const SlotMap& map : maps) {
         const std::optional<Access> use =
             other->ledger_.conflict(map(run, other->num_slots_), access);
-        KVFERRY_REQUIRE(!use,
-                        "the memory of slot{} {} is being {} by a pending transfer, through another "
-                        "cache or group over the same tensors",
-                        run.size() > 1 ? "s" : "", RangeSet(run).to_string(), use == Access::kWrite ? "written" : "read");
+        KVFERRY_REQUIRE(
+            !use,
+            "the memory of slot{} {} is being {} by a pending transfer, through another "
+            "cache or group over the same tensors",
+            run.size() > 1 ? "s" : "", RangeSet(run).to_string(),
+            use == Access::kWrite ? "written" : "read");
       }
     });
   }

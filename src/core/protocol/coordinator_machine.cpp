@@ -247,7 +247,8 @@ void CoordinatorMachine::match(Request& request, Entry& entry) {
                !is_needed(sender->node->shard, receiver->node->shard.tp_size)) {
       // What one of several cp_ranks skips, another may want.
       const bool speaks_for_all = receiver->node->shard.cp_size == 1;
-      send(sender->link, Unneeded{sender->claim, speaks_for_all ? receiver->wants : std::vector<Want>()});
+      send(sender->link,
+           Unneeded{sender->claim, speaks_for_all ? receiver->wants : std::vector<Want>()});
     }
   }
   if (entry.role == Role::kReceiver && !entry.origin.instance.empty()) introduce(request, entry);

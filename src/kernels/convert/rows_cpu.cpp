@@ -34,7 +34,8 @@ void convert_run(const core::Conversion& how, const std::byte* from, std::byte* 
         values[i] = Type{bits}.value();
       }
     });
-    if (const auto [source_scale, scale] = std::pair(how.source_scale, how.scale); source_scale != 1 || scale != 1) {
+    if (const auto [source_scale, scale] = std::pair(how.source_scale, how.scale);
+        source_scale != 1 || scale != 1) {
       for (int64_t i = 0; i < size; ++i) values[i] = values[i] * source_scale / scale;
     }
     with_number(how.to, [&]<class Type>(Type /*type*/) {
@@ -52,15 +53,19 @@ void convert_pair(const ConvertedPair& pair, const ConvertedRows& rows) {
   const PlanePair& planes = pair.planes;
   const auto row = [](const Plane& plane, int64_t page_size, const int32_t* slots, int64_t token) {
     const int64_t slot = slots != nullptr ? slots[token] : token;
-    return static_cast<std::byte*>(plane.base) + slot / page_size * plane.page_stride + slot % page_size * plane.token_stride;
+    return static_cast<std::byte*>(plane.base) + slot / page_size * plane.page_stride +
+           slot % page_size * plane.token_stride;
   };
   const int64_t elements = pair.head_elements();
-  const bool adjacent = planes.source.head_stride == planes.head_bytes &&
-                        planes.destination.head_stride == elements * core::bytes_of(pair.conversion.to);
+  const bool adjacent =
+      planes.source.head_stride == planes.head_bytes &&
+      planes.destination.head_stride == elements * core::bytes_of(pair.conversion.to);
   const int runs = adjacent ? 1 : planes.heads;
   for (int64_t token = 0; token < rows.tokens; ++token) {
-    const std::byte* const from = row(planes.source, planes.source_page_size, rows.source_slots, token);
-    std::byte* const to = row(planes.destination, planes.destination_page_size, rows.destination_slots, token);
+    const std::byte* const from =
+        row(planes.source, planes.source_page_size, rows.source_slots, token);
+    std::byte* const to =
+        row(planes.destination, planes.destination_page_size, rows.destination_slots, token);
     for (int run = 0; run < runs; ++run) {
       convert_run(pair.conversion, from + run * planes.source.head_stride,
                   to + run * planes.destination.head_stride, elements * (planes.heads / runs));
@@ -69,11 +74,13 @@ void convert_pair(const ConvertedPair& pair, const ConvertedRows& rows) {
 }
 
 #if defined(__x86_64__)
-[[gnu::target("avx2"), gnu::flatten]] void convert_with_avx2(const ConvertedPair& pair, const ConvertedRows& rows) {
+[[gnu::target("avx2"), gnu::flatten]] void convert_with_avx2(const ConvertedPair& pair,
+                                                             const ConvertedRows& rows) {
   convert_pair(pair, rows);
 }
 
-[[gnu::target("avx512f,avx512bw,avx512vl"), gnu::flatten]] void convert_with_avx512(const ConvertedPair& pair, const ConvertedRows& rows) {
+[[gnu::target("avx512f,avx512bw,avx512vl"), gnu::flatten]] void convert_with_avx512(
+    const ConvertedPair& pair, const ConvertedRows& rows) {
   convert_pair(pair, rows);
 }
 #endif
@@ -84,7 +91,8 @@ void run(const ConvertedRows& rows) {
   auto* convert = convert_pair;
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx2")) convert = convert_with_avx2;
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) convert = convert_with_avx512;
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
+    convert = convert_with_avx512;
 #endif
   for (const ConvertedPair& pair : rows.pairs) convert(pair, rows);
 }

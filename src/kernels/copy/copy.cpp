@@ -30,10 +30,11 @@ ListedRoutes routes_of(const int32_t* source_slots, const int32_t* destination_s
 }
 
 /// The CPU joins single tokens into runs by itself.
-const int32_t* by_token(const int32_t* starts, SlotBlocks blocks, int64_t tokens, std::vector<int32_t>& room) {
+const int32_t* by_token(const int32_t* starts, SlotBlocks blocks, int64_t tokens,
+                        std::vector<int32_t>& room) {
   if (starts == nullptr || blocks.tokens == 1) return starts;
   room.resize(tokens);
-  for (int32_t offset = blocks.offset; int32_t& slot : room) {
+  for (int32_t offset = blocks.offset; int32_t & slot : room) {
     slot = *starts + offset++;
     if (offset == blocks.tokens) {
       offset = 0;
@@ -60,7 +61,8 @@ void copy_on_host(const RowCopy& copy) {
   require_at_most(copy.tokens, kMaxSlots, "tokens");
   std::array<std::vector<int32_t>, 2> room;
   const int32_t* const from = by_token(copy.source_slots, copy.source_blocks, copy.tokens, room[0]);
-  const int32_t* const to = by_token(copy.destination_slots, copy.destination_blocks, copy.tokens, room[1]);
+  const int32_t* const to =
+      by_token(copy.destination_slots, copy.destination_blocks, copy.tokens, room[1]);
   cpu::run(ConvertedRows{copy.converted, from, to, copy.tokens});
   const std::vector<PlaneBatch> batches = batch_planes(copy.pairs);
   const Copy whole{batches, routes_of(from, to), copy.tokens};
@@ -80,8 +82,7 @@ struct CopyLauncher::Tables {
 CopyLauncher::CopyLauncher(int max_pairs, int64_t max_tokens) {
   const Device device = gpu::current();
   const gpu::DeviceScope scope(device);
-  const size_t bytes =
-      2 * static_cast<size_t>(max_tokens) * sizeof(int32_t);
+  const size_t bytes = 2 * static_cast<size_t>(max_tokens) * sizeof(int32_t);
   tables_ = std::make_unique<Tables>(Tables{
       device, max_pairs, max_tokens, gpu::Buffer::pinned(bytes), gpu::Buffer::on(device, bytes)});
   cuda::load_upload();
@@ -98,14 +99,17 @@ void CopyLauncher::launch(const RowCopy& copy, int max_sms, Stream stream) {
 
   auto* const pinned = reinterpret_cast<int32_t*>(tables_->pinned_slots.data());
   auto* const on_device = reinterpret_cast<int32_t*>(tables_->device_slots.data());
-  const auto table = [&](const int32_t* starts, SlotBlocks blocks, int64_t place) -> cuda::SlotUpload::Table {
+  const auto table = [&](const int32_t* starts, SlotBlocks blocks,
+                         int64_t place) -> cuda::SlotUpload::Table {
     if (starts == nullptr) return {};
     std::copy_n(starts, divide_up(blocks.offset + copy.tokens, blocks.tokens), pinned + place);
-    return {pinned + place, Divisor(blocks.tokens), static_cast<uint32_t>(blocks.offset), on_device + place};
+    return {pinned + place, Divisor(blocks.tokens), static_cast<uint32_t>(blocks.offset),
+            on_device + place};
   };
-  const cuda::SlotUpload slots{{table(copy.source_slots, copy.source_blocks, 0),
-                                table(copy.destination_slots, copy.destination_blocks, tables_->max_tokens)},
-                               static_cast<uint32_t>(copy.tokens)};
+  const cuda::SlotUpload slots{
+      {table(copy.source_slots, copy.source_blocks, 0),
+       table(copy.destination_slots, copy.destination_blocks, tables_->max_tokens)},
+      static_cast<uint32_t>(copy.tokens)};
   const gpu::Executor executor{tables_->device, stream, max_sms};
   cuda::upload(slots, executor);
 

@@ -35,17 +35,20 @@ __global__ void __launch_bounds__(kBudgetedThreads)
     int32_t starts[2] = {};
     for (int side = 0; side < 2; ++side) {
       const SlotUpload::Table& table = upload.tables[side];
-      if (table.starts != nullptr) starts[side] = __ldcv(table.starts + (table.offset + token) / table.block_tokens);
+      if (table.starts != nullptr)
+        starts[side] = __ldcv(table.starts + (table.offset + token) / table.block_tokens);
     }
     for (int side = 0; side < 2; ++side) {
       const SlotUpload::Table& table = upload.tables[side];
-      if (table.starts != nullptr) table.on_gpu[token] = starts[side] + (table.offset + token) % table.block_tokens;
+      if (table.starts != nullptr)
+        table.on_gpu[token] = starts[side] + (table.offset + token) % table.block_tokens;
     }
   }
 }
 
 template <class Parameter>
-void launch_threads(void (*kernel)(Parameter), int64_t count, const Parameter& parameter, const gpu::Executor& executor) {
+void launch_threads(void (*kernel)(Parameter), int64_t count, const Parameter& parameter,
+                    const gpu::Executor& executor) {
   const int threads = executor.max_sms > 0 ? kBudgetedThreads : kThreads;
   int64_t blocks = divide_up(count, threads);
   if (executor.max_sms > 0) blocks = std::min<int64_t>(blocks, executor.max_sms);
@@ -68,9 +71,9 @@ void upload(const std::byte* pinned, std::byte* on_gpu, size_t bytes,
   if (bytes == 0) return;
   const int64_t units = divide_up(static_cast<int64_t>(bytes), kUploadUnitBytes);
   launch_threads(upload_units, units,
-                Upload{reinterpret_cast<const uint4*>(pinned), reinterpret_cast<uint4*>(on_gpu),
-                       static_cast<uint32_t>(units)},
-                executor);
+                 Upload{reinterpret_cast<const uint4*>(pinned), reinterpret_cast<uint4*>(on_gpu),
+                        static_cast<uint32_t>(units)},
+                 executor);
 }
 
 }  // namespace kvferry::kernels::cuda
