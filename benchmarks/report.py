@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Turns the JSON of `kvferry bench` and benchmarks/peers into a chart, or into Markdown tables."""
+"""Turns the JSON of `kvferry bench`, calls.py and peers/ into a chart, or into Markdown tables."""
 
 import argparse
 import json
@@ -28,20 +28,26 @@ WIDTH, LEFT, RIGHT = 840, 190, 56
 BAR, GAP = 12, 10
 
 
+def label_of(row: Row) -> str:
+    if row["shape"] == "vllm-blocks" and "run" in row["case"]:
+        return f"vLLM's blocks, {row['case'].removeprefix('one machine, ')}"
+    return f"{row['shape']}, pages of {row['page_size']}"
+
+
 @dataclass
 class Panel:
     title: str
-    # GB/s by shape and page size, then by series.
-    bars: dict[tuple[str, int], dict[str, float]] = field(default_factory=dict)
-    ceilings: dict[tuple[str, int], float] = field(default_factory=dict)
+    # GB/s by label, then by series.
+    bars: dict[str, dict[str, float]] = field(default_factory=dict)
+    ceilings: dict[str, float] = field(default_factory=dict)
     ceiling_name: str = ""
 
     def add(self, row: Row, series: str, value: float) -> None:
-        self.bars.setdefault((row["shape"], row["page_size"]), {}).setdefault(series, value)
+        self.bars.setdefault(label_of(row), {}).setdefault(series, value)
 
     def add_with_ceiling(self, row: Row, series: str) -> None:
         self.add(row, series, row["value"])
-        self.ceilings.setdefault((row["shape"], row["page_size"]), row["baseline"]["value"])
+        self.ceilings.setdefault(label_of(row), row["baseline"]["value"])
         self.ceiling_name = row["baseline"]["name"]
 
 
@@ -64,7 +70,7 @@ def panels_of(reports: list[Row]) -> list[Panel]:
         for row in report["measurements"]:
             section = row["section"]
             over_tcp = section == "tcp" or (section, row["case"]) == ("peers", "TCP")
-            if section not in ("mapped", "ucx", "tcp", "peers") or (on_gpu and over_tcp):
+            if section not in ("mapped", "blocks", "ucx", "tcp", "peers") or (on_gpu and over_tcp):
                 continue
             title = f"{hardware_of(report)}: {'over TCP' if over_tcp else 'within one machine'}"
             panel = panels.setdefault(title, Panel(title))
@@ -107,11 +113,10 @@ def draw_panel(panel: Panel, y: int) -> tuple[list[str], int]:
 
     values = [value for bars in panel.bars.values() for value in bars.values()]
     scale = (WIDTH - LEFT - RIGHT) / max(*values, *panel.ceilings.values())
-    for (shape, page_size), bars in panel.bars.items():
+    for label, bars in panel.bars.items():
         height = BAR * len(bars)
-        label = f"{shape}, pages of {page_size}"
         elements.append(text(LEFT - 10, y + height / 2 + 3, label, 'text-anchor="end"'))
-        ceiling = panel.ceilings.get((shape, page_size))
+        ceiling = panel.ceilings.get(label)
         if ceiling is not None:
             elements.append(tick(LEFT + ceiling * scale, y, height - 2))
             x = LEFT + ceiling * scale + 5

@@ -9,6 +9,14 @@ if(KVFERRY_WITH_CUDA)
 else()
   target_sources(kvferry_pattern PRIVATE bench/without_cuda.cpp)
 endif()
+if(KVFERRY_WITH_CUDA)
+  find_path(KVFERRY_CUBLAS_INCLUDE cublas_v2.h PATHS ${CUDAToolkit_INCLUDE_DIRS} NO_DEFAULT_PATH)
+endif()
+if(KVFERRY_WITH_CUDA AND KVFERRY_CUBLAS_INCLUDE)
+  target_sources(kvferry_pattern PRIVATE bench/cublas.cpp)
+else()
+  target_sources(kvferry_pattern PRIVATE bench/without_cublas.cpp)
+endif()
 
 # What `kvferry doctor` finds and makes of it. The tests give it machines that they have made up.
 kvferry_layer(doctor
@@ -26,6 +34,7 @@ endif()
 
 add_executable(kvferry_cli
   bench/channel.cpp
+  bench/config.cpp
   bench/fleet.cpp
   bench/machine.cpp
   bench/players/engine.cpp

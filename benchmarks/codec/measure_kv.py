@@ -34,7 +34,7 @@ def prefill(model_name: str, texts: list[Path]) -> list[torch.Tensor]:
         prompt = tokenizer(words, return_tensors="pt", truncation=True, max_length=TOKENS_PER_TEXT)
         with torch.no_grad():
             layers = model(**prompt, use_cache=True).past_key_values.layers
-        cache = torch.batch([torch.cat([layer.keys, layer.values]) for layer in layers])
+        cache = torch.stack([torch.cat([layer.keys, layer.values]) for layer in layers])
         caches.append(cache.transpose(2, 3).flatten(3))
     return caches
 

@@ -38,7 +38,7 @@ def enter_namespace() -> None:
 
 def measure_kvferry(options: argparse.Namespace) -> Row:
     command = [options.kvferry, "bench", "--json", "--device", options.device]
-    command += ["--section", "mapped" if options.device == "cuda" else "mapped,tcp"]
+    command += ["--section", "mapped,blocks" if options.device == "cuda" else "mapped,blocks,tcp"]
     command += ["--seconds", str(options.seconds)]
     command += ["--tokens", str(options.tokens)] if options.tokens else []
     result = subprocess.run(command, stdout=subprocess.PIPE, check=False)
@@ -49,23 +49,17 @@ def measure_kvferry(options: argparse.Namespace) -> Row:
 
 
 def try_setting(setting: Setting, ours: list[Row], seconds: float, trials: list[Row]) -> None:
-    cases = [
-        Case.sample(setting.engine, row["shape"], row["page_size"], row["tokens"])
-        for row in ours
-        if row["section"] == "mapped"
-    ]
+    cases = [Case.sample(setting.engine, row) for row in ours if row["section"] != "tcp"]
     with closing(Pair(setting, max(case.pool_bytes for case in cases))) as pair:
         pair.connect()
         for write in (False, True):
-            pair.rate(
-                Case.sample(setting.engine, cases[0].shape, cases[0].page_size, 1), 0, write=write
-            )
+            pair.rate(Case.sample(setting.engine, ours[0] | {"tokens": 1}), 0, write=write)
             for case in cases:
                 name = f"{setting.name}, {'write' if write else 'read'}"
                 rate = pair.rate(case, seconds, write=write)
                 print(
                     f"  {setting.engine:<9}{name:<42}{case.shape:<15}{case.page_size:>3}"
-                    f"{rate:9.3f} GB/s",
+                    f"  {case.placement:<10}{rate:9.3f} GB/s",
                     file=sys.stderr,
                 )
                 trials.append(
@@ -75,6 +69,7 @@ def try_setting(setting: Setting, ours: list[Row], seconds: float, trials: list[
                         "tcp": setting.tcp,
                         "shape": case.shape,
                         "page_size": case.page_size,
+                        "case": case.placement,
                         "tokens": case.request_pages * case.page_size,
                         "value": rate,
                     }
@@ -90,7 +85,7 @@ def beside_best(ours: Row, engine: str, trials: list[Row]) -> Row | None:
         trial
         for trial in trials
         if trial["engine"] == engine
-        and (trial["shape"], trial["page_size"]) == (ours["shape"], ours["page_size"])
+        and all(trial[key] == ours[key] for key in ("shape", "page_size", "case"))
         and (trial["tcp"] or not over_tcp)
     ]
     if not rivals:
@@ -98,10 +93,11 @@ def beside_best(ours: Row, engine: str, trials: list[Row]) -> Row | None:
     best = max(rivals, key=lambda trial: trial["value"])
     ratio = ours["value"] / best["value"]
     small_pages = ours["shape"] == "llama3-70b-tp8" or ours["page_size"] == 1
-    bound = 3 if small_pages else 1.1 if over_tcp else 1
+    bound = 3 if small_pages and over_tcp else 1.1
+    place = "TCP" if over_tcp else "one machine"
     return ours | {
         "section": "peers",
-        "case": "TCP" if over_tcp else "one machine",
+        "case": f"{place}, {ours['case']}" if ours["section"] == "blocks" else place,
         "baseline": {"name": engine, "value": best["value"], "setting": best["setting"]},
         "ratio": ratio,
         "target": {"at_least": bound, "met": ratio >= bound},

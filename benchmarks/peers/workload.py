@@ -13,7 +13,12 @@ REQUESTS_PER_POOL = 10
 MOST_DESCRIPTORS = {"NIXL": 8192, "Mooncake": 2048}
 
 # Planes, and the bytes of one token in each.
-SHAPES = {"llama3-8b": (64, 2048), "llama3-70b-tp8": (160, 256), "deepseek-v3": (61, 1152)}
+SHAPES = {
+    "llama3-8b": (64, 2048),
+    "llama3-70b-tp8": (160, 256),
+    "deepseek-v3": (61, 1152),
+    "vllm-blocks": (32, 4096),
+}
 
 Indices = NDArray[np.int64]
 
@@ -27,12 +32,19 @@ class Case:
     planes: int
     block_bytes: int
     request_pages: int
+    # As `kvferry bench` names it, and how many adjacent pages that keeps together.
+    placement: str
+    run_pages: int
 
     @classmethod
-    def sample(cls, engine: str, shape: str, page_size: int, tokens: int) -> "Case":
+    def sample(cls, engine: str, row: dict[str, Any]) -> "Case":
+        """The case of one of kvferry's rows, with no more pages than the engine gets."""
+        shape, page_size, tokens = row["shape"], row["page_size"], row["tokens"]
         planes, row_bytes = SHAPES[shape]
         pages = min(-(-tokens // page_size), MOST_DESCRIPTORS[engine] // planes)
-        return cls(shape, page_size, planes, row_bytes * page_size, pages)
+        run_pages = {"shuffled": 1, "runs of 4": min(4, pages), "one run": pages}[row["case"]]
+        pages -= pages % run_pages
+        return cls(shape, page_size, planes, row_bytes * page_size, pages, row["case"], run_pages)
 
     @property
     def pool_pages(self) -> int:
@@ -48,7 +60,8 @@ class Case:
 
     def blocks(self, seed: int, requests: int, *, sender: bool) -> Indices:
         """The block numbers of each request on one side, as [request][plane * page]."""
-        shuffled = np.random.default_rng([seed, sender]).permutation(self.pool_pages)
+        runs = np.arange(self.pool_pages).reshape(-1, self.run_pages)
+        shuffled = np.random.default_rng([seed, sender]).permutation(runs)
         pages = shuffled.reshape(REQUESTS_PER_POOL, 1, -1)[:requests]
         first_blocks = np.arange(self.planes).reshape(1, -1, 1) * self.pool_pages
         return (first_blocks + pages).reshape(requests, -1)

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <string>
 
 #include "gpu/device.h"
 
@@ -24,5 +25,17 @@ IpcHandle export_allocation(const Allocation& allocation);
 
 /// Maps another process's allocation. Its size is the driver's word, not the other process's.
 Buffer import_allocation(const IpcHandle& handle);
+
+/// What the current GPU reads a GPU's memory through.
+struct Link {
+  enum class Kind { kSameGpu, kNvLink, kPcie };
+
+  Kind kind = Kind::kSameGpu;
+  /// The current GPU's major compute capability.
+  int generation = 0;
+};
+
+/// `address` is from pci_address. A GPU that is hidden from this process counts as behind PCIe.
+Link link_to(const std::string& address);
 
 }  // namespace kvferry::gpu

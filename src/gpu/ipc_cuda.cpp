@@ -44,4 +44,22 @@ Buffer import_allocation(const IpcHandle& handle) {
   return {mapping, allocation_of(base).bytes};
 }
 
+Link link_to(const std::string& address) {
+  const Device own = current();
+  Link link;
+  check(cudaDeviceGetAttribute(&link.generation, cudaDevAttrComputeCapabilityMajor, own.cuda_index),
+        "asking what the GPU is");
+  if (address == pci_address(own)) return link;
+
+  int peer = 0;
+  int atomics = 0;  // which only NVLink carries between GPUs
+  if (cudaDeviceGetByPCIBusId(&peer, address.c_str()) != cudaSuccess ||
+      cudaDeviceGetP2PAttribute(&atomics, cudaDevP2PAttrNativeAtomicSupported, own.cuda_index,
+                                peer) != cudaSuccess) {
+    static_cast<void>(cudaGetLastError());
+  }
+  link.kind = atomics != 0 ? Link::Kind::kNvLink : Link::Kind::kPcie;
+  return link;
+}
+
 }  // namespace kvferry::gpu

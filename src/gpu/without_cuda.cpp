@@ -50,6 +50,7 @@ bool is_idle(Stream /*stream*/) { refuse(); }
 Allocation allocation_of(const void* /*address*/) { refuse(); }
 IpcHandle export_allocation(const Allocation& /*allocation*/) { refuse(); }
 Buffer import_allocation(const IpcHandle& /*handle*/) { refuse(); }
+Link link_to(const std::string& /*address*/) { refuse(); }
 
 Scratch::Scratch(int64_t /*bytes*/, const Executor& /*executor*/) { refuse(); }
 Device device_holding(const void* /*address*/) { return Device::host(); }

@@ -3,12 +3,15 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <bit>
+#include <cmath>
 #include <cstring>
 #include <numeric>
 #include <set>
 #include <stdexcept>
 
 #include "bench/stopwatch.h"
+#include "kernels/convert/numbers.h"
 
 namespace kvferry::bench {
 namespace {
@@ -73,8 +76,7 @@ TEST_P(BenchPool, OneFlippedBitIsNoticed) {
     pool.verify(7, slots);
     FAIL() << "the flip went unnoticed";
   } catch (const std::runtime_error& error) {
-    EXPECT_STREQ(error.what(),
-                 "wrong data in request 7: 1 of 13728 8-byte words differ from those sent");
+    EXPECT_STREQ(error.what(), "wrong data in request 7: 1 of 13728 words differ from those sent");
   }
 }
 
@@ -121,8 +123,51 @@ TEST_P(BenchPool, RequestsGetShuffledPagesOfTheirOwn) {
   EXPECT_FALSE(std::is_sorted(requests[1].begin(), requests[1].end()));
 }
 
+TEST_P(BenchPool, RunsOfPagesStayTogether) {
+  const Pool pool(kSmall, {.page_size = 1, .run_pages = 4}, 0, kSlots + 3, GetParam());
+  const SlotList slots = pool.place({{kSlots + 3}}, 1).front();
+  for (int token = 0; token < kSlots; ++token)
+    EXPECT_EQ(slots[token], slots[token / 4 * 4] + token % 4);
+  EXPECT_FALSE(std::is_sorted(slots.begin(), slots.end()));
+  EXPECT_EQ(std::set(slots.begin(), slots.end()).size(), slots.size());
+}
+
+TEST_P(BenchPool, AContextParallelRankHoldsAndChecksOnlyItsOwnTokens) {
+  Pool pool(kSmall, {.page_size = 4, .cp = 4}, 1, kSlots, GetParam());
+  SlotList slots = pool.place(kLengths, 1)[1];
+  for (size_t token = 0; token < slots.size(); ++token)
+    EXPECT_EQ(slots[token] >= 0, token % 4 == 1);
+  pool.fill(7, slots);
+  pool.verify(7, slots);
+  std::swap(slots[1], slots[2]);
+  EXPECT_THROW(pool.verify(7, slots), std::runtime_error);
+}
+
+TEST_P(BenchPool, OneFlippedBitOfFp8IsNoticed) {
+  Pool pool(kSmall, {.page_size = 4, .values = Values::kFp8}, 0, kSlots, GetParam());
+  const SlotList slots = pool.place(kLengths, 1)[0];
+  pool.fill(7, slots);
+  pool.verify(7, slots);
+
+  std::byte* last = head_address(pool.layout().parts[1], 3, slots.back(), 3) + 131;
+  std::byte value{};
+  copy_bytes(&value, last, 1);
+  value ^= std::byte{1};
+  copy_bytes(last, &value, 1);
+  EXPECT_THROW(pool.verify(7, slots), std::runtime_error);
+}
+
 INSTANTIATE_TEST_SUITE_P(, BenchPool, testing::Values(Device::host(), Device::cuda()),
                          [](const auto& test) { return test.param.is_cuda() ? "Gpu" : "Host"; });
+
+TEST(BenchPattern, Fp8IsRoundedAsTheEngineRoundsIt) {
+  using E4m3 = kernels::SmallFloat<uint8_t, 3, false>;
+  for (uint32_t bits = 0; bits <= 0xffff; ++bits) {
+    const auto value = std::bit_cast<float>(bits << 16);
+    if (std::isnan(value)) continue;
+    ASSERT_EQ(to_fp8(bits), E4m3::from(value / kFp8Scale, /*saturate=*/true).bits) << value;
+  }
+}
 
 TEST(Percentile, TakesTheNearestRank) {
   std::vector<double> samples;

@@ -1,6 +1,7 @@
 """`kvferry demo` and `kvferry bench`, on a GPU if there is one. No test here judges a speed."""
 
 import json
+import math
 import os
 import random
 import re
@@ -89,13 +90,16 @@ def test_the_tcp_flag_measures_ucx_instead(bench):
     ("section", "cases"),
     [
         ("copy", ["gather", "scatter"]),
+        ("convert", ["gather to FP8"]),
+        ("blocks", ["runs of 4", "one run"]),
+        ("context", ["CP4 to CP2"]),
         ("layout", ["shuffled", "TP2 NHD to TP4 HND"]),
         ("fragments", ["shuffled", "send returns"]),
         ("expandable", ["mappings of 20 MiB"]),
         ("stream", ["last push to DONE"]),
         ("call", ["send", "receive"]),
-        ("latency", ["p50", "p99"]),
-        ("decode", ["arriving", "mean step", "p99 step", "mean step, sender late"]),
+        ("latency", ["p50", "p99", "CPU time", "p50, sender named", "CPU time, sender named"]),
+        ("decode", ["arriving", "mean step", "p99 step", "sender late: mean step"]),
         ("checksum", ["checked"]),
         ("scale", ["10 times the tokens", "40 requests", "host memory but pools"]),
         ("startup", ["ready, 60 times the pages", "first request after that"]),
@@ -104,6 +108,75 @@ def test_the_tcp_flag_measures_ucx_instead(bench):
 )
 def test_a_section_gives_its_cases(bench, section, cases):
     assert set(cases) <= {row["case"] for row in bench(section)}
+
+
+def test_decode_steps_are_timed_beside_every_path(bench):
+    paths = {row["path"].split("/")[0] for row in bench("decode") if row["case"] == "p99 step"}
+    assert paths >= {"mapped", "ucx", "tcp"}
+
+
+GQA = {
+    "num_hidden_layers": 3,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "hidden_size": 1024,
+}
+LAYER_TYPES = ["linear_attention", "full_attention", "sliding_attention"]
+
+
+@pytest.mark.parametrize(
+    ("config", "tp", "shape"),
+    [
+        (GQA, 1, "3 layers of K and V, 4 x 128 bytes"),
+        (GQA, 2, "3 layers of K and V, 2 x 128 bytes"),
+        (GQA, 8, "3 layers of K and V, 1 x 128 bytes"),
+        (GQA | {"head_dim": 100, "limit": [0, math.inf]}, 1, "3 layers of K and V, 4 x 200 bytes"),
+        (GQA | {"num_key_value_heads": None}, 2, "3 layers of K and V, 8 x 128 bytes"),
+        (GQA | {"kv_lora_rank": 512, "qk_rope_head_dim": 64}, 8, "3 layers of a latent, 1 x 1152"),
+        (GQA | {"layer_types": LAYER_TYPES}, 1, "2 layers of K and V, 4 x 128 bytes"),
+        ({"hidden_size": 8, "text_config": GQA}, 1, "3 layers of K and V, 4 x 128 bytes"),
+        (
+            {"n_layer": 2, "n_head": 4, "n_embd": 64, "multi_query": True},
+            1,
+            "2 layers of K and V, 1 x 32",
+        ),
+    ],
+)
+def test_a_configuration_gives_the_shape(kvferry, tmp_path, config, tp, shape):
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(config, indent=2), encoding="utf-8-sig")
+    result = kvferry("bench", "--config", path, "--tp", tp, "--section", "mapped", *QUICK, "--json")
+    assert f"config: {shape}" in result.stderr
+    assert [row["shape"] for row in json.loads(result.stdout)["measurements"]] == ["config"] * 2
+
+
+@pytest.mark.parametrize(
+    ("config", "tp", "cause"),
+    [
+        (GQA | {"num_hidden_layers": None}, 1, '"num_hidden_layers" is missing'),
+        (
+            {"text_config": GQA | {"hidden_size": None}},
+            1,
+            '"hidden_size" is missing in "text_config"',
+        ),
+        (GQA | {"kv_lora_rank": 512}, 1, '"qk_rope_head_dim" is missing'),
+        (GQA | {"num_key_value_heads": "4"}, 1, '"num_key_value_heads" must be a whole number'),
+        (GQA | {"num_attention_heads": 0}, 1, '"num_attention_heads" must be a whole number'),
+        (GQA | {"hidden_size": 1000}, 1, '"head_dim" is missing'),
+        (GQA | {"head_dim": 6}, 1, "a multiple of 4"),
+        (GQA | {"attn_layer_period": 8}, 1, '"attn_layer_period" says that some layers'),
+        (GQA, 3, "--tp 3 cannot share out 4 KV heads"),
+        ([GQA], 1, '"num_hidden_layers" is missing'),
+        ('{\n"a": 1,\n}', 1, "invalid JSON in UTF-8 on line 3"),
+        ("[" * 1000, 1, "nested too deeply"),
+    ],
+)
+def test_what_a_configuration_lacks_is_named(kvferry, tmp_path, config, tp, cause):
+    path = tmp_path / "config.json"
+    path.write_text(config if isinstance(config, str) else json.dumps(config))
+    result = kvferry("bench", "--config", path, "--tp", tp, status=1)
+    assert cause in result.stderr
+    assert "CASE" not in result.stdout
 
 
 def test_real_kv_shrinks_on_every_path_and_random_data_does_not(bench, real_kv):
@@ -129,16 +202,18 @@ def on_shaped_link(start, link, *arguments):
 
 def test_a_shaped_link_bounds_the_rate(start, real_kv):
     arguments = ["--tls", "--shape", "llama3-8b", "--tokens", 8, "--data", real_kv]
-    plain, beside_sockets, real = on_shaped_link(start, [1], *arguments)
+    plain, beside_sockets, real, *others = on_shaped_link(start, [1], *arguments)
     assert plain["path"] == "tls"
     assert beside_sockets["baseline"]["value"] < 1.1 * 0.125
     assert plain["baseline"] == real["baseline"] == {"name": "1 Gb/s", "value": 0.125}
     assert plain["ratio"] < 1.1
+    cases = {row["case"] for row in others}
+    assert {"to FP8", "real KV to FP8, compressed", "short behind long, worst"} <= cases
 
 
 def test_a_round_trip_delays_every_request(start):
     arguments = ["--transport", "tcp", "--shape", "narrow", "--tokens", 1]
-    row, _ = on_shaped_link(start, ["--round-trip", 4, 1], *arguments)
+    row, *_ = on_shaped_link(start, ["--round-trip", 4, 1], *arguments)
     four_tokens_bytes = 4 * 1024
     assert four_tokens_bytes / (row["value"] * 1e9) > 0.004
 
@@ -157,6 +232,8 @@ def test_files_that_cannot_serve_are_refused_before_anything_moves(kvferry, tmp_
         ("--data", "short", "too short"),
         ("--data", "absent", "No such file"),
         ("--data", ".", "Is a directory"),
+        ("--config", "absent", "No such file"),
+        ("--config", ".", "Is a directory"),
         ("--output", "absent/results.json", "No such file"),
     ]:
         result = kvferry("bench", option, tmp_path / name, status=1)

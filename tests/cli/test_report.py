@@ -1,13 +1,14 @@
-"""benchmarks/report.py."""
+"""benchmarks/report.py, and the programs whose results it reads."""
 
 import json
+import os
 import subprocess
 import sys
 from xml.etree import ElementTree
 
 import pytest
 
-from conftest import ROOT
+from conftest import BIN, ROOT
 
 
 def report(*arguments):
@@ -39,6 +40,15 @@ def test_bars_are_as_long_as_their_rates(results, tmp_path):
     _legend, long, short = (float(bar.get("width")) for bar in chart.iterfind("{*}rect"))
     assert long == pytest.approx(4 * short, rel=0.01)
     assert chart.find("{*}text").text.startswith("<a & b>")
+
+
+def test_calls_from_python_are_timed_and_reported(tmp_path):
+    path = tmp_path / "calls.json"
+    command = [sys.executable, ROOT / "benchmarks/calls.py", "--tokens", "32", "--output", path]
+    environment = os.environ | {"PYTHONPATH": str(BIN.parent / "python")}
+    subprocess.run(command, env=environment, check=True, timeout=120)
+    cases = {line.split(" | ")[0][2:] for line in report(path).stdout.splitlines()}
+    assert {"alone", "alone, sender named", "send, Pages", "receive, a list"} <= cases
 
 
 def test_other_json_is_refused(tmp_path):

@@ -15,33 +15,42 @@ int64_t weight_tokens(Device device) { return device.is_cuda() ? 8192 : 1024; }
 
 }  // namespace
 
-DecodeStep::DecodeStep(Device device)
+DecodeStep::DecodeStep(Device device, Step kind)
     : device_(device),
-      weights_(random_bytes(kLlama8b, weight_tokens(device), device)),
+      kind_(kind),
+      weights_(random_bytes(kLlama8b, weight_tokens(device), device, Values::kInFp8Range)),
       sink_(gpu::Buffer::on(device, sizeof(uint64_t))) {
+  if (!device.is_cuda()) return;
   const gpu::DeviceScope scope(device);
-  if (device.is_cuda()) stream_.emplace();
+  Stream stream = stream_.emplace().get();
+  const std::span<const std::byte> weights(weights_.data(), weights_.size());
+  if (kind == Step::kProducts) {
+    queue_kernels_ = matrix_products(weights, stream);
+  } else {
+    queue_kernels_ = [weights, sink = reinterpret_cast<uint32_t*>(sink_.data()), stream] {
+      for (int pass = 0; pass < kPassesOnGpu; ++pass) read_on_gpu(weights, sink, stream);
+    };
+  }
+  // The first call loads its kernels, which is no part of the graph.
+  queue_kernels_();
+  gpu::synchronize(stream);
+  replay_ = capture_graph(queue_kernels_, stream);
 }
 
 double DecodeStep::run() {
-  const std::span<const std::byte> weights(weights_.data(), weights_.size());
-  if (!stream_) {
-    const double start_s = now_s();
-    const std::span words(reinterpret_cast<const uint64_t*>(weights.data()),
-                          weights.size() / sizeof(uint64_t));
+  // Events would miss the time for which another process keeps the step from starting.
+  const double start_s = now_s();
+  if (stream_) {
+    const gpu::DeviceScope scope(device_);
+    replay_();
+    gpu::synchronize(stream_->get());
+  } else {
+    const std::span words(reinterpret_cast<const uint64_t*>(weights_.data()),
+                          weights_.size() / sizeof(uint64_t));
     const uint64_t sum = std::reduce(words.begin(), words.end());
     std::memcpy(sink_.data(), &sum, sizeof sum);
-    return now_s() - start_s;
   }
-  const gpu::DeviceScope scope(device_);
-  gpu::Event start(gpu::Event::Timing::kOn);
-  gpu::Event stop(gpu::Event::Timing::kOn);
-  start.record(stream_->get());
-  for (int pass = 0; pass < kPassesOnGpu; ++pass) {
-    read_on_gpu(weights, reinterpret_cast<uint32_t*>(sink_.data()), stream_->get());
-  }
-  stop.record(stream_->get());
-  return stop.seconds_since(start);
+  return now_s() - start_s;
 }
 
 }  // namespace kvferry::bench

@@ -25,6 +25,9 @@ std::string draw_token() {
   return fmt::format("{:08x}{:08x}{:08x}{:08x}", source(), source(), source(), source());
 }
 
+/// In this process, that is the coordinator.
+double other_threads_cpu_s() { return cpu_s() - cpu_s(CLOCK_THREAD_CPUTIME_ID); }
+
 }  // namespace
 
 std::string Fleet::Member::name() const {
@@ -52,11 +55,12 @@ double Fleet::deploy(const Scenario& scenario) {
 Outcome Fleet::run(const Batch& batch) {
   command({.verb = Order::Verb::kLoad, .batch = batch, .first_request = next_request_});
   next_request_ += batch.tokens.size();
+  const double before_s = other_threads_cpu_s();
   const std::vector<Reply> replies =
       command({.verb = Order::Verb::kRun, .start_s = now_s() + kHeadStartS});
+  Outcome outcome{.cpu_s = other_threads_cpu_s() - before_s};
   command({.verb = Order::Verb::kVerify});
 
-  Outcome outcome;
   double first_call_s = std::numeric_limits<double>::max();
   double last_done_s = 0;
   for (size_t request = 0; request < batch.tokens.size(); ++request) {
@@ -83,6 +87,7 @@ Outcome Fleet::run(const Batch& batch) {
   }
   for (size_t i = 0; i < members_.size(); ++i) {
     outcome.peak_host_bytes += replies[i].peak_host_bytes;
+    outcome.cpu_s += replies[i].cpu_s;
     if (!members_[i].sends) outcome.wire_bytes += replies[i].wire_bytes;
   }
   outcome.seconds = std::max(last_done_s - first_call_s, 0.0);

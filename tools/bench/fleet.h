@@ -23,6 +23,8 @@ struct Outcome {
   std::vector<double> decode_step_s;
   /// From the first `send` to the last receiver's last DONE.
   double seconds = 0;
+  /// Processor time of all workers' threads, and of the coordinator's.
+  double cpu_s = 0;
 
   // One entry per request.
   /// From `send` or `open` to the last receiver's DONE.

@@ -2,6 +2,8 @@
 
 #include <cuda_runtime.h>
 
+#include <memory>
+
 #include "bench/decode_step.h"
 #include "bench/machine.h"
 #include "bench/pattern.h"
@@ -17,14 +19,14 @@ constexpr int kWarpsPerBlock = 8;
 // A warp takes one token of the plane blockIdx.y.
 __global__ void sweep_kernel(Pattern pattern, unsigned long long* wrong) {
   const int token = blockIdx.x * kWarpsPerBlock + threadIdx.y;
-  if (token >= pattern.tokens) return;
+  if (token >= pattern.tokens || pattern.slots[token] < 0) return;
   unsigned long long differing = 0;
   for (int head = 0; head < pattern.pool.heads; ++head) {
     const PatternHead at = head_of(pattern, blockIdx.y, token, head);
     for (int i = threadIdx.x; i < pattern.pool.head_words; i += kWarpSize) {
       if (wrong == nullptr) {
-        at.words[i] = at.expected(i);
-      } else if (at.words[i] != at.expected(i)) {
+        at.fill(i);
+      } else if (at.is_wrong(i)) {
         ++differing;
       }
     }
@@ -54,6 +56,20 @@ void read_on_gpu(std::span<const std::byte> weights, uint32_t* sink, Stream stre
   read_kernel<<<weights.size() / DecodeStep::kBlockBytes, kReadThreads, 0, stream>>>(
       reinterpret_cast<const uint4*>(weights.data()), sink);
   gpu::check(cudaGetLastError(), "launching the stand-in decode step");
+}
+
+std::function<void()> capture_graph(const std::function<void()>& queue, Stream stream) {
+  gpu::check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "beginning a capture");
+  queue();
+  cudaGraph_t captured = nullptr;
+  gpu::check(cudaStreamEndCapture(stream, &captured), "ending a capture");
+  const std::shared_ptr<CUgraph_st> graph(captured, cudaGraphDestroy);
+  cudaGraphExec_t instance = nullptr;
+  gpu::check(cudaGraphInstantiateWithFlags(&instance, graph.get(), 0), "instantiating a graph");
+  const std::shared_ptr<CUgraphExec_st> executable(instance, cudaGraphExecDestroy);
+  return [executable, stream] {
+    gpu::check(cudaGraphLaunch(executable.get(), stream), "replaying a graph");
+  };
 }
 
 void sweep_on_gpu(const Pattern& pattern, uint64_t* wrong, Stream stream) {

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <ctime>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,13 @@ namespace kvferry::bench {
 /// Seconds on the monotonic clock, which all processes of a machine share.
 inline double now_s() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+/// The processor time that this process, or this thread, has used.
+inline double cpu_s(clockid_t clock = CLOCK_PROCESS_CPUTIME_ID) {
+  timespec time{};
+  clock_gettime(clock, &time);
+  return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) / 1e9;
 }
 
 /// One rank's place in a scenario.
@@ -69,6 +77,7 @@ struct Reply {
   int64_t wire_bytes = 0;
   std::vector<double> decode_step_s;
   int64_t peak_host_bytes = 0;
+  double cpu_s = 0;
 };
 
 }  // namespace kvferry::bench

@@ -14,6 +14,14 @@
 
 namespace kvferry::bench {
 
+std::vector<int32_t> block_table(const SlotList& slots, int page_size) {
+  std::vector<int32_t> pages;
+  for (size_t token = 0; token < slots.size(); token += page_size) {
+    pages.push_back(slots[token] / page_size);
+  }
+  return pages;
+}
+
 std::vector<uint64_t> read_sample(const std::string& path) {
   // Less would repeat so often that misplaced rows could pass.
   constexpr size_t kLeastBytes = size_t{64} << 10;
@@ -37,12 +45,12 @@ Pool::Pool(const Shape& shape, const Side& side, int rank, int64_t num_slots, De
     : shape_(shape), side_(side), rank_(rank), device_(device) {
   const int layers = shape.layers / side.pp;
   const int heads = shape.heads / side.tp;
-  const int64_t pages = whole_pages(num_slots, side.page_size) / side.page_size;
+  const int64_t pages = whole_pages(num_slots, side.page_size * side.cp) / side.page_size / side.cp;
   const gpu::DeviceScope scope(device);
-  const size_t size = pages * side.page_size * shape.token_bytes() / side.ranks();
+  const size_t size = pages * side.page_size * layers * shape.parts * heads * head_bytes();
   memory_ = side.expandable ? expandable_buffer(device, size) : gpu::Buffer::on(device, size);
-  array_ = {.words = reinterpret_cast<uint64_t*>(memory_.data()),
-            .first_layer = rank / side.tp * layers,
+  array_ = {.words = memory_.data(),
+            .first_layer = rank / side.tp % side.pp * layers,
             .layers = layers,
             .parts = shape.parts,
             .first_head = rank % side.tp * heads,
@@ -50,9 +58,10 @@ Pool::Pool(const Shape& shape, const Side& side, int rank, int64_t num_slots, De
             .head_words = shape.head_bytes / static_cast<int>(sizeof(uint64_t)),
             .page_size = side.page_size,
             .pages = pages,
-            .heads_first = side.heads_first};
+            .heads_first = side.heads_first,
+            .values = side.values};
   if (device.is_cuda()) {
-    gpu_slots_ = gpu::Buffer::on(device, pages * side.page_size * sizeof(int32_t));
+    gpu_slots_ = gpu::Buffer::on(device, pages * side.page_size * side.cp * sizeof(int32_t));
     gpu_count_ = gpu::Buffer::on(device, sizeof(uint64_t));
     stream_.emplace();
   } else {
@@ -62,7 +71,8 @@ Pool::Pool(const Shape& shape, const Side& side, int rank, int64_t num_slots, De
 }
 
 CacheLayout Pool::layout() const {
-  const int64_t head_bytes = shape_.head_bytes;
+  const int64_t head_bytes = this->head_bytes();
+  const bool fp8 = side_.values == Values::kFp8;
   Plane plane{.page_stride = head_bytes * array_.heads * side_.page_size,
               .token_stride = side_.heads_first ? head_bytes : head_bytes * array_.heads,
               .head_stride = side_.heads_first ? head_bytes * side_.page_size : head_bytes};
@@ -70,16 +80,19 @@ CacheLayout Pool::layout() const {
                      .tp_rank = rank_ % side_.tp,
                      .tp_size = side_.tp,
                      .total_layers = shape_.layers,
-                     .owner = std::make_shared<gpu::Buffer>(memory_)};
+                     .owner = std::make_shared<gpu::Buffer>(memory_),
+                     .cp_rank = cp_rank(),
+                     .cp_size = side_.cp};
   const auto names = shape_.parts == 1 ? std::vector{"latent"} : std::vector{"k", "v"};
   for (const char* name : names) {
     layout.parts.push_back({.name = name,
-                            .dtype = "bfloat16",
+                            .dtype = fp8 ? "float8_e4m3fn" : "bfloat16",
                             .head_bytes = head_bytes,
                             .heads = array_.heads,
                             .total_heads = shape_.heads,
                             .page_size = side_.page_size,
                             .num_pages = array_.pages});
+    if (fp8) layout.parts.back().scales = {kFp8Scale};
   }
   std::byte* next = memory_.data();
   for (int layer = 0; layer < array_.layers; ++layer) {
@@ -106,17 +119,25 @@ void Pool::use_sample(std::span<const uint64_t> words) {
 std::vector<SlotList> Pool::place(std::span<const int64_t> tokens, uint64_t seed) const {
   std::vector<int32_t> pages(array_.pages);
   std::iota(pages.begin(), pages.end(), 0);
-  if (side_.shuffled) std::shuffle(pages.begin(), pages.end(), std::mt19937_64(seed));
+  if (side_.shuffled) {
+    const int run = side_.run_pages;
+    std::vector<int32_t> runs(pages.begin(), pages.begin() + array_.pages / run);
+    std::shuffle(runs.begin(), runs.end(), std::mt19937_64(seed));
+    for (int page = 0; page < std::ssize(runs) * run; ++page) {
+      pages[page] = runs[page / run] * run + page % run;
+    }
+  }
 
   const int page_size = side_.page_size;
   std::vector<SlotList> lists;
   int64_t first_page = 0;
   for (const int64_t count : tokens) {
-    SlotList& slots = lists.emplace_back(count);
-    for (int token = 0; token < count; ++token) {
-      slots[token] = pages.at(first_page + token / page_size) * page_size + token % page_size;
+    SlotList& slots = lists.emplace_back(count, -1);
+    int held = 0;
+    for (int token = cp_rank(); token < count; token += side_.cp, ++held) {
+      slots[token] = pages.at(first_page + held / page_size) * page_size + held % page_size;
     }
-    first_page += whole_pages(count, page_size) / page_size;
+    first_page += whole_pages(held, page_size) / page_size;
   }
   return lists;
 }
@@ -126,10 +147,11 @@ void Pool::fill(uint64_t request, const SlotList& slots) { sweep(Sweep::kFill, r
 void Pool::verify(uint64_t request, const SlotList& slots) {
   const uint64_t wrong = sweep(Sweep::kCountWrongWords, request, slots);
   if (wrong == 0) return;
-  const size_t words = slots.size() * shape_.token_bytes() / side_.ranks() / sizeof(uint64_t);
+  const int64_t words = std::ranges::count_if(slots, [](int32_t slot) { return slot >= 0; }) *
+                        array_.layers * array_.parts * array_.heads * array_.head_words;
   throw std::runtime_error("wrong data in request " + std::to_string(request) + ": " +
                            std::to_string(wrong) + " of " + std::to_string(words) +
-                           " 8-byte words differ from those sent");
+                           " words differ from those sent");
 }
 
 uint64_t Pool::sweep(Sweep kind, uint64_t request, const SlotList& slots) {
@@ -153,8 +175,8 @@ uint64_t Pool::sweep(Sweep kind, uint64_t request, const SlotList& slots) {
   return wrong;
 }
 
-gpu::Buffer random_bytes(const Shape& shape, int64_t tokens, Device device) {
-  Pool pool(shape, {.shuffled = false}, 0, tokens, device);
+gpu::Buffer random_bytes(const Shape& shape, int64_t tokens, Device device, Values values) {
+  Pool pool(shape, {.shuffled = false, .values = values}, 0, tokens, device);
   pool.fill(0, pool.place({&tokens, 1}, 0).front());
   return pool.memory();
 }

@@ -20,6 +20,9 @@ constexpr int64_t whole_pages(int64_t tokens, int page_size) {
   return (tokens + page_size - 1) / page_size * page_size;
 }
 
+/// The pages of a request whose tokens fill them in order.
+std::vector<int32_t> block_table(const SlotList& slots, int page_size);
+
 /// The start of a file of real KV. Throws std::runtime_error if it is unreadable or too short.
 std::vector<uint64_t> read_sample(const std::string& path);
 
@@ -30,6 +33,7 @@ gpu::Buffer expandable_buffer(Device device, size_t bytes);
 /// when the work is done.
 class Pool {
  public:
+  /// `num_slots` are shared among the side's context-parallel ranks.
   Pool(const Shape& shape, const Side& side, int rank, int64_t num_slots, Device device);
 
   /// The same memory as the engine sees it.
@@ -51,6 +55,8 @@ class Pool {
  private:
   enum class Sweep { kFill, kCountWrongWords };
   uint64_t sweep(Sweep kind, uint64_t request, const SlotList& slots);
+  int cp_rank() const { return rank_ / (side_.tp * side_.pp); }
+  int64_t head_bytes() const { return shape_.head_bytes / (side_.values == Values::kFp8 ? 2 : 1); }
 
   Shape shape_;
   Side side_;
@@ -66,6 +72,7 @@ class Pool {
 };
 
 /// One contiguous allocation that holds a request's pattern.
-gpu::Buffer random_bytes(const Shape& shape, int64_t tokens, Device device);
+gpu::Buffer random_bytes(const Shape& shape, int64_t tokens, Device device,
+                         Values values = Values::kAnyBits);
 
 }  // namespace kvferry::bench

@@ -23,6 +23,7 @@ int64_t pool_bytes(const Shape& shape, int64_t tokens, int requests) {
 }  // namespace
 
 std::vector<Shape> Run::shapes() const {
+  if (settings.model) return {*settings.model};
   if (settings.shapes.empty()) return {kStandardShapes.begin(), kStandardShapes.end()};
   std::vector<Shape> chosen(settings.shapes.size());
   std::transform(settings.shapes.begin(), settings.shapes.end(), chosen.begin(), shape_named);
@@ -55,6 +56,10 @@ int64_t Run::tokens(const Shape& shape, int requests) const {
   return count;
 }
 
+int64_t Run::tokens_to_compare(const Shape& shape, bool slow) const {
+  return slow && !settings.tokens ? std::min(tokens(shape), kStandardTokens / 4) : tokens(shape);
+}
+
 Scenario Run::scenario(const Shape& shape, int64_t tokens, int requests,
                        std::optional<Path> path) const {
   Scenario result{.shape = shape,
@@ -85,7 +90,7 @@ Batch Run::warm_up(const Scenario& scenario, int64_t tokens) {
   const Shape& shape = scenario.shape;
   fleet.deploy(scenario);
   fleet.run({.tokens = {1}});
-  const int64_t few = std::min(tokens, kWarmUpBytes / shape.token_bytes());
+  const int64_t few = std::clamp<int64_t>(kWarmUpBytes / shape.token_bytes(), 1, tokens);
   const Outcome warm = fleet.run({std::vector(kRequestsInFlight, few), kRequestsInFlight});
 
   const double request_s = static_cast<double>(tokens * shape.token_bytes()) / warm.bytes_per_s();
@@ -105,13 +110,17 @@ Measurement Run::rate(std::string name, const Scenario& scenario, int64_t tokens
   return rate_row(std::move(name), scenario, tokens, sustain(scenario, tokens));
 }
 
-double Run::bare_rate(const Scenario& scenario, int64_t tokens, int in_flight) {
+Outcome Run::alone(const Scenario& scenario, int64_t tokens, int in_flight) {
   const Batch batch{.tokens = {tokens}, .in_flight = in_flight};
   fleet.deploy(scenario);
   fleet.run(batch);
-  const Outcome outcome = median_by_rate(repeat(batch, kMostBatches));
+  Outcome outcome = median_by_rate(repeat(batch, kMostBatches));
   fleet.withdraw();
-  return outcome.bytes_per_s() / 1e9;
+  return outcome;
+}
+
+double Run::bare_rate(const Scenario& scenario, int64_t tokens, int in_flight) {
+  return alone(scenario, tokens, in_flight).bytes_per_s() / 1e9;
 }
 
 Measurement::Baseline Run::ceiling(const Shape& shape, int64_t tokens) {
@@ -134,6 +143,12 @@ void Run::measure_idle_ceilings() {
 
 Scenario with_page_size(Scenario scenario, int page_size) {
   scenario.prefill.page_size = scenario.decode.page_size = page_size;
+  return scenario;
+}
+
+Scenario converting(Scenario scenario) {
+  scenario.prefill.values = Values::kInFp8Range;
+  scenario.decode.values = Values::kFp8;
   return scenario;
 }
 

@@ -19,6 +19,7 @@ struct Path {
   bool tls = false;
 
   bool over_tcp() const { return tcp_only || transport == "tcp"; }
+  bool over_sockets() const { return over_tcp() || transport == "nccl"; }
 
   friend bool operator==(const Path&, const Path&) = default;
 };
@@ -37,6 +38,8 @@ struct Run {
 
   /// The shapes that the user chose, or else the standard ones.
   std::vector<Shape> shapes() const;
+  /// For a section with one shape.
+  Shape main_shape() const { return settings.model.value_or(kLlama8b); }
 
   /// The path that the user chose, or else `usual`.
   Path chosen_path(Path usual = kAuto) const;
@@ -48,6 +51,8 @@ struct Run {
   int64_t usual_tokens(const Shape& shape, int requests) const;
   /// The same, but throws if they do not fit the machine.
   int64_t tokens(const Shape& shape, int requests = kRequestsPerPool) const;
+  /// The same, but fewer where a GPU's standard requests would take longer than a comparison needs.
+  int64_t tokens_to_compare(const Shape& shape, bool slow) const;
 
   /// Two single ranks with random data on shuffled NHD pages of the shape's usual size, in pools
   /// that hold `requests` of `tokens` each, and otherwise set as the user asked.
@@ -67,7 +72,9 @@ struct Run {
   /// The same as a row, in GB/s.
   Measurement rate(std::string name, const Scenario& scenario, int64_t tokens);
 
-  /// The median rate of a yardstick that moves one request at a time, in GB/s.
+  /// Of several requests that each move alone, the one with the median rate.
+  Outcome alone(const Scenario& scenario, int64_t tokens, int in_flight = 1);
+  /// The same for a yardstick, in GB/s.
   double bare_rate(const Scenario& scenario, int64_t tokens, int in_flight = 1);
 
   /// The ceiling of a rate on this device: a plain copy of one request's bytes, in GB/s. On a GPU
@@ -84,6 +91,8 @@ struct Run {
 };
 
 Scenario with_page_size(Scenario scenario, int page_size);
+/// With a receiver that keeps FP8.
+Scenario converting(Scenario scenario);
 
 /// A row that says how fast the outcome was, in GB/s.
 Measurement rate_row(std::string name, const Scenario& scenario, int64_t tokens,

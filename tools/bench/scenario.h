@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "bench/pattern.h"
 #include "bench/shapes.h"
 #include "kvferry/device.h"
 
@@ -23,8 +24,15 @@ struct Side {
   /// The pool is many small mappings of CUDA's virtual memory API, as in PyTorch's expandable
   /// segments.
   bool expandable = false;
+  /// Context parallelism, interleaved by single tokens.
+  int cp = 1;
+  /// Pages are shuffled in runs of so many adjacent ones.
+  int run_pages = 1;
+  Values values = Values::kAnyBits;
+  /// Whatever the scenario's device. Like a remote instance, it then takes no turn on the GPU.
+  bool on_host = false;
 
-  int ranks() const { return tp * pp; }
+  int ranks() const { return tp * pp * cp; }
 };
 
 /// What the workers' senders and receivers are set to. See kvferry::Options.
@@ -57,7 +65,7 @@ inline constexpr std::array kSocketCounts{1, 2, 4, 8, 16, 32};
 struct Scenario {
   Shape shape;
   Device device;
-  /// Slots in each rank's pool; a whole number of pages on both sides.
+  /// The tokens that an instance has room for; a whole number of pages on both sides.
   int64_t pool_slots = 0;
   Side prefill;
   Side decode;
@@ -65,6 +73,12 @@ struct Scenario {
   Carrier carrier = Carrier::kEngine;
   /// A file of real KV to fill the pools from. Empty for random data.
   std::string data = {};
+};
+
+/// What stands in for a decode step.
+enum class Step {
+  kReads,     ///< Bound by memory, as with a small batch.
+  kProducts,  ///< Bound by arithmetic, as with a large one. Only on a GPU.
 };
 
 /// Requests that lie in the pools side by side. They are filled before the clock starts, and
@@ -79,6 +93,11 @@ struct Batch {
   double interval_s = 0;
   /// For so long, the receivers run stand-in decode steps meanwhile.
   double decode_s = 0;
+  Step step = Step::kReads;
+  /// The last request is sent later still, by so much.
+  double last_late_s = 0;
+  /// Receivers say which instance will send.
+  bool names_sender = false;
 };
 
 }  // namespace kvferry::bench

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "base/text.h"
+#include "bench/config.h"
 #include "bench/pool.h"
 #include "cli/commands.h"
 #include "cli/json.h"
@@ -41,6 +42,10 @@ void run_bench(const bench::Settings& settings) {
   bench::Run run{settings, bench::Machine::probe(settings.device)};
   std::FILE* const table = settings.json ? stderr : stdout;
   bench::Results results(run.machine, table);
+  if (settings.config) {
+    run.settings.model = bench::read_config(*settings.config, settings.tp);
+    write(table, bench::describe(*run.settings.model) + '\n');
+  }
   save(results, settings.output);
   run.measure_idle_ceilings();
   for (const bench::Section& section : chosen_sections(settings)) {

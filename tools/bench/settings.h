@@ -13,11 +13,16 @@ namespace kvferry::bench {
 struct Settings {
   std::optional<Device> device;
   std::vector<std::string> shapes;
+  /// In place of `shapes`, that of the user's own model.
+  std::optional<Shape> model;
   std::optional<int64_t> tokens;
   Tuning tuning;
   std::string data;
 
   std::vector<std::string> sections;
+  /// A Hugging Face configuration to take `model` from, and the ranks that share its heads.
+  std::optional<std::string> config;
+  int tp = 1;
   /// The timed work behind one figure ends with the first batch that brings it to this.
   double seconds = 0.5;
   /// The rate to which the user has shaped loopback.

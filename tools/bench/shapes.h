@@ -29,9 +29,12 @@ inline constexpr Shape kDeepSeekV3{"deepseek-v3", 61, 1, 1, 1152, 64};
 inline constexpr Shape kQwen05b{"qwen2.5-0.5b", 24, 2, 2, 128, 16};
 /// The planes of llama3-8b with almost nothing in them, for costs that do not depend on bytes.
 inline constexpr Shape kNarrow{"narrow", 32, 2, 1, 16, 16};
+/// As vLLM allocates: K and V of 64 tokens make one block of 256 KiB in each layer.
+inline constexpr Shape kVllmBlocks{"vllm-blocks", 32, 1, 16, 256, 64};
 
 inline constexpr std::array kStandardShapes{kLlama8b, kLlama70bTp8, kDeepSeekV3};
-inline constexpr std::array kShapes{kLlama8b, kLlama70bTp8, kDeepSeekV3, kQwen05b, kNarrow};
+inline constexpr std::array kShapes{kLlama8b, kLlama70bTp8, kDeepSeekV3,
+                                    kQwen05b, kNarrow,      kVllmBlocks};
 
 /// A standard request has this many tokens, on shuffled pages of a pool that holds ten of them.
 inline constexpr int64_t kStandardTokens = 8192;

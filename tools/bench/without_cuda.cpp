@@ -17,6 +17,10 @@ void read_on_gpu(std::span<const std::byte> /*weights*/, uint32_t* /*sink*/, Str
   refuse();
 }
 
+std::function<void()> capture_graph(const std::function<void()>& /*queue*/, Stream /*stream*/) {
+  refuse();
+}
+
 gpu::Buffer expandable_buffer(Device /*device*/, size_t /*bytes*/) { refuse(); }
 
 int64_t free_gpu_bytes(Device /*device*/) { refuse(); }

@@ -35,10 +35,13 @@ Reply obey(const Order& order, std::unique_ptr<Player>& player) {
       break;
     case Order::Verb::kMeet: player->meet(order.greeting); break;
     case Order::Verb::kLoad: player->load(order.batch, order.first_request); break;
-    case Order::Verb::kRun:
+    case Order::Verb::kRun: {
+      const double before_s = cpu_s();
       reply = player->run(order.start_s);
+      reply.cpu_s = cpu_s() - before_s;
       reply.peak_host_bytes = peak_resident_bytes();
       break;
+    }
     case Order::Verb::kVerify: player->verify(); break;
     case Order::Verb::kLeave: player.reset(); break;
   }

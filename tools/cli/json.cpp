@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
 #include <cmath>
 #include <stdexcept>
 
@@ -13,23 +14,20 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Device, cuda_index)
 
 namespace bench {
 
-void to_json(nlohmann::json& json, const Shape& shape) { json = shape.name; }
-void from_json(const nlohmann::json& json, Shape& shape) {
-  shape = shape_named(json.get<std::string>());
-}
-
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Side, page_size, shuffled, heads_first, tp, pp, expandable)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Shape, layers, parts, heads, head_bytes, page_size)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Side, page_size, shuffled, heads_first, tp, pp, expandable, cp,
+                                   run_pages, values, on_host)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Tuning, transport, tcp_only, tls, staging_bytes, max_sms,
                                    checksum, compression, timeout_s)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Scenario, shape, device, pool_slots, prefill, decode, tuning,
                                    carrier, data)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Batch, tokens, in_flight, prefill_s, late_s, interval_s,
-                                   decode_s)
+                                   decode_s, step, last_late_s, names_sender)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Assignment, scenario, coordinator, sends, rank, token)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Order, verb, assignment, greeting, batch, first_request, start_s)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Timing, called_s, returned_s, done_s)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Reply, error, greeting, ready_s, timings, path, wire_bytes,
-                                   decode_step_s, peak_host_bytes)
+                                   decode_step_s, peak_host_bytes, cpu_s)
 
 void to_json(nlohmann::json& json, const Measurement& row) {
   json = {{"section", row.section}, {"case", row.name}, {"shape", row.shape},
@@ -159,6 +157,28 @@ link::Introduction parse_introduction(std::string_view text) {
 
 link::Outcome parse_outcome(std::string_view text) {
   return nlohmann::json::parse(text).get<link::Outcome>();
+}
+
+std::map<std::string, std::string> parse_members(std::string_view text) {
+  // Writing a member out recurses.
+  const auto shallow = [](int depth, auto /*event*/, const nlohmann::json& /*value*/) {
+    if (depth > 100) throw std::invalid_argument("it is nested too deeply");
+    return true;
+  };
+  nlohmann::json json;
+  try {
+    json = nlohmann::json::parse(text, shallow);
+  } catch (const nlohmann::json::parse_error& error) {
+    const auto line = std::ranges::count(text.substr(0, error.byte - 1), '\n') + 1;
+    throw std::invalid_argument("invalid JSON in UTF-8 on line " + std::to_string(line));
+  } catch (const nlohmann::json::out_of_range&) {
+    throw std::invalid_argument("a number is too large");
+  }
+  std::map<std::string, std::string> members;
+  for (const auto& [key, value] : json.items()) {
+    if (!value.is_null()) members[key] = dump(value, kOneLine);
+  }
+  return members;
 }
 
 int64_t parse_count(std::string_view object, const std::string& key, int64_t limit) {

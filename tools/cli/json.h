@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <string_view>
 
@@ -28,6 +29,10 @@ bench::Order parse_order(std::string_view text);
 bench::Reply parse_reply(std::string_view text);
 link::Introduction parse_introduction(std::string_view text);
 link::Outcome parse_outcome(std::string_view text);
+
+/// The members of a JSON object or array that are not null, each as JSON. Throws
+/// std::invalid_argument with what is wrong.
+std::map<std::string, std::string> parse_members(std::string_view text);
 
 /// The whole number from 1 to `limit` under `key` of a JSON object. Throws std::invalid_argument
 /// with what is wrong.

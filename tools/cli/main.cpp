@@ -126,6 +126,14 @@ void add_bench(CLI::App& app, bench::Settings& settings) {
           ->delimiter(',')
           ->check(one_of(bench::kSections));
   add_transfer_options(command, settings);
+  CLI::Option* config =
+      command
+          .add_option("--config", settings.config, "Take the shape from a Hugging Face config.json")
+          ->type_name("FILE")
+          ->excludes("--shape");
+  command.add_option("--tp", settings.tp, "Measure one of so many tensor-parallel ranks of it")
+      ->check(CLI::Range(1, 4096).description(""))
+      ->needs(config);
   add_seconds(command, "--seconds", settings.seconds, "Timed work behind each figure");
   command
       .add_option("--link-gbps", settings.link_gbps,

@@ -9,6 +9,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "transport/mapped/gpu_share.h"
 #include "transport/mapped/pools.h"
 #include "transport/mapped/shared_memory.h"
 #include "transport/outstanding.h"
@@ -24,14 +25,14 @@ using core::Staging;
 /// node's thread about as long as a GPU takes for 100 MB.
 constexpr ChunkSizes kUnstagedChunks{int64_t{512} << 20, int64_t{512} << 20};
 
-std::vector<core::Path> paths_of(bool reads_pool) {
+std::vector<core::Path> paths_of(bool reads_pool, int max_sms = 0) {
   std::vector<core::Path> paths{{.name = "mapped/host", .local = true, .in_place = true}};
   if (reads_pool) {
     paths.push_back({.name = "mapped/gpu",
                      .staging = Staging::kNone,
                      .local = true,
                      .in_place = true,
-                     .max_sms = 0});
+                     .max_sms = max_sms});
   }
   return paths;
 }
@@ -139,6 +140,7 @@ class MappedReceiver final : public Channel {
   struct Mapping {
     std::shared_ptr<gpu::Buffer> staging;
     std::shared_ptr<const MappedPools> pools;
+    int max_sms = 0;
     std::string shortfall;
   };
 
@@ -150,7 +152,9 @@ class MappedReceiver final : public Channel {
       gpu::Buffer staging = map_shared_memory(peer_.node, offer.process, offer.descriptor);
       if (node_.device.is_cuda()) staging = staging.registered();
       mapping.staging = std::make_shared<gpu::Buffer>(std::move(staging));
-      if (reads_pool_) mapping.pools = map_pools(offer);
+      if (!reads_pool_) return mapping;
+      if (!offer.gpu.empty()) mapping.max_sms = multiprocessors_for(gpu::link_to(offer.gpu));
+      mapping.pools = map_pools(offer);
     } catch (const std::runtime_error& error) {
       mapping.shortfall = error.what();
     }
@@ -162,7 +166,8 @@ class MappedReceiver final : public Channel {
     staging_ = std::move(mapping.staging);
     pools_ = std::move(mapping.pools);
     outbox_.shortfall = std::move(mapping.shortfall);
-    outbox_.paths = staging_ ? paths_of(pools_ != nullptr) : std::vector<core::Path>();
+    outbox_.paths =
+        staging_ ? paths_of(pools_ != nullptr, mapping.max_sms) : std::vector<core::Path>();
   }
 
   /// CUDA may wait for all of the GPU's work before it unmaps, which the node's thread must not.

@@ -86,6 +86,7 @@ void export_pools(const NodeResources& sender, signal::MapOfferT& offer) {
   });
   offer.handles = std::move(handles);
   offer.planes = std::move(planes);
+  offer.gpu = gpu::pci_address(sender.device);
 }
 
 std::shared_ptr<const MappedPools> import_pools(const core::Shard& sender,

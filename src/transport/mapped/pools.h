@@ -10,7 +10,7 @@
 
 namespace kvferry::transport {
 
-/// Fills in the handles and the planes.
+/// Fills in the handles, the planes and the GPU.
 void export_pools(const NodeResources& sender, signal::MapOfferT& offer);
 
 /// Checks that every row of every plane lies inside what has really been mapped.

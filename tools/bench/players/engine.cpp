@@ -10,20 +10,23 @@
 namespace kvferry::bench {
 namespace {
 
+constexpr const char* kPrefillInstance = "prefill";
+
 class EnginePlayer final : public Player {
  public:
   explicit EnginePlayer(const Assignment& assignment) : Player(assignment) {
     const Tuning& tuning = scenario().tuning;
     const Options options{.coordinator = assignment.coordinator,
-                          .model = std::string(scenario().shape.name),
-                          .instance = sends() ? "prefill" : "decode",
+                          .model = "benchmark",
+                          .instance = sends() ? kPrefillInstance : "decode",
                           .transport = tuning.transport,
                           .staging_bytes = tuning.staging_bytes,
                           .max_sms = tuning.max_sms,
                           .checksum = tuning.checksum,
                           .compression = tuning.compression,
                           .token = assignment.token,
-                          .encrypt = tuning.tls};
+                          .encrypt = tuning.tls,
+                          .convert = side().values == Values::kFp8};
     const KvCache cache(pool().layout());
     for (const auto& [layer, plane] : cache.layout().parts.front().planes) layers_.push_back(layer);
     if (sends()) {
@@ -35,8 +38,15 @@ class EnginePlayer final : public Player {
 
   void load(const Batch& next, uint64_t first) override {
     Player::load(next, first);
-    if (sends() || next.decode_s == 0 || decode_step_) return;
-    decode_step_.emplace(scenario().device).run();
+    tables_.clear();
+    // A rank that holds only some tokens of each page has no block table to give.
+    if (side().page_size > 1 && side().cp == 1) {
+      for (const SlotList& list : slots()) tables_.push_back(block_table(list, side().page_size));
+    }
+    if (sends() || next.decode_s == 0) return;
+    if (!decode_step_ || decode_step_->kind() != next.step)
+      decode_step_.emplace(device(), next.step);
+    decode_step_->run();
   }
 
   /// Each request in flight has a thread that waits for it, so one that ends early is seen at once.
@@ -45,9 +55,10 @@ class EnginePlayer final : public Player {
     std::atomic<size_t> next = 0;
     std::atomic<int64_t> wire_bytes = 0;
     const auto take_turns = [&] {
-      const gpu::DeviceScope scope(scenario().device);
+      const gpu::DeviceScope scope(device());
       for (size_t index = next++; index < slots().size(); index = next++) {
-        const double due_s = batch().late_s + static_cast<double>(index) * batch().interval_s;
+        double due_s = batch().late_s + static_cast<double>(index) * batch().interval_s;
+        if (index + 1 == slots().size()) due_s += batch().last_late_s;
         if (sends()) sleep_until_s(start_s + due_s);
         Timing& timing = reply.timings[index];
         timing.called_s = now_s();
@@ -78,8 +89,12 @@ class EnginePlayer final : public Player {
   Transfer start(size_t index) {
     const std::string id = std::to_string(first_request() + index);
     const Seconds timeout(scenario().tuning.timeout_s);
-    const SlotList& list = slots()[index];
-    if (receiver_) return receiver_->receive(id, list, {.timeout = timeout});
+    const Slots list = tables_.empty() ? Slots(slots()[index])
+                                       : Slots(Pages(tables_[index], batch().tokens[index]));
+    if (receiver_) {
+      const char* const sender = batch().names_sender ? kPrefillInstance : "";
+      return receiver_->receive(id, list, {.timeout = timeout, .sender = sender});
+    }
     if (batch().prefill_s == 0) return sender_.value().send(id, list, {.timeout = timeout});
 
     const double start_s = now_s();
@@ -93,6 +108,8 @@ class EnginePlayer final : public Player {
   }
 
   std::vector<int> layers_;
+  /// One for each request of the batch, or none.
+  std::vector<std::vector<int32_t>> tables_;
   std::optional<Sender> sender_;
   std::optional<Receiver> receiver_;
   std::optional<DecodeStep> decode_step_;

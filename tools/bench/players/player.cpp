@@ -7,9 +7,8 @@ namespace kvferry::bench {
 Player::Player(const Assignment& assignment)
     : scenario_(assignment.scenario),
       sends_(assignment.sends),
-      device_scope_(scenario_.device),
-      pool_(scenario_.shape, sends_ ? scenario_.prefill : scenario_.decode, assignment.rank,
-            scenario_.pool_slots, scenario_.device) {
+      device_scope_(device()),
+      pool_(scenario_.shape, side(), assignment.rank, scenario_.pool_slots, device()) {
   if (!scenario_.data.empty()) pool_.use_sample(read_sample(scenario_.data));
   allocated_s_ = now_s();
 }

@@ -31,6 +31,8 @@ class Player {
  protected:
   const Scenario& scenario() const { return scenario_; }
   bool sends() const { return sends_; }
+  const Side& side() const { return sends_ ? scenario_.prefill : scenario_.decode; }
+  Device device() const { return side().on_host ? Device::host() : scenario_.device; }
   const Pool& pool() const { return pool_; }
   const Batch& batch() const { return batch_; }
   uint64_t first_request() const { return first_request_; }

@@ -1,22 +1,13 @@
 // What compression gains and checksums cost, from send to DONE.
 
-#include <algorithm>
-
 #include "bench/sections.h"
 
 namespace kvferry::bench {
 namespace {
 
-/// A GPU's standard requests would keep a socket busy for longer than a comparison needs.
-int64_t tokens_to_compare(const Run& run, Path path) {
-  const int64_t tokens = run.tokens(kLlama8b);
-  const bool sockets = path.over_tcp() || path == kNccl;
-  return sockets && !run.settings.tokens ? std::min<int64_t>(tokens, 2048) : tokens;
-}
-
 void compare_compression(Run& run, Results& results, Path path) {
-  const int64_t tokens = tokens_to_compare(run, path);
-  Scenario scenario = run.scenario(kLlama8b, tokens, kRequestsPerPool, path);
+  const int64_t tokens = run.tokens_to_compare(run.main_shape(), path.over_sockets());
+  Scenario scenario = run.scenario(run.main_shape(), tokens, kRequestsPerPool, path);
   scenario.data = run.settings.data;
 
   scenario.tuning.compression = "off";
@@ -40,8 +31,8 @@ void compare_compression(Run& run, Results& results, Path path) {
 }
 
 void compare_checksums(Run& run, Results& results, Path path) {
-  const int64_t tokens = tokens_to_compare(run, path);
-  Scenario scenario = run.scenario(kLlama8b, tokens, kRequestsPerPool, path);
+  const int64_t tokens = run.tokens_to_compare(run.main_shape(), path.over_sockets());
+  Scenario scenario = run.scenario(run.main_shape(), tokens, kRequestsPerPool, path);
   scenario.tuning.checksum = false;
   if (scenario.tuning.compression == "auto") scenario.tuning.compression = "off";
   const Measurement unchecked = run.rate("unchecked", scenario, tokens);

@@ -11,6 +11,13 @@ Scenario contiguous(Scenario scenario) {
   return scenario;
 }
 
+Shape largest_to_fit(const Run& run, int64_t tokens) {
+  for (const Shape& shape : {kLlama8b, kLlama70bTp8, kQwen05b}) {
+    if (shape.token_bytes() * tokens <= run.machine.pool_budget_bytes()) return shape;
+  }
+  return kNarrow;
+}
+
 }  // namespace
 
 void measure_layouts(Run& run, Results& results) {
@@ -36,13 +43,34 @@ void measure_layouts(Run& run, Results& results) {
                   .beside(whole_rows, only_if(judged, at_least(0.85))));
 }
 
+void measure_context(Run& run, Results& results) {
+  constexpr int64_t kTokens = 131072;
+  const int64_t tokens = run.settings.tokens.value_or(kTokens);
+  const Shape shape = largest_to_fit(run, tokens);
+  run.machine.require_room_for_pools(tokens * shape.token_bytes(), "lower --tokens");
+  for (const Path path : run.chosen_paths({kMapped, kUcx})) {
+    // Both have four senders and two receivers, each of which reads from two. In the matched case
+    // every rank holds every token, of some of the layers.
+    Scenario matched = run.scenario(shape, tokens, 1, path);
+    Scenario interleaved = matched;
+    matched.prefill.pp = interleaved.prefill.cp = 4;
+    matched.decode.pp = interleaved.decode.cp = 2;
+    results.attempt([&] {
+      const Measurement whole = rate_row("matched", matched, tokens, run.alone(matched, tokens));
+      results.add(rate_row("CP4 to CP2", interleaved, tokens, run.alone(interleaved, tokens))
+                      .beside(whole, at_least(0.85)));
+    });
+  }
+}
+
 void measure_fragments(Run& run, Results& results) {
   constexpr int kTimesLonger = 4;
-  const int64_t tokens = kTimesLonger * run.tokens(kLlama8b, kTimesLonger * kRequestsInFlight);
+  const int64_t tokens =
+      kTimesLonger * run.tokens(run.main_shape(), kTimesLonger * kRequestsInFlight);
   const Scenario standard =
-      run.scenario(kLlama8b, tokens, kRequestsInFlight, run.chosen_path(kUcx));
+      run.scenario(run.main_shape(), tokens, kRequestsInFlight, run.chosen_path(kUcx));
   const Measurement unbroken = run.rate("contiguous", contiguous(standard), tokens);
-  for (const int page_size : {kLlama8b.page_size, 1}) {
+  for (const int page_size : {run.main_shape().page_size, 1}) {
     const Scenario scenario = with_page_size(standard, page_size);
     const Outcome outcome = run.sustain(scenario, tokens);
     const Measurement row = rate_row("shuffled", scenario, tokens, outcome);
@@ -53,8 +81,9 @@ void measure_fragments(Run& run, Results& results) {
 
 void measure_expandable(Run& run, Results& results) {
   if (!run.on_gpu()) return results.skip("it needs a GPU");
-  const int64_t tokens = run.tokens(kLlama8b);
-  Scenario scenario = run.scenario(kLlama8b, tokens, kRequestsPerPool, run.chosen_path(kUcx));
+  const int64_t tokens = run.tokens(run.main_shape());
+  Scenario scenario =
+      run.scenario(run.main_shape(), tokens, kRequestsPerPool, run.chosen_path(kUcx));
   // The default depends on the transport, and the pools alone are to differ.
   if (scenario.tuning.staging_bytes == 0) scenario.tuning.staging_bytes = 513 << 20;
   const Measurement plain = run.rate("cudaMalloc", scenario, tokens);

@@ -7,6 +7,7 @@
 
 #include "bench/players/player.h"
 #include "bench/sections.h"
+#include "bench/stopwatch.h"
 
 namespace kvferry::bench {
 namespace {
@@ -82,10 +83,58 @@ Measurement::Baseline get_per_page(Run& run, Scenario scenario, int64_t tokens) 
 }
 
 std::optional<Measurement::Target> mapped_target(const Run& run, const Measurement& row) {
-  if (run.on_gpu()) return at_least(0.80);
+  if (run.on_gpu()) return at_least(0.90);
   if (row.page_size == 1) return std::nullopt;
   if (row.shape == kLlama8b.name) return at_least(0.60);
   return only_if(row.shape == kLlama70bTp8.name, at_least(0.35));
+}
+
+/// What a link of so many GB/s carries.
+int64_t tokens_a_second(const Measurement::Baseline& link, const Shape& shape) {
+  return std::max<int64_t>(static_cast<int64_t>(link.value * 1e9) / shape.token_bytes(), 1);
+}
+
+/// The rates count bf16, of which twice as much keeps the link busy for as long.
+void measure_fp8_on_link(Run& run, Results& results, Path path, const Measurement::Baseline& link) {
+  const Shape shape = run.shapes().front();
+  const int64_t tokens = std::clamp<int64_t>(2 * tokens_a_second(link, shape) / kRequestsInFlight,
+                                             1, run.tokens(shape));
+  Scenario scenario = converting(run.scenario(shape, tokens, kRequestsPerPool, path));
+  scenario.tuning.compression = "off";
+  results.add(run.rate("to FP8", scenario, tokens).beside(link, at_least(1.9)));
+  if (run.settings.data.empty()) return;
+  scenario.data = run.settings.data;
+  scenario.tuning.compression = "on";
+  results.add(run.rate("real KV to FP8, compressed", scenario, tokens).beside(link, at_least(2.1)));
+}
+
+/// A short request is sent at several moments of the first half of four long ones.
+void measure_overtaking(Run& run, Results& results, Path path, const Measurement::Baseline& link) {
+  constexpr int kMoments = 5;
+  constexpr int64_t kShortTokens = (64 << 10) / kNarrow.token_bytes();
+  constexpr int64_t kLongTokens = (15 << 20) / kNarrow.token_bytes();
+  const int64_t tokens = run.settings.tokens.value_or(
+      std::min(kLongTokens, tokens_a_second(link, kNarrow) / kRequestsInFlight));
+  Batch batch{std::vector(kRequestsInFlight, tokens), kRequestsInFlight + 1};
+  const Scenario scenario =
+      run.scenario(kNarrow, std::max(tokens, kShortTokens), batch.in_flight, path);
+  run.fleet.deploy(scenario);
+  run.fleet.run(batch);
+  const Outcome long_ones = run.fleet.run(batch);
+
+  batch.tokens.push_back(kShortTokens);
+  std::vector<double> latency_s;
+  for (int moment = 1; moment <= kMoments; ++moment) {
+    batch.last_late_s = long_ones.seconds / 2 * moment / kMoments;
+    latency_s.push_back(run.fleet.run(batch).latency_s.back());
+  }
+  const Measurement row = rate_row("", scenario, kShortTokens, long_ones);
+  const auto target = only_if(link.value >= 0.125, at_most(50));
+  results.add(row.with("short behind long, median", median(latency_s) * 1e3, "ms", target));
+  results.add(
+      row.with("short behind long, worst", std::ranges::max(latency_s) * 1e3, "ms", target));
+  results.add(rate_row("", scenario, tokens, long_ones)
+                  .with("the four long ones", long_ones.seconds * 1e3, "ms"));
 }
 
 }  // namespace
@@ -94,6 +143,20 @@ void measure_mapped(Run& run, Results& results) {
   for_each_rate(run, kMapped, [&](const Scenario& scenario, const Measurement& row) {
     results.add(row.beside(run.ceiling(scenario.shape, row.tokens), mapped_target(run, row)));
   });
+}
+
+void measure_blocks(Run& run, Results& results) {
+  const int64_t tokens = run.tokens(kVllmBlocks);
+  const auto blocks =
+      static_cast<int>(whole_pages(tokens, kVllmBlocks.page_size) / kVllmBlocks.page_size);
+  const Measurement::Baseline ceiling = run.ceiling(kVllmBlocks, tokens);
+  Scenario scenario =
+      run.scenario(kVllmBlocks, tokens,
+                   requests_per_pool(run, kMapped, tokens * kVllmBlocks.token_bytes()), kMapped);
+  for (const auto& [name, run_pages] : {std::pair("runs of 4", 4), {"one run", blocks}}) {
+    scenario.prefill.run_pages = scenario.decode.run_pages = run_pages;
+    results.add(run.rate(name, scenario, tokens).beside(ceiling));
+  }
 }
 
 void measure_ucx(Run& run, Results& results) {
@@ -144,14 +207,11 @@ void measure_link(Run& run, Results& results) {
   }
   const Measurement::Baseline link{fmt::format("{:g} Gb/s", *run.settings.link_gbps),
                                    *run.settings.link_gbps / 8};
-  const auto tokens_a_second = [&](const Shape& shape) {
-    return std::max<int64_t>(static_cast<int64_t>(link.value * 1e9) / shape.token_bytes(), 1);
-  };
-  const Measurement::Baseline bare = sockets_ceiling(run, tokens_a_second(kLlama8b));
+  const Measurement::Baseline bare = sockets_ceiling(run, tokens_a_second(link, kLlama8b));
   for (const Path path : tcp_paths(run)) {
     for (const Shape& shape : run.shapes()) {
-      const int64_t tokens =
-          std::clamp<int64_t>(tokens_a_second(shape) / kRequestsInFlight, 1, run.tokens(shape));
+      const int64_t tokens = std::clamp<int64_t>(tokens_a_second(link, shape) / kRequestsInFlight,
+                                                 1, run.tokens(shape));
       Scenario scenario = run.scenario(shape, tokens, kRequestsPerPool, path);
       const Measurement random = run.rate("random data", scenario, tokens);
       results.add(random.beside(link, at_least(0.95)));
@@ -160,6 +220,8 @@ void measure_link(Run& run, Results& results) {
       scenario.data = run.settings.data;
       results.add(run.rate("real KV", scenario, tokens).beside(link, at_least(1.25)));
     }
+    measure_fp8_on_link(run, results, path, link);
+    measure_overtaking(run, results, path, link);
   }
 }
 

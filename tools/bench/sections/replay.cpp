@@ -16,7 +16,7 @@ namespace {
 
 /// The user's shape, or else the largest of which the longest request fits the budget for a pool.
 Shape shape_for_trace(const Run& run, int64_t longest) {
-  if (!run.settings.shapes.empty()) return run.shapes().front();
+  if (run.settings.model || !run.settings.shapes.empty()) return run.shapes().front();
   for (const Shape& shape : {kLlama8b, kLlama70bTp8}) {
     if (shape.token_bytes() * longest <= run.machine.pool_budget_bytes()) return shape;
   }
