@@ -1,6 +1,7 @@
 #include "engine/transfer_state.h"
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 
 #include "base/text.h"
@@ -67,7 +68,8 @@ bool TransferState::wait_for_end(std::optional<core::Duration> timeout) const {
             [&] { return state() != State::kPending || std::exchange(nearly_done_, false); }))
     return false;
   const core::Time until = now() + std::min<core::Duration>(kSpinTime, timeout.value_or(kSpinTime));
-  while (!unlocked_after_end_ && now() < until) continue;
+  // The scheduler often puts a thread on the core of the one that woke it.
+  while (!unlocked_after_end_ && now() < until) std::this_thread::yield();
   if (timeout) *timeout -= now() - start;
   return unlocked_after_end_ || wait(timeout, [&] { return state() != State::kPending; });
 }

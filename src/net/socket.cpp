@@ -1,11 +1,13 @@
 #include "net/socket.h"
 
 #include <asio/ip/v6_only.hpp>
+#include <fcntl.h>
 #include <fmt/core.h>
 
 #include <array>
 #include <cstring>
 #include <fstream>
+#include <mutex>
 #include <sstream>
 
 #include "base/fork.h"
@@ -28,6 +30,34 @@ std::string spell(const Address& end, bool v6) {
     text += fmt::format("{:08X}", words[word]);
   }
   return fmt::format("{}:{:04X}", text, end.port);
+}
+
+/// One of the kernel's tables of sockets, read after the call began. That takes milliseconds
+/// however few there are, so callers that wait together share one reading.
+std::shared_ptr<const std::string> read_sockets(bool v6) {
+  struct Reading {
+    std::mutex mutex;
+    std::chrono::steady_clock::time_point began;
+    std::shared_ptr<const std::string> text;
+  };
+  static std::array<Reading, 2>* readings = nullptr;
+  {
+    const std::lock_guard lock(fork_mutex());
+    if (readings == nullptr) {
+      readings = new std::array<Reading, 2>;
+      on_fork([] { std::construct_at(readings); });
+    }
+  }
+  const auto called = std::chrono::steady_clock::now();
+  Reading& reading = (*readings)[v6 ? 1 : 0];
+  const std::lock_guard lock(reading.mutex);
+  if (!reading.text || reading.began <= called) {
+    reading.began = std::chrono::steady_clock::now();
+    std::ostringstream text;
+    text << std::ifstream(v6 ? "/proc/net/tcp6" : "/proc/net/tcp").rdbuf();
+    reading.text = std::make_shared<const std::string>(std::move(text).str());
+  }
+  return reading.text;
 }
 
 }  // namespace
@@ -87,6 +117,9 @@ Acceptor::Acceptor(asio::io_context& context, const Address& resolved,
   if (::listen(socket_.native_handle(), SOMAXCONN) != 0) {
     throw std::system_error(errno, std::system_category());
   }
+  // Each doubling of a threaded process's table of descriptors stalls it for tens of milliseconds.
+  const int high = fcntl(socket_.native_handle(), F_DUPFD_CLOEXEC, 1000);
+  if (high >= 0) ::close(high);
   await();
 }
 
@@ -102,10 +135,11 @@ void Acceptor::accept() {
     return accept4(socket_.native_handle(), nullptr, nullptr, SOCK_CLOEXEC);
   });
   if (!error) on_socket_(std::move(accepted));
-  if (!error || error.value() == EAGAIN || error.value() == ECONNABORTED) return await();
-  // Out of descriptors, most likely: trying again at once would spin.
-  log::warn("cannot accept a connection: {}", error.message());
-  pause_.expires_after(std::chrono::milliseconds(200));
+  if (error.value() == EAGAIN || error.value() == ECONNABORTED) return await();
+  if (error) log::warn("cannot accept a connection: {}", error.message());
+  // Without descriptors, trying again at once would spin. And a crowd's handshakes are spread out,
+  // so that the loop's other work never waits behind them all.
+  pause_.expires_after(std::chrono::microseconds(error ? 200'000 : 700));
   pause_.async_wait([this, alive = std::weak_ptr(alive_)](std::error_code) {
     if (!alive.expired()) await();
   });
@@ -115,11 +149,9 @@ std::optional<uid_t> find_peers_user(const Address& own, const Address& theirs) 
   // Twice, because the kernel may skip a line when another socket closes during the read.
   for (const bool v6 : {false, true, false, true}) {
     const std::string ends = fmt::format(" {} {} ", spell(theirs, v6), spell(own, v6));
-    std::ifstream table(v6 ? "/proc/net/tcp6" : "/proc/net/tcp");
-    for (std::string line; std::getline(table, line);) {
-      const size_t at = line.find(ends);
-      if (at == std::string::npos) continue;
-      std::istringstream fields(line.substr(at + ends.size()));
+    const std::shared_ptr<const std::string> table = read_sockets(v6);
+    for (size_t at = table->find(ends); at != std::string::npos; at = table->find(ends, at + 1)) {
+      std::istringstream fields(table->substr(at + ends.size(), table->find('\n', at) - at));
       std::string other;
       uid_t user = 0;
       uint64_t inode = 0;

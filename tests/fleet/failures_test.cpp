@@ -187,7 +187,7 @@ TEST_P(OnEveryPath, PeersThatComeAndGoLeaveNothingBehind) {
     }
   };
 
-  churn(2);
+  churn(8);  // TCP starts a thread with each of its first streams
   pause_for(100ms);
   const int64_t gpu_bytes = std::min(prefill.audit().gpu_bytes, decode.audit().gpu_bytes);
   const std::array before{std::pair(&prefill, prefill.process().usage()),
