@@ -106,12 +106,24 @@ TEST_F(Standing, TakersQueueAndMoveToAHolderThatComes) {
   const Member& x = taker("x");
   const Member& y = taker("y");
   const Member& z = taker("z");
+  taker("last");
   EXPECT_EQ(reading_from(first), std::set{&x});
   EXPECT_EQ(reading_from(holder("b")), std::set{&y});
   cluster.advance(core::Patience().stall);
   EXPECT_EQ(reading_from(first), (std::set{&x, &z}));
   cluster.release();
   EXPECT_EQ(x.state("doc") + y.state("doc") + z.state("doc"), "donedonedone");
+}
+
+TEST_F(Standing, TheLastTwoTakersAreServedTogether) {
+  const Member& source = holder("a");
+  hold_the_wire();
+  const Member& x = taker("x");
+  const Member& y = taker("y");
+  Member& z = taker("z");
+  EXPECT_EQ(reading_from(source), std::set{&x});
+  z.cancel("doc");
+  EXPECT_EQ(reading_from(source), (std::set{&x, &y}));
 }
 
 TEST_F(Standing, ItOutlastsItsCoordinatorAndMayBePublishedAgain) {

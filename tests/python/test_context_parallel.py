@@ -49,6 +49,20 @@ def test_any_split_reaches_any_other(cluster, device, way, prefill, decode):
         pool.check()
 
 
+def test_ranks_that_push_only_their_own_tokens_end_by_themselves(cluster):
+    target = Pool(plain(MHA), Place())
+    target.expect("r", range(100))
+    transfers = [cluster.receiver(target).receive("r", range(100))]
+    for rank, first in enumerate((0, 50)):
+        pool = Pool(plain(MHA), cp_rank=rank, cp_size=2)
+        pool.write("r", range(100))
+        transfers.append(cluster.sender(pool, instance="prefill").open("r", 100))
+        transfers[-1].push(range(first, first + 50), first)
+    for transfer in transfers:
+        transfer.wait(WAIT_S)
+    target.check()
+
+
 def test_a_token_that_no_rank_holds_is_missing(cluster):
     for pool, slots in instance(1, 2, "interleaved"):
         slots[77] = -1

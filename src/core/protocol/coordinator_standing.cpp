@@ -1,6 +1,7 @@
 // Which holder of a standing offer each of its takers reads from.
 
 #include <algorithm>
+#include <tuple>
 
 #include "core/protocol/coordinator_machine.h"
 #include "core/protocol/mismatch.h"
@@ -36,7 +37,23 @@ class CoordinatorMachine::Holders {
   int add_load(const Ranks& ranks, int change) {
     const int before = load_of(ranks);
     for (const Entry* const rank : ranks) loads_[rank] += change;
+    has_idle_.clear();
     return before;
+  }
+
+  /// Whether an instance has no taker on the ranks that this one would read from. A crowd of takers
+  /// has few shapes, so the holders are not searched for each.
+  bool has_idle(const Entry& taker) {
+    const Shard& shard = taker.node->shard;
+    const auto [known, fresh] =
+        has_idle_.try_emplace({shard.tp_rank, shard.tp_size, shard.layers().to_string()});
+    if (fresh) {
+      known->second = std::ranges::any_of(instances_, [&](const auto& instance) {
+        const Ranks ranks = sharing(instance.second, taker);
+        return !ranks.empty() && load_of(ranks) == 0;
+      });
+    }
+    return known->second;
   }
 
   /// The least loaded that suits, if its load is less than `limit`. Equal ones take turns.
@@ -101,6 +118,7 @@ class CoordinatorMachine::Holders {
 
   std::map<std::string_view, Ranks> instances_;
   std::map<const Entry*, int> loads_;
+  std::map<std::tuple<int32_t, int32_t, std::string>, bool> has_idle_;
 };
 
 void CoordinatorMachine::on_change(Request& request, Entry& entry, const Claim& claim) {
@@ -124,7 +142,7 @@ void CoordinatorMachine::assign_takers(Request& request) {
   }
   for (const auto& [taker, ahead] : takers) {
     const bool assigned = taker->state == Entry::State::kPaired;
-    if (ahead == 0) continue;
+    if (assigned && (ahead == 0 || !holders.has_idle(*taker))) continue;
     const Holders::Choice choice = holders.choose(*taker, assigned ? 1 : INT32_MAX, request.turns);
     if (choice.ranks.empty()) {
       if (!assigned && choice.failure) send(taker->link, Fail{taker->claim, *choice.failure, {}});

@@ -100,7 +100,8 @@ void ReceivePipeline::on_ready(ClaimState& claim, Binding& binding, const Ready&
   queue_up(claim, peer);
   const std::optional<Failure> lack =
       fresh.empty() && !source.sealed() ? std::nullopt : find_lack(claim, peer);
-  lack ? claims_.fail(claim.id, *lack) : release_if_whole(claim, binding);
+  if (lack) return claims_.fail(claim.id, *lack);
+  peer.hello.shard.cp_size > 1 ? release_all_whole(claim) : release_if_whole(claim, binding);
 }
 
 // ---- A stream that ends early ----
@@ -204,7 +205,11 @@ std::optional<std::string> ReceivePipeline::find_unannounced(const ClaimState& c
     const Piece& piece = peer.plan.pieces[index];
     const TokenSet& due = only_its_own ? source.groups[piece.group].owed : in.wanted[piece.group];
     if (source.announced[index].contains(due.bounds())) continue;
-    const TokenSet gap = due.without(TokenSet(source.announced[index]));
+    TokenSet gap = due.without(TokenSet(source.announced[index]));
+    for (const Binding& mate : claim.bindings) {
+      if (mate.peer.get() != &peer && share_planes(mate.peer->hello.shard, peer.hello.shard))
+        gap = gap.without(in.sources.at(mate.peer->link).groups[piece.group].owed);
+    }
     if (!gap.empty()) return name_tokens(gap, piece);
   }
   return std::nullopt;
@@ -237,7 +242,7 @@ void ReceivePipeline::release_if_whole(ClaimState& claim, Binding& binding) {
   claims_.settle(claim, binding);
 }
 
-/// A count that one sender has given may be all that the others were waiting for.
+/// A count or a token that one sender has given may be all that the others were waiting for.
 void ReceivePipeline::release_all_whole(ClaimState& claim) {
   const ClaimId id = claim.id;
   for (size_t index = 0; claims_.live(id) != nullptr && index < claim.bindings.size(); ++index)

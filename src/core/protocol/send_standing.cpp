@@ -1,7 +1,8 @@
 // The takers of a standing offer.
 //
 // Those that want much are served one after another. That takes no longer in all, and each can
-// publish its copy while the others still wait, who then move to it.
+// publish its copy while the others still wait, who then move to it. The last two are
+// served together: if a holder falls idle meanwhile, the one that moves there has a part already.
 
 #include <algorithm>
 
@@ -50,8 +51,14 @@ void SendPipeline::dismiss(ClaimState& claim, const Peer& taker,
   drop_chunks(claim, taker.link);
   out.targets.erase(taker.link);
   std::erase(out.queue, taker.hello.node);
-  if (out.queue.empty()) with_queues_.erase(claim.id);
   claims_.unbind(claim, taker.hello.node, why);
+  for (; out.targets.size() <= 2 && !out.queue.empty(); out.queue.pop_front()) {
+    const Binding& binding = *claim.binding_to(out.queue.front());
+    out.targets.at(binding.peer->link).queued = false;
+    out.admitted = out.heard = node_.now;
+    catch_up(claim, binding);
+  }
+  if (out.queue.empty()) with_queues_.erase(claim.id);
 }
 
 /// Nobody waits long for a taker that has stalled, or is slow.
