@@ -1,9 +1,15 @@
 """Standing offers, and streams that end early."""
 
+import json
+import os
+import signal
+import subprocess
+import sys
+
 import pytest
 
 import kvferry as kf
-from cluster import WAIT_S, Pair, claimed_slots, failure_of
+from cluster import WAIT_S, Pair, claimed_slots, failure_of, until
 from oracle import Place, Pool, ranks
 from shapes import MHA, plain
 
@@ -34,6 +40,49 @@ def test_takers_become_holders_and_outlive_the_first(cluster, devices, way):
         offer.cancel(wait=True)
         assert claimed_slots(pool.cache) == 0
     fetch(33, skip=5)
+
+
+HOLDER = """
+import sys
+import kvferry as kf
+cache = kf.KvCache(memoryview(bytearray(64)).cast("H", (1, 8, 4)), "layer slot dim")
+kf.Sender(cache, sys.argv[1], "test", instance="holder", lease=60).publish("doc", range(8)).wait()
+"""
+
+
+def test_status_shows_holders_and_takers(cluster):
+    def status(*flags):
+        command = [sys.executable, "-m", "kvferry", "status", *flags]
+        return subprocess.check_output(
+            [*command, "--coordinator", cluster.coordinator.address], text=True, timeout=WAIT_S
+        )
+
+    def states():
+        return [
+            (request["state"], {claim["node_name"]: claim["state"] for claim in request["claims"]})
+            for request in json.loads(status("--json"))["requests"]
+        ]
+
+    taker = cluster.receiver(
+        kf.KvCache(memoryview(bytearray(64)).cast("H", (1, 8, 4)), "layer slot dim"),
+        instance="taker",
+        lease=WAIT_S,
+    )
+    incoming = taker.fetch("doc", range(8))
+    until(lambda: states() == [("wanted", {"taker": "waiting"})])
+    with subprocess.Popen([sys.executable, "-c", HOLDER, cluster.coordinator.address]) as holder:
+        try:
+            incoming.wait(WAIT_S)
+            until(lambda: states() == [("published", {"holder": "holding"})])
+            holder.send_signal(signal.SIGSTOP)
+            os.waitpid(holder.pid, os.WUNTRACED)
+            taker.fetch("doc", range(8))
+            both = {"holder": "holding", "taker": "fetching from holder"}
+            until(lambda: states() == [("published", both)])
+            assert "taker   fetching from holder  kv: 0-7" in status("--request", "doc")
+        finally:
+            holder.kill()
+    until(lambda: states() == [])
 
 
 def test_a_fetch_longer_than_every_offer_is_told_so(pair):
