@@ -1,4 +1,4 @@
-add_executable(fleet_member member_main.cpp)
+add_executable(fleet_member member_main.cpp narrowing.cpp)
 target_link_libraries(fleet_member PRIVATE kvferry_engine kvferry_test_support)
 if(KVFERRY_WITH_CUDA)
   target_compile_definitions(fleet_member PRIVATE KVFERRY_WITH_CUDA)
@@ -12,9 +12,10 @@ add_dependencies(kvferry_fleet fleet_member)
 
 add_executable(chaos chaos.cpp chaos_main.cpp traffic.cpp)
 target_link_libraries(chaos PRIVATE kvferry_fleet)
-foreach(run "tcp;seed=1" "ucx;seed=2;head_bytes=1024" "mapped;seed=3" "tcp;seed=4;tp=2")
+foreach(run "tcp;seed=1" "ucx;seed=2;head_bytes=1024" "mapped;seed=3;convert=1"
+            "tcp;seed=4;tp=2;transfers=360" "tcp;seed=4;cp=2;convert=1;transfers=360")
   string(REGEX REPLACE "[;=]" "_" name "chaos_${run}")
-  add_test(NAME ${name} COMMAND chaos transport=${run} transfers=720 round=120 lease_ms=300)
+  add_test(NAME ${name} COMMAND chaos transfers=720 round=120 lease_ms=300 transport=${run})
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endforeach()
 
@@ -23,7 +24,7 @@ target_compile_definitions(fleet_test PRIVATE KVFERRY_ETCD="${KVFERRY_DEPS_DIR}/
 add_dependencies(fleet_test kvferry_cli)
 
 # These only give orders and wait, so they are built for a short compile.
-set_target_properties(kvferry_fleet chaos fleet_test PROPERTIES UNITY_BUILD ON)
+set_target_properties(fleet_member kvferry_fleet chaos fleet_test PROPERTIES UNITY_BUILD ON)
 foreach(target fleet_member kvferry_fleet chaos fleet_test)
   target_compile_options(${target} PRIVATE -O0)
 endforeach()

@@ -37,15 +37,18 @@ Setup setup_of(int host, const ChaosSettings& settings) {
   constexpr std::array<Memory, kNodes> kMemories{
       {{Order::kNhd, 16}, {Order::kPacked, 16}, {Order::kHnd, 16}, {Order::kPageFirst, 8}}};
   const bool prefill = host < kDecode0;
-  const int number = settings.tp_size == 1 ? host % 2 : 0;
   Setup setup{.duty = prefill ? Duty::kPrefill : Duty::kDecode,
-              .instance = fmt::format("{}-{}", prefill ? "prefill" : "decode", number),
+              .instance = instance_of(host, settings),
               .lease = settings.lease,
               // Chunks of about a page, so that most transfers have several.
               .staging_bytes = 16 * (16 * kLayers * 2 * kHeads * settings.head_bytes + 4096),
               .head_bytes = settings.head_bytes,
-              .rank = {host % settings.tp_size, settings.tp_size},
-              .memory = kMemories[host]};
+              .rank = {.tp_rank = host % settings.tp_size,
+                       .tp_size = settings.tp_size,
+                       .cp_rank = host % settings.cp_size,
+                       .cp_size = settings.cp_size},
+              .memory = kMemories[host],
+              .converts = converts(host, settings)};
   setup.memory.num_pages = kWindow * kMostTokens / setup.memory.page_size;
   return setup;
 }

@@ -12,13 +12,18 @@ struct ChaosSettings {
   /// Each round has a fault or two, and ends with an audit.
   int transfers_per_round = 250;
   Path path;
-  /// 1 makes two instances a side; 2 makes one of two ranks.
+  /// There are two instances a side, or one of two ranks if either of these is 2.
   int tp_size = 1;
+  int cp_size = 1;
+  /// The last decode instance holds FP8.
+  bool converts = false;
   int64_t head_bytes = 64;
   Seconds lease{0.5};
   Network::Kind network = Network::Kind::kNamespacesIfPossible;
   /// Prints every round, and every failure that no fault explains.
   bool verbose = false;
+
+  int ranks() const { return tp_size * cp_size; }
 };
 
 /// Runs two prefill nodes, two decode nodes and a coordinator through faults, and prints what came

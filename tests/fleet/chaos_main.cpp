@@ -15,6 +15,8 @@ constexpr const char* kUsage = R"(usage: chaos [NAME=VALUE]...
   transport=ucx       or tcp (UCX confined to it), mapped, nccl
   device=host         or gpu
   tp=1                or 2, which makes each side one instance of two ranks
+  cp=1                or 2, the same by context parallelism; not with tp=2
+  convert=0           or 1: the last decode instance holds FP8
   head_bytes=64       a token has 16 times as many
   lease_ms=500
   network=namespaces  or loopback
@@ -48,6 +50,10 @@ void apply(const std::string& argument, ChaosSettings& settings) {
     settings.path.device = is_second(value, "host", "gpu") ? Device::cuda() : Device::host();
   } else if (name == "tp") {
     settings.tp_size = is_second(value, "1", "2") ? 2 : 1;
+  } else if (name == "cp") {
+    settings.cp_size = is_second(value, "1", "2") ? 2 : 1;
+  } else if (name == "convert") {
+    settings.converts = is_second(value, "0", "1");
   } else if (name == "head_bytes") {
     settings.head_bytes = positive(value);
   } else if (name == "lease_ms") {
@@ -59,6 +65,7 @@ void apply(const std::string& argument, ChaosSettings& settings) {
   } else {
     throw std::invalid_argument(kUsage);
   }
+  if (settings.ranks() > 2) throw std::invalid_argument(kUsage);
 }
 
 }  // namespace

@@ -47,6 +47,8 @@ struct Setup {
   int64_t head_bytes = 64;
   Rank rank = {};
   Memory memory = {};
+  /// It holds the model in FP8, and converts what it receives.
+  bool converts = false;
 };
 
 /// When a member cancels its own part of a transfer.
@@ -61,9 +63,10 @@ struct Command {
   enum class Kind : uint8_t {
     kTransfer,  ///< answered with kEnded
     kCancel,
-    kResume,  ///< pushes the layers that were held back
-    kAudit,   ///< answered with kAudited; no transfer may be pending
-    kClose,   ///< drains for `timeout`, and exits
+    kDismiss,  ///< after `delay`, cancels a standing offer or a fetch, even one yet to start
+    kResume,   ///< pushes the layers that were held back
+    kAudit,    ///< answered with kAudited; no transfer may be pending
+    kClose,    ///< drains for `timeout`, and exits
   };
 
   Kind kind = Kind::kTransfer;
@@ -80,6 +83,16 @@ struct Command {
   Cancel cancel = Cancel::kNever;
   Seconds cancel_delay{};
   int cancel_layer = 0;
+  /// A prefill node publishes, and then reports kMidway. A decode node fetches.
+  bool standing = false;
+  /// Slots are given as Pages.
+  bool paged = false;
+  /// The sender that a receiver names.
+  Text sender = {};
+  /// The stream ends this far before the reserved slots do; or the fetch, before the offer does.
+  int spare_tokens = 0;
+  /// The cp_ranks take turns, with so many tokens each. With `paged`, those are whole pages.
+  int split_tokens = 1;
 };
 
 struct Event {

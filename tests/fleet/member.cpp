@@ -15,6 +15,7 @@ Member::Member(const Setup& setup, const Network& network, int host, const Path&
               .network_namespace = network.namespace_of(host)},
       name_(setup.instance.str()) {
   if (setup.rank.tp_size > 1) name_ += fmt::format("/tp{}", setup.rank.tp_rank);
+  if (setup.rank.cp_size > 1) name_ += fmt::format("/cp{}", setup.rank.cp_rank);
   setup_.listen = network.address(host);
   setup_.transport = path.transport;
   setup_.memory.device = path.device;

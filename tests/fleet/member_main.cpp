@@ -7,6 +7,7 @@
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <set>
 #include <thread>
 
 #ifdef KVFERRY_WITH_CUDA
@@ -14,6 +15,7 @@
 #endif
 
 #include "fleet/commands.h"
+#include "fleet/narrowing.h"
 #include "kvferry/kvferry.h"
 #include "support/test_pool.h"
 
@@ -52,25 +54,56 @@ void quietly(Wait wait) {
   }
 }
 
+Model model_of(const Setup& setup) { return Model::gqa(kLayers, kHeads, setup.head_bytes); }
+
+KvCache cache_over(const TestPool& pool, const Setup& setup) {
+  CacheLayout layout = pool.cache().layout();
+  layout.cp_rank = setup.rank.cp_rank;
+  layout.cp_size = setup.rank.cp_size;
+  for (Part& part : layout.parts) {
+    for (int layer = 0; setup.converts && layer < kLayers; ++layer)
+      part.scales.push_back(Narrowing::scale_of(layer));
+  }
+  return KvCache(std::move(layout));
+}
+
+/// The pages of one request on one rank.
+struct Allotment {
+  SlotLists taken;
+  /// Negative for the tokens of other cp_ranks.
+  SlotLists own;
+  /// The same as a block table, if the command asks for one.
+  std::vector<int32_t> pages = {};
+
+  Slots slots() const {
+    const std::vector<int32_t>& list = own.at("kv");
+    return pages.empty() ? Slots(list) : Pages(pages, std::ssize(list));
+  }
+};
+
 /// Each thread takes a command and sees it through. The moment that a transfer ends, its pages are
 /// overwritten and become the next to be given out, so a late read or write finds other bytes.
 class Node {
  public:
   explicit Node(const Setup& setup)
-      : device_(setup.memory.device),
-        pool_(Model::gqa(kLayers, kHeads, setup.head_bytes), setup.rank, setup.memory, getpid()) {
-    const Options options{.coordinator = setup.coordinators.str(),
-                          .model = "fleet",
-                          .instance = setup.instance.str(),
-                          .transport = setup.transport.str(),
-                          .listen = setup.listen.str(),
-                          .lease = setup.lease,
-                          .staging_bytes = setup.staging_bytes,
-                          .token = setup.token.str()};
+      : memory_(setup.memory),
+        pool_(setup.converts ? Narrowing::narrowed(model_of(setup)) : model_of(setup), setup.rank,
+              setup.memory, getpid()),
+        cache_(cache_over(pool_, setup)) {
+    if (setup.converts) narrowing_.emplace(model_of(setup), setup.rank, setup.memory);
+    Options options{.coordinator = setup.coordinators.str(),
+                    .model = "fleet",
+                    .instance = setup.instance.str(),
+                    .transport = setup.transport.str(),
+                    .listen = setup.listen.str(),
+                    .lease = setup.lease,
+                    .staging_bytes = setup.staging_bytes,
+                    .token = setup.token.str()};
+    options.convert = setup.converts;
     if (setup.duty == Duty::kPrefill) {
-      sender_.emplace(pool_.caches(), options);
+      sender_.emplace(cache_, options);
     } else {
-      receiver_.emplace(pool_.caches(), options);
+      receiver_.emplace(cache_, options);
     }
   }
 
@@ -88,12 +121,13 @@ class Node {
 
   Event audit() {
     const std::lock_guard lock(mutex_);
-    if (const int64_t claimed = pool_.claimed_slots(); claimed != 0) {
+    if (const int64_t claimed = cache_.claimed_slots(); claimed != 0) {
       throw std::runtime_error(std::to_string(claimed) + " slots are still claimed");
     }
     require_same(pool_.first_difference(), "in the whole pool");
+    dismissed_.clear();
     malloc_trim(0);  // so that what is resident is what is in use
-    return {.kind = Event::Kind::kAudited, .gpu_bytes = used_gpu_bytes(device_)};
+    return {.kind = Event::Kind::kAudited, .gpu_bytes = used_gpu_bytes(memory_.device)};
   }
 
  private:
@@ -106,6 +140,7 @@ class Node {
     switch (command.kind) {
       case Command::Kind::kTransfer: return report(transfer(command));
       case Command::Kind::kCancel: return cancel(request_name(command.request));
+      case Command::Kind::kDismiss: return dismiss(command);
       case Command::Kind::kResume: return resume(command.request);
       case Command::Kind::kAudit: return report(audit());
       case Command::Kind::kClose:
@@ -124,7 +159,7 @@ class Node {
       cancel(id);
       return {Event::Kind::kEnded, command.request, State::kCancelled, ErrorCode::kCancelled};
     }
-    const SlotLists slots = take_pages(id, command.tokens);
+    const Allotment slots = take_pages(id, command);
     const Transfer ended = sender_ ? send(id, command, slots) : receive(id, command, slots);
     give_pages_back(ended, command, slots);
     const std::optional<TransferError> error = ended.error();
@@ -133,41 +168,64 @@ class Node {
             error ? std::string(error->what()) : ended.report().path};
   }
 
-  SlotLists take_pages(const std::string& id, int tokens) {
+  Allotment take_pages(const std::string& id, const Command& command) {
+    const bool has_spare = sender_.has_value() == command.standing;
+    const int tokens = command.tokens + (has_spare ? command.spare_tokens : 0);
     const std::lock_guard lock(mutex_);
-    SlotLists slots = pool_.allocate(tokens);
-    require_same(pool_.first_difference(slots), "in free pages");
-    if (sender_) pool_.fill(id, slots);
-    return slots;
+    const SlotLists taken = pool_.allocate(tokens);
+    require_same(pool_.first_difference(taken), "in free pages");
+    Allotment pages{taken, taken};
+    for (int token = 0; int32_t & slot : pages.own.at("kv")) {
+      if (token / command.split_tokens % cache_.layout().cp_size != cache_.layout().cp_rank)
+        slot = -1;
+      if (token++ % memory_.page_size == 0 && command.paged)
+        pages.pages.push_back(slot < 0 ? -1 : slot / memory_.page_size);
+    }
+    if (sender_) pool_.fill(id, pages.own);
+    return pages;
   }
 
-  void give_pages_back(const Transfer& ended, const Command& command, const SlotLists& slots) {
+  void give_pages_back(const Transfer& ended, const Command& command, const Allotment& pages) {
     const std::lock_guard lock(mutex_);
     held_.erase(command.request);
-    const Portion wanted{.first_token = command.skip_tokens};
+    standing_.erase(command.request);
+    const std::string& id = ended.request_id();
+    const Portion wanted{.first_token = command.skip_tokens, .end_token = command.tokens};
     if (receiver_ && ended.state() == State::kDone) {
-      pool_.expect(ended.request_id(), slots, wanted);
-      require_same(pool_.first_difference(slots), ended.request_id() + " is done, but");
+      pool_.expect(id, pages.own, wanted);
+      require_same(narrowing_ ? narrowing_->first_difference(cache_, id, pages.own, wanted)
+                              : pool_.first_difference(pages.taken),
+                   id + " is done, but");
     }
-    pool_.fill("after " + ended.request_id(), slots, receiver_ ? wanted : Portion{});
-    pool_.release(slots);
+    pool_.fill("after " + id, pages.own, receiver_ ? wanted : Portion{});
+    pool_.release(pages.taken);
   }
 
-  Transfer send(const std::string& id, const Command& command, const SlotLists& slots) {
-    if (!command.layer_time && !command.hold) {
-      return await_end(sender_->send(id, views_of(slots), {command.timeout, nullptr, id}), command);
+  Transfer send(const std::string& id, const Command& command, const Allotment& pages) {
+    if (command.standing) {
+      const Outgoing offer = sender_->publish(id, pages.slots(), {command.timeout, nullptr, id});
+      keep_until_dismissed(offer, command.request);
+      report({Event::Kind::kMidway, command.request});
+      return await_end(offer, command);
     }
-    const Outgoing outgoing = sender_->open(id, {command.tokens, command.timeout, id});
+    if (!command.layer_time && !command.hold) {
+      return await_end(sender_->send(id, pages.slots(), {command.timeout, nullptr, id}), command);
+    }
+    const bool ends_early = command.spare_tokens > 0;
+    const std::optional<TokenCounts> count = int64_t{command.tokens};
+    const Outgoing outgoing =
+        sender_->open(id, {ends_early ? std::nullopt : count, command.timeout, id});
     if (command.hold) {
       const std::lock_guard lock(mutex_);
-      held_.emplace(command.request, Held{outgoing, slots.at("kv")});
+      held_.emplace(command.request, Held{outgoing, pages.own.at("kv")});
     }
     for (int layer = 0; layer < (command.hold ? 1 : kLayers); ++layer) {
-      outgoing.push(slots.at("kv"), {.layers = std::vector{layer}});
+      outgoing.push(pages.slots(), {.layers = std::vector{layer}});
       quietly([&] { outgoing.wait(command.layer_time.value_or(Seconds::zero())); });
       if (command.cancel == Cancel::kAtLayer && layer == command.cancel_layer)
         outgoing.cancel(true);
     }
+    if (ends_early) outgoing.finish(FinishOptions{.num_tokens = count});
     return await_end(outgoing, command);
   }
 
@@ -178,9 +236,27 @@ class Node {
     held.mapped().outgoing.push(held.mapped().slots, {.layers = numbers(1, kLayers)});
   }
 
-  Transfer receive(const std::string& id, const Command& command, const SlotLists& slots) {
-    Incoming incoming =
-        receiver_->receive(id, views_of(slots), {command.skip_tokens, command.timeout});
+  void dismiss(const Command& command) {
+    std::this_thread::sleep_for(command.delay);
+    const std::lock_guard lock(mutex_);
+    const auto started = standing_.find(command.request);
+    if (started != standing_.end()) return started->second.cancel();
+    dismissed_.insert(command.request);
+  }
+
+  void keep_until_dismissed(const Transfer& transfer, uint64_t request) {
+    const std::lock_guard lock(mutex_);
+    standing_.emplace(request, transfer);
+    if (dismissed_.erase(request) > 0) transfer.cancel();
+  }
+
+  Transfer receive(const std::string& id, const Command& command, const Allotment& pages) {
+    ReceiveOptions options{command.skip_tokens, command.timeout, nullptr, command.sender.str()};
+    if (command.spare_tokens > 0) options.min_tokens = int64_t{command.tokens / 2};
+    Incoming incoming = command.standing ? receiver_->fetch(id, pages.slots(),
+                                                            {command.skip_tokens, command.timeout})
+                                         : receiver_->receive(id, pages.slots(), options);
+    if (command.standing) keep_until_dismissed(incoming, command.request);
     if (command.hold) {
       quietly([&] {
         incoming.wait_layer(0);
@@ -196,6 +272,8 @@ class Node {
       throw std::runtime_error(id + " came with the payload " +
                                incoming.payload().value_or("(none)"));
     }
+    if (const auto counts = incoming.num_tokens(); counts && counts->at("kv") != command.tokens)
+      throw std::runtime_error(id + " ended at token " + std::to_string(counts->at("kv")));
     return incoming;
   }
 
@@ -208,13 +286,17 @@ class Node {
     return transfer;
   }
 
-  Device device_;
+  Memory memory_;
   std::atomic<bool> closing_ = false;
-  std::mutex mutex_;  // of the pool's image and of `held_`
+  std::mutex mutex_;  // of the oracles, and of the last three
   TestPool pool_;
+  KvCache cache_;
+  std::optional<Narrowing> narrowing_;
   std::optional<Sender> sender_;
   std::optional<Receiver> receiver_;
   std::map<uint64_t, Held> held_;
+  std::map<uint64_t, Transfer> standing_;
+  std::set<uint64_t> dismissed_;
 };
 
 void run(const Setup& setup) {

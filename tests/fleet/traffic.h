@@ -6,8 +6,11 @@
 #include <deque>
 #include <map>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "fleet/chaos.h"
+#include "support/random.h"
 
 namespace kvferry::test {
 
@@ -23,7 +26,10 @@ using Hosts = std::bitset<kHosts>;
 
 inline constexpr int kMostTokens = 96;
 /// Pending transfers of one node.
-inline constexpr int kWindow = 12;
+inline constexpr int kWindow = 15;
+
+std::string instance_of(int host, const ChaosSettings& settings);
+bool converts(int host, const ChaosSettings& settings);
 
 /// Starts random requests on a fleet, follows them to their ends, and judges those.
 class Traffic {
@@ -47,25 +53,40 @@ class Traffic {
   /// The host's process has gone, and will report no more ends.
   void forget(int host);
 
-  /// Prints the tally. Throws if too many requests failed that had no reason to.
+  /// Prints the tally. Throws if too many requests failed that had no reason to, or none of some
+  /// kind was done.
   void conclude() const;
 
  private:
   struct Request {
-    Hosts hosts;
-    Hosts awaited;
+    int route = 0;
+    /// Those whose faults it need not survive.
+    Hosts needs;
+    Hosts awaited = {};
+    /// Those on which it may end by a cancel.
+    Hosts cancelled = {};
     bool probe = false;
-    bool cancelled = false;
     bool excused = false;
     std::optional<Event> failure = {};
+    bool unexplained = false;
+    std::vector<const char*> kinds = {};
+
+    bool standing = false;
+    /// Commands by host, which wait until the holders in `unpublished` have published or gone.
+    std::vector<std::pair<int, Command>> deferred = {};
+    Hosts unpublished = {};
+    Hosts dismissed = {};
   };
 
   Hosts hosts_of(int route) const;
   bool has_running_node(Hosts hosts) const;
-  int routes() const { return settings_.tp_size == 1 ? 4 : 1; }
+  /// Those of hand-overs. The next is that of standing offers.
+  int routes() const { return settings_.ranks() == 1 ? 4 : 1; }
   Command plain_command();
-  void start(Hosts hosts);
+  void start(int route);
+  void draw_holders(Random& random, uint64_t number, Request& request) const;
   void send(const Command& command, int host, Request& request);
+  void follow_standing(uint64_t number, Request& request);
   void on_end(int host, const Event& event);
   void settle();
   void judge(const Request& request);
@@ -83,6 +104,7 @@ class Traffic {
   std::string last_failure_;
   std::map<std::string, int64_t> outcomes_;
   std::map<std::string, int64_t> paths_;
+  std::map<std::string, int64_t> done_by_kind_;
 };
 
 /// "3 of this, 5 of that"
