@@ -43,6 +43,27 @@ def test_a_random_model_decodes_the_same_tokens(device):
     run_example("--model", "random", "--device", device, *(UNLIKE_SIDES if device != "cpu" else []))
 
 
+def migrate(*arguments):
+    """The example compares the texts itself. Returns them by the length of the context."""
+    output = subprocess.check_output(
+        [sys.executable, EXAMPLE.with_name("migrate.py"), *arguments],
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        text=True,
+        timeout=230,
+    )
+    return dict(re.findall(r"^(\d+) tokens: paused .* the same text: (.*)$", output, re.MULTILINE))
+
+
+@pytest.mark.download
+def test_a_real_model_goes_on_with_its_text_after_a_migration():
+    assert "Marigold" in migrate("--device", "cpu", "--contexts", "70", "--tokens", "14")["70"]
+
+
+def test_a_random_model_goes_on_with_its_text_after_a_migration(device):
+    texts = migrate("--model", "random", "--device", device, "--contexts", "15", "200")
+    assert texts["15"] != texts["200"]
+
+
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
 def test_ranks_under_mpirun_go_from_tp2_to_tp3(cluster):
     confined = ["--mca", "oob_tcp_if_include", "lo", "--allow-run-as-root", "--bind-to", "none"]
@@ -72,7 +93,7 @@ def test_the_python_samples_of_a_page_run_one_after_another(page):
         exec(compile(samples_of(page), page.name, "exec"), names)
     finally:
         for value in names.values():
-            if isinstance(value, kf.Sender | kf.Receiver | kf.Coordinator):
+            if isinstance(value, kf.Sender | kf.Receiver | kf.Node | kf.Coordinator):
                 value.close()
 
 
