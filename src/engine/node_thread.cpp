@@ -1,6 +1,7 @@
 #include "engine/node_thread.h"
 
 #include <algorithm>
+#include <thread>
 
 #include "base/log.h"
 #include "base/text.h"
@@ -102,7 +103,6 @@ Activity NodeThread::turn() {
   Activity activity = fences_.poll();
   busy |= perform_actions();
   activity = std::max(activity, copies_.poll());
-  for (const auto& transfer : std::exchange(nearly_done_, {})) transfer->on_nearly_done();
   busy |= perform_actions();
   activity = std::max(activity, channels_.poll());
   busy |= perform_actions();
@@ -120,7 +120,13 @@ void NodeThread::rest(Activity activity) {
   const core::Time time = now();
   if (activity == Activity::kBusy) last_busy_ = time;
   const core::Duration quiet = time - last_busy_;
-  if (quiet <= spin_time_) return;
+  if (quiet <= spin_time_) {
+    // So many chunks are under way only on many streams, whose threads have use for this core.
+    if (activity != Activity::kBusy &&
+        machine_.buffers_in_use() > core::StagingBuffers::kMaxPerChannel)
+      std::this_thread::yield();
+    return;
+  }
 
   core::Time until = std::min(machine_.next_timer(), coordinator_.next_timer());
   if (metrics_server_) until = std::min(until, time + metrics::Server::kBeatTime);
@@ -216,7 +222,6 @@ void NodeThread::perform(core::Action& action, std::vector<action::End>& ends) {
           [&](action::OpenChannel& open) { channels_.open(open, links_.at(open.key.link).way()); },
           [&](action::Copy& copy) {
             waiting_.erase(copy.claim);
-            if (copy.last && spin_time_ > 0us) nearly_done_.push_back(transfers_.at(copy.claim));
             copies_.perform(copy);
           },
           [&](action::Carry& carry) {

@@ -60,7 +60,6 @@ class NodeThread {
   Fences fences_;
   std::unordered_map<core::ClaimId, std::shared_ptr<TransferState>> transfers_;
   std::unordered_map<core::ClaimId, StageTimer> waiting_;
-  std::vector<std::shared_ptr<TransferState>> nearly_done_;  // told once the copy is launched
   std::optional<metrics::Server> metrics_server_;
 
   core::Time last_busy_;

@@ -7,6 +7,7 @@
 #include "base/require.h"
 #include "base/text.h"
 #include "kernels/codec/pack.h"
+#include "net/event_loop.h"
 
 namespace kvferry::engine {
 namespace {
@@ -92,6 +93,9 @@ void size_staging(Settings& settings, int64_t budget) {
     if (sizes.usual == 0 || (staging != Staging::kHost && !settings.device.is_cuda())) continue;
     if (staging != Staging::kNone) {
       size_buffers(settings.node, staging, sizes, budget);
+      // Eight streams each need a chunk on the wire, and the next ones gathered.
+      if (staging == Staging::kHost && budget == 0 && net::count_cores() > 8)
+        settings.node.buffers[staging] *= 2;
     } else {
       settings.node.hello.chunk_bytes[staging] = sizes.usual;
       settings.node.buffers[staging] = core::StagingBuffers::kMaxPerChannel;

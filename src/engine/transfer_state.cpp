@@ -1,7 +1,5 @@
 #include "engine/transfer_state.h"
 
-#include <algorithm>
-#include <thread>
 #include <utility>
 
 #include "base/text.h"
@@ -61,17 +59,7 @@ bool TransferState::wait(std::optional<core::Duration> timeout, Predicate predic
 }
 
 bool TransferState::wait_for_end(std::optional<core::Duration> timeout) const {
-  constexpr std::chrono::microseconds kSpinTime{150};
-  const auto now = core::Time::clock::now;
-  const core::Time start = now();
-  if (!wait(timeout,
-            [&] { return state() != State::kPending || std::exchange(nearly_done_, false); }))
-    return false;
-  const core::Time until = now() + std::min<core::Duration>(kSpinTime, timeout.value_or(kSpinTime));
-  // The scheduler often puts a thread on the core of the one that woke it.
-  while (!unlocked_after_end_ && now() < until) std::this_thread::yield();
-  if (timeout) *timeout -= now() - start;
-  return unlocked_after_end_ || wait(timeout, [&] { return state() != State::kPending; });
+  return wait(timeout, [&] { return state() != State::kPending; });
 }
 
 bool TransferState::wait_for_layer_or_end(int32_t layer,
@@ -106,14 +94,6 @@ void TransferState::on_layers(const core::RangeSet& layers) {
   if (layers_awaited_) changed_.notify_all();
 }
 
-void TransferState::on_nearly_done() {
-  {
-    const std::lock_guard lock(mutex_);
-    nearly_done_ = true;
-  }
-  changed_.notify_all();
-}
-
 void TransferState::end(core::action::End end, TransferTable& table) {
   const State state = !end.failure                                 ? State::kDone
                       : end.failure->code == ErrorCode::kCancelled ? State::kCancelled
@@ -125,7 +105,6 @@ void TransferState::end(core::action::End end, TransferTable& table) {
     end_ = std::move(end);
     table.retire(*this, [&] { state_.store(state, std::memory_order_release); });
   }
-  unlocked_after_end_ = true;
   changed_.notify_all();
   for (const std::function<void()>& call : std::exchange(when_ended_, {})) call();
 }

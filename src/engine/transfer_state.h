@@ -84,9 +84,6 @@ class TransferState {
   // For the node's thread.
   void on_reserved(std::map<std::string, int64_t> skip_tokens);
   void on_layers(const core::RangeSet& layers);
-  /// Wakes those who wait for the end, to spin for it a moment: waking takes as long as a small
-  /// copy.
-  void on_nearly_done();
   /// The slots and the id are free before anyone can see the new state.
   void end(core::action::End end, TransferTable& table);
 
@@ -99,7 +96,6 @@ class TransferState {
   const core::ClaimId claim_;
   std::atomic<State> state_ = State::kPending;
   mutable std::atomic<bool> seen_ended_ = false;
-  std::atomic<bool> unlocked_after_end_ = false;
 
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;
@@ -108,7 +104,6 @@ class TransferState {
   std::optional<std::map<std::string, int64_t>> skip_tokens_;
   core::RangeSet layers_;
   mutable bool layers_awaited_ = false;  // or every layer would wake those who wait for the end
-  mutable bool nearly_done_ = false;
   core::action::End end_;
   std::vector<std::function<void()>> when_ended_;
 };

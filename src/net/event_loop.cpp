@@ -47,17 +47,20 @@ EventLoop::~EventLoop() {
 asio::io_context& EventLoop::context() { return reactor_->context; }
 
 bool EventLoop::poll() {
-  // Bounded, so that a peer that never pauses cannot keep the owner from its other work.
-  constexpr uint64_t kMaxCallbacks = 256;
+  // Bounded, so that neither a crowd nor a peer that never pauses keeps the owner from its work.
+  const core::Time until = core::Time::clock::now() + std::chrono::microseconds(200);
   uint64_t callbacks = 0;
   const uint64_t alarms = reactor_->alarms;
-  while (callbacks < kMaxCallbacks && reactor_->context.poll_one() > 0) ++callbacks;
+  while (reactor_->context.poll_one() > 0) {
+    ++callbacks;
+    if (core::Time::clock::now() > until) return true;
+  }
   return callbacks > reactor_->alarms - alarms;
 }
 
 void EventLoop::catch_up() {
-  constexpr int kMaxPolls = 64;
-  for (int polls = 0; polls < kMaxPolls && poll();) ++polls;
+  constexpr int kMaxCallbacks = 16384;
+  for (int count = 0; count < kMaxCallbacks && reactor_->context.poll_one() > 0;) ++count;
 }
 
 bool EventLoop::wait_until(core::Time time) {

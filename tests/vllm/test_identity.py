@@ -325,17 +325,18 @@ def test_another_adapter_of_the_same_name_is_refused(start, log, tmp_path, other
 
 
 @pytest.mark.parametrize("side", ["p", "d"])
-@pytest.mark.parametrize(("loaded", "on_disk", "computed"), [(1.0, 0.0, None), (0.0, 1.0, 1)])
-def test_an_adapter_is_what_was_loaded_whatever_its_files_hold_now(
-    start, tmp_path, side, loaded, on_disk, computed
+@pytest.mark.parametrize(("loaded", "on_disk"), [(1.0, 0.0), (0.0, 1.0)])
+def test_an_adapter_whose_files_have_changed_is_not_handed_over(
+    start, tmp_path, side, loaded, on_disk
 ):
+    """vLLM reads them again after an eviction."""
     engines = {"p": start("kv_producer"), "d": start("kv_consumer")}
     loras = {name: adapter(tmp_path / name, loaded * (name == side)) for name in engines}
     for name, engine in engines.items():
         engine.add_lora(loras[name])
     adapter(tmp_path / side, on_disk)
     p, d = engines.values()
-    assert decode(p, d, prefill(p, lora=loras["p"]), lora=loras["d"]) == computed
+    assert decode(p, d, prefill(p, lora=loras["p"]), lora=loras["d"]) in (None, len(PROMPT))
 
 
 @pytest.mark.parametrize("side", ["p", "d"])

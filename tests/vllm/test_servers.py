@@ -268,9 +268,6 @@ def test_an_adapter_is_known_by_the_weights_that_a_server_has_loaded(site, folde
     prefill, decode, proxy = (
         site[n] for n in ("lora prefill", "lora decode", "proxy to lora decode")
     )
-    # Before the first request, the files of the two adapters change places.
-    seeded_model.write_adapter(folder / "d-same", seed=2)
-    seeded_model.write_adapter(folder / "d-other", seed=1)
     prompts = [prompt(length) for length in (18, 500)]
     with counting(decode) as counts:
         results = continuations(proxy, prompts, model="same")
@@ -280,6 +277,11 @@ def test_an_adapter_is_known_by_the_weights_that_a_server_has_loaded(site, folde
     assert proxy.ask(prompt=prompt(100), model="other")[0] == 500
     assert "another prompt, adapter" in decode.log()
     assert are_free(prefill, decode)
+    # vLLM has evicted it for the other, and will read these new weights.
+    seeded_model.write_adapter(folder / "d-same", seed=2)
+    with counting(decode) as counts:
+        status = proxy.ask(prompt=prompt(100), model="same")[0]
+    assert status == 500 or counts["computed"] == 100
 
 
 def test_weights_are_not_reloaded_under_their_old_tag(site, prompt):

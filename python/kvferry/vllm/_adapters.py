@@ -40,8 +40,8 @@ class Adapters:
         self.unknown: set[str] = set()
 
     def fingerprint(self, path: str) -> str:
-        """An adapter that is not loaded yet is taken to be what its files hold now."""
-        if path not in self._known and path not in self.unknown:
+        """vLLM may load an adapter, or load it again, at any time, so its files count too."""
+        if path not in self.unknown and self._may_differ(path):
             with self.loading(path):
                 pass
         if path in self.unknown:
@@ -66,6 +66,12 @@ class Adapters:
             self._known[path] = _Adapter(before, fingerprint)
         except (OSError, ValueError) as error:
             self.disown(path, error)
+
+    def _may_differ(self, path: str) -> bool:
+        try:
+            return path not in self._known or _stamps(_files_at(path)) != self._known[path].stamps
+        except OSError:
+            return False  # without files it stays as it was loaded
 
     def disown(self, path: str, cause: object) -> None:
         if path not in self.unknown:

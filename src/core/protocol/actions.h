@@ -105,8 +105,6 @@ struct Copy {
   Carried arrived = {};
   /// Without staging, where the same tokens lie in the sender's pool. The sender's word, unchecked.
   Blocks peer_slots = {};
-  /// Nothing is left to grant after it.
-  bool last = false;
 };
 
 /// The claim's end is decided: answer at once those of its copies that have not begun.

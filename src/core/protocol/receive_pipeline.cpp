@@ -139,7 +139,6 @@ void ReceivePipeline::scatter(ClaimState& claim, ChunkKey key, Chunk& chunk,
       claims_.begin_copy(claim, *chunk.peer, key, chunk.buffer, chunk.region, chunk.path);
   copy.arrived = arrived;
   const Source& source = source_of(claim, *chunk.peer);
-  copy.last = source.ungranted.empty();
   if (chunk.path.staging == Staging::kNone)
     copy.peer_slots = source.groups[copy.pieces.front().group].slots.select(copy.tokens);
   node_.emit(std::move(copy));

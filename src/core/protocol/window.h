@@ -44,7 +44,7 @@ class Window {
   static constexpr std::chrono::milliseconds kQueueTime{10};
   /// In chunks. With two, one is gathered while the other crosses.
   static constexpr int kLeastWidth = 2;
-  static constexpr int kMostWidth = 20;
+  static constexpr int kMostWidth = 32;
 
   int width_ = kLeastWidth;
   int chunks_ = 0;
