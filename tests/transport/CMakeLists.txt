@@ -1,5 +1,6 @@
 kvferry_test(conformance_test SOURCES conformance_test.cpp gpu_share_test.cpp ipc_test.cpp
-                                     partner.cpp ports_test.cpp virtual_pool.cpp
+                                     page_readers_test.cpp partner.cpp ports_test.cpp
+                                     virtual_pool.cpp
              USES kvferry_test_harness)
 target_compile_options(conformance_test PRIVATE -O0 -g0)
 set_target_properties(conformance_test PROPERTIES UNITY_BUILD ON)

@@ -21,6 +21,7 @@ struct Way {
   const char* ucx_transports;
   std::string path;
   std::string token = {};
+  int page_size = 16;
 };
 
 void PrintTo(const Way& way, std::ostream* out) { *out << way.name; }
@@ -127,7 +128,9 @@ class Conformance : public testing::TestWithParam<Way> {
 
   const Way& way = GetParam();
   const bool leads = Partner::leads();
-  const Memory memory{.num_pages = 256, .device = way.on_gpu ? Device::cuda() : Device::host()};
+  const Memory memory{.page_size = way.page_size,
+                      .num_pages = 4096 / way.page_size,
+                      .device = way.on_gpu ? Device::cuda() : Device::host()};
   std::optional<Coordinator> coordinator;
   std::optional<Partner> partner;
   Options options;
@@ -139,6 +142,7 @@ const char* rdma_path() { return std::getenv("KVFERRY_TEST_RDMA_PATH"); }
 std::vector<Way> host_ways() {
   if (rdma_path() != nullptr) return {{"HostUcxRdma", "ucx", false, "rc", rdma_path()}};
   return {{"HostMapped", "mapped", false, nullptr, "mapped/host"},
+          {"HostMappedLongRuns", "mapped", false, nullptr, "mapped/host", "", 64},
           {"HostUcxShared", "ucx", false, nullptr, "ucx/sysv"},
           {"HostUcxTcp", "ucx", false, "tcp", "ucx/tcp"},
           {"HostTcp", "tcp", false, nullptr, "tcp"},
