@@ -30,7 +30,9 @@ bool has_reading_thread() {
 /// The pair checks every byte.
 bool reads_pages(int source_page_size, int target_page_size) {
   const Coordinator coordinator;
-  Pair pair({.sending = options_for(coordinator.address(), "mapped"),
+  Options options = options_for(coordinator.address(), "mapped");
+  options.staging_bytes = 0;
+  Pair pair({.sending = options,
              .source = {.page_size = source_page_size, .num_pages = 1024 / source_page_size},
              .target = {.page_size = target_page_size, .num_pages = 1024 / target_page_size}});
   EXPECT_EQ(pair.move("r", 1001).path, "mapped/host");
