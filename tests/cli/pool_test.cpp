@@ -127,7 +127,7 @@ TEST_P(BenchPool, RunsOfPagesStayTogether) {
   const Pool pool(kSmall, {.page_size = 1, .run_pages = 4}, 0, kSlots + 3, GetParam());
   const SlotList slots = pool.place({{kSlots + 3}}, 1).front();
   for (int token = 0; token < kSlots; ++token)
-    EXPECT_EQ(slots[token], slots[token / 4 * 4] + token % 4);
+    EXPECT_EQ(slots[token], slots[token - token % 4] + token % 4);
   EXPECT_FALSE(std::is_sorted(slots.begin(), slots.end()));
   EXPECT_EQ(std::set(slots.begin(), slots.end()).size(), slots.size());
 }
