@@ -57,7 +57,10 @@ def find_owners(addresses: Iterable[int]) -> dict[int, list[TorchOwner]]:
     if found and (torch := sys.modules.get("torch")):
         seen = set()
         for candidate in _instances(torch.Tensor, torch.UntypedStorage):
-            # Sparse, lazy and traced tensors each have their own way of refusing.
+            # Asking a traced tensor would leave this frame, and so the pool, in a cycle.
+            if _is_traced(candidate, torch):
+                continue
+            # Sparse and lazy tensors each have their own way of refusing.
             with contextlib.suppress(Exception):
                 owner = TorchOwner.of(candidate)
                 if not owner or owner.storage.device.type not in ("cpu", "cuda"):
@@ -70,6 +73,11 @@ def find_owners(addresses: Iterable[int]) -> dict[int, list[TorchOwner]]:
                             seen.add(key)
                             owners.append(root)
     return found
+
+
+def _is_traced(candidate: object, torch: Any) -> bool:
+    plain = torch.Tensor.__torch_dispatch__
+    return getattr(type(candidate), "__torch_dispatch__", plain) is not plain
 
 
 def _instances(*roots: type) -> list[object]:

@@ -59,8 +59,9 @@ bool EventLoop::poll() {
 }
 
 void EventLoop::catch_up() {
-  constexpr int kMaxCallbacks = 16384;
-  for (int count = 0; count < kMaxCallbacks && reactor_->context.poll_one() > 0;) ++count;
+  // Enough for a word from each of ten thousand peers, and not so long that they miss this one's.
+  const core::Time until = core::Time::clock::now() + std::chrono::milliseconds(50);
+  while (poll() && core::Time::clock::now() < until) continue;
 }
 
 bool EventLoop::wait_until(core::Time time) {

@@ -241,7 +241,7 @@ def test_without_torchs_gpu_a_gpu_cache_needs_a_stream(monkeypatch):
 def test_a_view_takes_torchs_stream_only_over_torchs_memory(monkeypatch):
     """Host memory stands for the GPU's, since nothing here reads it."""
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _index: 7)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _index: 7, raising=False)
 
     def stream_of(*views):
         return kf.KvCache(views, AXES)._stream_handle(None)

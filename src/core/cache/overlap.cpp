@@ -56,7 +56,8 @@ bool search(std::span<const Term> terms, Span target, int64_t& steps_left) {
   for (Wide count = counts.least; count <= counts.most; ++count) {
     if (term.found != nullptr) *term.found = count;
     const Span left = target - Span{count, count} * term.stride;
-    if (--steps_left < 0 || search(terms.subspan(1), left, steps_left)) return true;
+    --steps_left;
+    if (steps_left < 0 || search(terms.subspan(1), left, steps_left)) return true;
   }
   return false;
 }

@@ -69,6 +69,7 @@ class Encoder {
   }
   auto put(const GroupShape& m) {
     std::vector<wire::Alias> aliases;
+    aliases.reserve(m.aliases.size());
     for (const auto& [alias, first] : m.aliases) {
       aliases.emplace_back(alias.part, alias.layer, first.part, first.layer);
     }
