@@ -26,6 +26,9 @@ EXTRA_FLAGS = (
     "-w",
     # fmt 9's own format strings do not pass a recent clang's consteval rules.
     "-DFMT_CONSTEVAL=",
+    # Asio 1.22 does not see that a recent clang has coroutines.
+    "-DASIO_HAS_CO_AWAIT",
+    "-DASIO_HAS_STD_COROUTINE",
 )
 
 

@@ -51,7 +51,8 @@ void TransferTable::retire(const TransferState& transfer, const std::function<vo
   auto entry = pending_.extract(transfer.request());
   places_.emplace(transfer.claim(),
                   unreported_.insert(unreported_.end(), std::move(entry.mapped())));
-  if (!polled_ && (bytes_until_sweep_ -= bytes_of(transfer)) < 0) let_old_ends_go();
+  if (!polled_) bytes_until_sweep_ -= bytes_of(transfer);
+  if (!polled_ && bytes_until_sweep_ < 0) let_old_ends_go();
   show();
 }
 

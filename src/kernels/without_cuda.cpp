@@ -18,8 +18,6 @@ void cuda::upload(const std::byte* /*pinned*/, std::byte* /*on_gpu*/, size_t /*b
   refuse();
 }
 
-void cuda::upload(const SlotUpload& /*slots*/, const gpu::Executor& /*executor*/) { refuse(); }
-
 void cuda::load_conversions() { refuse(); }
 void cuda::run(const ConvertedRows& /*rows*/, const gpu::Executor& /*executor*/) { refuse(); }
 

@@ -317,7 +317,7 @@ void Cluster::thaw(Member& member) {
 void Cluster::perform(Member& one, core::Action action) {
   namespace act = core::action;
   core::Channels& channels = one.node().channels();
-  const auto tell = [&](core::LinkId own, const core::Message& message, auto event) {
+  const auto tell = [&](core::LinkId own, const core::Message& message, const auto& event) {
     if (!one.links_.contains(own)) return;
     const auto [to, link] = one.links_.at(own);
     steps_.push_back({Step::Kind::kMessage, &one, to, message,

@@ -130,5 +130,18 @@ TEST(Compression, AutoFollowsTheLinkAndTheCodec) {
   EXPECT_FALSE(gauge.should_compress());
 }
 
+TEST(Compression, AutoDoesNotTakeOneStreamOfManyForTheLink) {
+  for (const int at_once : {1, 4}) {
+    core::LinkGauge gauge(4e9, 4);
+    core::Time now;
+    for (int round = 0; round < 100; ++round) {
+      for (int chunk = 0; chunk < at_once; ++chunk) gauge.on_sending(now);
+      now += at_once * 1ms;
+      for (int chunk = 0; chunk < at_once; ++chunk) gauge.on_sent(now, 1'500'000);
+    }
+    EXPECT_EQ(gauge.should_compress(), at_once == 4);
+  }
+}
+
 }  // namespace
 }  // namespace kvferry::test

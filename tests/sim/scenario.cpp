@@ -202,7 +202,7 @@ bool Scenario::takes_part(int station, int request) const {
 bool Scenario::holds(int station, int request, int token) const {
   const test::Rank& rank = stations[station].rank;
   const uint64_t lot =
-      test::mix(requests[request].start.count() + 16 * stations[station].instance + token);
+      test::mix(requests[request].start.count() + int64_t{16} * stations[station].instance + token);
   // Some tokens are on every sending rank.
   return static_cast<int>(lot % rank.cp_size) == rank.cp_rank ||
          (lot % 7 == 0 && role_in(station, request) == Role::kSender);

@@ -41,16 +41,29 @@ struct Stretch {
 
 /// Returns how many tokens came before the first stretch that `visit` refused.
 template <typename Visit>
-int32_t walk(uint64_t* words, const Blocks& blocks, Visit visit) {
+[[gnu::flatten]] int32_t walk(uint64_t* words, const Blocks& blocks, Visit visit) {
   constexpr size_t kLookAhead = 32;
   const std::span<const int32_t> starts = blocks.starts();
   const int32_t block_tokens = blocks.block_tokens();
   const int32_t size = blocks.size();
-  int32_t position = 0;
-  int32_t skipped = blocks.offset();
-  for (size_t index = 0; index < starts.size(); ++index, skipped = 0) {
+  const auto prefetch = [&](size_t index) {
     const int32_t ahead = starts[std::min(index + kLookAhead, starts.size() - 1)];
     __builtin_prefetch(words + static_cast<uint32_t>(std::max(ahead, 0)) / kSlotsPerWord, 1);
+  };
+  int32_t position = 0;
+  // The same as below, at half the cost.
+  for (; block_tokens == 1 && position < size; ++position) {
+    prefetch(position);
+    const int32_t slot = starts[position];
+    const uint32_t place = static_cast<uint32_t>(slot) % kSlotsPerWord;
+    if (slot >= 0 &&
+        !visit(Stretch{words[static_cast<uint32_t>(slot) / kSlotsPerWord], uint64_t{3} << 2 * place,
+                       static_cast<int32_t>(slot - place), 1}))
+      return position;
+  }
+  int32_t skipped = blocks.offset();
+  for (size_t index = 0; position < size; ++index, skipped = 0) {
+    prefetch(index);
     const int32_t end = position + std::min(block_tokens - skipped, size - position);
     if (starts[index] < 0) position = end;
     for (uint32_t slot = starts[index] + skipped; position < end;) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 namespace kvferry::core {
 namespace {
@@ -19,15 +20,22 @@ bool LinkGauge::should_compress() const {
   return link_bytes_per_s_ && *link_bytes_per_s_ < kMargin * codec_bytes_per_s_;
 }
 
+/// A codec that feeds one stream of many would otherwise make the link look slow, and stay on.
+void LinkGauge::advance(Time now) {
+  busy_time_ +=
+      Seconds(now - std::exchange(since_, now)) * std::min(chunks_out_, streams_) / streams_;
+}
+
 void LinkGauge::on_sending(Time now) {
-  if (chunks_out_++ == 0) since_ = now;
+  advance(now);
+  ++chunks_out_;
 }
 
 void LinkGauge::on_sent(Time now, int64_t wire_bytes) {
   if (chunks_out_ == 0) return;  // it went out on an earlier link to the same peer
+  advance(now);
   --chunks_out_;
-  const Seconds time = now - since_;
-  since_ = now;
+  const Seconds time = std::exchange(busy_time_, {});
   if (wire_bytes < kLeastChunkBytes) return;
   sample_bytes_ += wire_bytes;
   sample_time_ += time;

@@ -296,7 +296,7 @@ bool SendPipeline::should_compress(const Peer& peer, const Path& path, int32_t g
   const Compression agreed = std::max(node_.hello.compression, peer.hello.compression);
   if (agreed != Compression::kAuto || path.local) return agreed == Compression::kOn;
   const double codec = peer.between_gpus[group] ? kGpuCodecBytesPerS : kHostCodecBytesPerS;
-  return gauges_.try_emplace(peer.link, codec).first->second.should_compress();
+  return gauges_.try_emplace(peer.link, codec, path.deep ? 4 : 1).first->second.should_compress();
 }
 
 void SendPipeline::on_copied(ChunkKey key, const Copied& copied) {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
+#include <utility>
 #include <vector>
 
 #include "base/require.h"
@@ -29,18 +31,22 @@ ListedRoutes routes_of(const int32_t* source_slots, const int32_t* destination_s
   return {.source = {{source_slots}}, .destination = {{destination_slots}}};
 }
 
-/// The CPU joins single tokens into runs by itself.
+/// Both back ends take a slot for each token. A GPU that expanded blocks itself would have many
+/// warps read one line of pinned memory, and they take turns at that.
+void expand(const int32_t* starts, SlotBlocks blocks, std::span<int32_t> slots) {
+  if (blocks.tokens == 1) return void(std::copy_n(starts, slots.size(), slots.begin()));
+  for (int32_t offset = blocks.offset; !slots.empty(); offset = 0) {
+    const size_t count = std::min<size_t>(blocks.tokens - offset, slots.size());
+    std::iota(slots.begin(), slots.begin() + count, *starts++ + offset);
+    slots = slots.subspan(count);
+  }
+}
+
 const int32_t* by_token(const int32_t* starts, SlotBlocks blocks, int64_t tokens,
                         std::vector<int32_t>& room) {
   if (starts == nullptr || blocks.tokens == 1) return starts;
   room.resize(tokens);
-  for (int32_t offset = blocks.offset; int32_t & slot : room) {
-    slot = *starts + offset++;
-    if (offset == blocks.tokens) {
-      offset = 0;
-      ++starts;
-    }
-  }
+  expand(starts, blocks, room);
   return room.data();
 }
 
@@ -82,7 +88,8 @@ struct CopyLauncher::Tables {
 CopyLauncher::CopyLauncher(int max_pairs, int64_t max_tokens) {
   const Device device = gpu::current();
   const gpu::DeviceScope scope(device);
-  const size_t bytes = 2 * static_cast<size_t>(max_tokens) * sizeof(int32_t);
+  const size_t bytes =
+      2 * static_cast<size_t>(max_tokens) * sizeof(int32_t) + cuda::kUploadUnitBytes;
   tables_ = std::make_unique<Tables>(Tables{
       device, max_pairs, max_tokens, gpu::Buffer::pinned(bytes), gpu::Buffer::on(device, bytes)});
   cuda::load_upload();
@@ -99,22 +106,18 @@ void CopyLauncher::launch(const RowCopy& copy, int max_sms, Stream stream) {
 
   auto* const pinned = reinterpret_cast<int32_t*>(tables_->pinned_slots.data());
   auto* const on_device = reinterpret_cast<int32_t*>(tables_->device_slots.data());
-  const auto table = [&](const int32_t* starts, SlotBlocks blocks,
-                         int64_t place) -> cuda::SlotUpload::Table {
-    if (starts == nullptr) return {};
-    std::copy_n(starts, divide_up(blocks.offset + copy.tokens, blocks.tokens), pinned + place);
-    return {pinned + place, Divisor(blocks.tokens), static_cast<uint32_t>(blocks.offset),
-            on_device + place};
+  size_t staged = 0;
+  const auto stage = [&](const int32_t* starts, SlotBlocks blocks) -> const int32_t* {
+    if (starts == nullptr) return nullptr;
+    expand(starts, blocks, std::span(pinned + staged, copy.tokens));
+    return on_device + std::exchange(staged, staged + static_cast<size_t>(copy.tokens));
   };
-  const cuda::SlotUpload slots{
-      {table(copy.source_slots, copy.source_blocks, 0),
-       table(copy.destination_slots, copy.destination_blocks, tables_->max_tokens)},
-      static_cast<uint32_t>(copy.tokens)};
+  const int32_t* const from = stage(copy.source_slots, copy.source_blocks);
+  const int32_t* const to = stage(copy.destination_slots, copy.destination_blocks);
   const gpu::Executor executor{tables_->device, stream, max_sms};
-  cuda::upload(slots, executor);
+  cuda::upload(tables_->pinned_slots.data(), tables_->device_slots.data(), staged * sizeof(int32_t),
+               executor);
 
-  const int32_t* const from = slots.tables[0].on_gpu;
-  const int32_t* const to = slots.tables[1].on_gpu;
   const std::vector<PlaneBatch> batches = batch_planes(copy.pairs);
   run({batches, routes_of(from, to), copy.tokens}, executor);
   cuda::run(ConvertedRows{copy.converted, from, to, copy.tokens}, executor);

@@ -27,53 +27,21 @@ __global__ void __launch_bounds__(kBudgetedThreads)
   }
 }
 
-__global__ void __launch_bounds__(kBudgetedThreads)
-    expand_blocks(const __grid_constant__ SlotUpload upload) {
-  await_earlier_kernels();
-  for (uint32_t token = blockIdx.x * blockDim.x + threadIdx.x; token < upload.tokens;
-       token += gridDim.x * blockDim.x) {
-    int32_t starts[2] = {};
-    for (int side = 0; side < 2; ++side) {
-      const SlotUpload::Table& table = upload.tables[side];
-      if (table.starts != nullptr)
-        starts[side] = __ldcv(table.starts + (table.offset + token) / table.block_tokens);
-    }
-    for (int side = 0; side < 2; ++side) {
-      const SlotUpload::Table& table = upload.tables[side];
-      if (table.starts != nullptr)
-        table.on_gpu[token] = starts[side] + (table.offset + token) % table.block_tokens;
-    }
-  }
-}
-
-template <class Parameter>
-void launch_threads(void (*kernel)(Parameter), int64_t count, const Parameter& parameter,
-                    const gpu::Executor& executor) {
-  const int threads = executor.max_sms > 0 ? kBudgetedThreads : kThreads;
-  int64_t blocks = divide_up(count, threads);
-  if (executor.max_sms > 0) blocks = std::min<int64_t>(blocks, executor.max_sms);
-  launch_kernel(kernel, dim3(blocks), threads, parameter, executor);
-}
-
 }  // namespace
 
-void load_upload() {
-  load_kernel(upload_units);
-  load_kernel(expand_blocks);
-}
-
-void upload(const SlotUpload& slots, const gpu::Executor& executor) {
-  launch_threads(expand_blocks, slots.tokens, slots, executor);
-}
+void load_upload() { load_kernel(upload_units); }
 
 void upload(const std::byte* pinned, std::byte* on_gpu, size_t bytes,
             const gpu::Executor& executor) {
   if (bytes == 0) return;
   const int64_t units = divide_up(static_cast<int64_t>(bytes), kUploadUnitBytes);
-  launch_threads(upload_units, units,
-                 Upload{reinterpret_cast<const uint4*>(pinned), reinterpret_cast<uint4*>(on_gpu),
-                        static_cast<uint32_t>(units)},
-                 executor);
+  const int threads = executor.max_sms > 0 ? kBudgetedThreads : kThreads;
+  int64_t blocks = divide_up(units, threads);
+  if (executor.max_sms > 0) blocks = std::min<int64_t>(blocks, executor.max_sms);
+  launch_kernel(upload_units, dim3(blocks), threads,
+                Upload{reinterpret_cast<const uint4*>(pinned), reinterpret_cast<uint4*>(on_gpu),
+                       static_cast<uint32_t>(units)},
+                executor);
 }
 
 }  // namespace kvferry::kernels::cuda
