@@ -57,10 +57,7 @@ def find_owners(addresses: Iterable[int]) -> dict[int, list[TorchOwner]]:
     if found and (torch := sys.modules.get("torch")):
         seen = set()
         for candidate in _instances(torch.Tensor, torch.UntypedStorage):
-            # Asking a traced tensor would leave this frame, and so the pool, in a cycle.
-            if _is_traced(candidate, torch):
-                continue
-            # Sparse and lazy tensors each have their own way of refusing.
+            # Sparse, lazy and traced tensors each have their own way of refusing.
             with contextlib.suppress(Exception):
                 owner = TorchOwner.of(candidate)
                 if not owner or owner.storage.device.type not in ("cpu", "cuda"):
@@ -75,18 +72,17 @@ def find_owners(addresses: Iterable[int]) -> dict[int, list[TorchOwner]]:
     return found
 
 
-def _is_traced(candidate: object, torch: Any) -> bool:
-    plain = torch.Tensor.__torch_dispatch__
-    return getattr(type(candidate), "__torch_dispatch__", plain) is not plain
-
-
 def _instances(*roots: type) -> list[object]:
     kinds = {id(kind) for root in roots for kind in _subclasses(root)}
     # No Python code runs while the objects are listed. That wakes no proxy, and lets in no thread
     # that would find a second reference to a tuple that it is still building.
-    listed = itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
-    objects, again = itertools.tee(listed)
-    return list(itertools.compress(objects, map(kinds.__contains__, map(id, map(type, again)))))
+    objects: list[object] = []
+    steps: Iterable[object] = itertools.chain(
+        map(objects.extend, itertools.starmap(gc.get_objects, [()])),
+        itertools.compress(objects, map(kinds.__contains__, map(id, map(type, objects)))),
+        map(list.clear, [objects]),
+    )
+    return list(steps)[1:-1]
 
 
 def _subclasses(kind: type) -> Iterator[type]:

@@ -309,7 +309,9 @@ void SendPipeline::on_copied(ChunkKey key, const Copied& copied) {
   }
   if (const auto gauge = gauges_.find(key.channel.link);
       gauge != gauges_.end() && chunk.compressed) {
-    gauge->second.on_compressed(chunk.payload_bytes, copied.host_time);
+    // Work that saves nothing is worth it only on a link far slower than the codec.
+    const bool in_vain = copied.wire_bytes > chunk.payload_bytes / 100 * 97;
+    gauge->second.on_compressed(chunk.payload_bytes, copied.host_time * (in_vain ? 4 : 1));
   }
   carry(key, copied.wire_bytes, nullptr);
 }
