@@ -1,12 +1,16 @@
-"""The `kvferry` command: becomes the native program that the package carries."""
+"""The `kvferry` command: runs the proxy, or becomes the native program that the package carries."""
 
 import os
 import signal
 import sys
-from typing import NoReturn
 
 
-def main() -> NoReturn:
+def main() -> None:
+    if sys.argv[1:2] == ["proxy"]:
+        from kvferry.proxy import _command
+
+        return _command.main(sys.argv[2:])
+
     program = os.path.join(os.path.dirname(__file__), "bin", "kvferry")
     # Python ignores these, and an ignored signal stays ignored across exec.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

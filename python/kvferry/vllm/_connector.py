@@ -8,6 +8,7 @@ from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
+    KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
     KVConnectorRole,
     KVConnectorTransferResults,
@@ -17,7 +18,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvferry.vllm import _adapters, _identity, _model
-from kvferry.vllm._orders import Orders
+from kvferry.vllm._layout import Group
+from kvferry.vllm._orders import News, Orders
 from kvferry.vllm._scheduler import SchedulerSide
 from kvferry.vllm._settings import Settings
 from kvferry.vllm._stats import Metrics, Stats
@@ -32,11 +34,16 @@ class _Metadata(KVConnectorMetadata):
 
 
 @dataclasses.dataclass
-class _UnknownAdapters(KVConnectorWorkerMetadata):
-    paths: set[str]
+class _News(KVConnectorWorkerMetadata):
+    news: News
 
-    def aggregate(self, other: "_UnknownAdapters") -> "_UnknownAdapters":
-        return _UnknownAdapters(self.paths | other.paths)
+    def aggregate(self, other: "_News") -> "_News":
+        return _News(self.news + other.news)
+
+
+@dataclasses.dataclass
+class _Handshake(KVConnectorHandshakeMetadata):
+    only_appends: bool
 
 
 class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
@@ -49,15 +56,13 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
         _model.check_supported(vllm_config)
         self._settings = Settings.read(vllm_config.kv_transfer_config)
         self._side: SchedulerSide | WorkerSide | None = None
-        if role is KVConnectorRole.SCHEDULER:
-            self._side = SchedulerSide(vllm_config, kv_cache_config, self._settings)
-        else:
+        if role is KVConnectorRole.WORKER:
             if self._settings.model_name is None:
                 _identity.forbid_weight_updates(vllm_config)
             self._model_tag = _identity.model_tag(vllm_config, self._settings.model_name)
             _log.info("kvferry knows this model as %r", self._model_tag)
             self._adapters = _adapters.of_this_process()
-            self._reported_adapters: set[str] = set()
+            self._groups: dict[int, Group] = {}
 
     def shutdown(self) -> None:
         if self._side is not None:
@@ -96,13 +101,22 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
         assert isinstance(self._side, SchedulerSide)
         return self._side
 
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        self._side = SchedulerSide(
+            self._vllm_config, self._kv_cache_config, self._settings, kv_cache_manager
+        )
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, _Handshake]) -> None:
+        self._scheduler.departures.only_appends = all(m.only_appends for m in metadata.values())
+
     def on_new_request(self, request: Any) -> None:
         self._scheduler.admit(request)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        count = self._scheduler.tokens_to_load(request, num_computed_tokens)
+        count = self._scheduler.arrivals.tokens_to_load(request, num_computed_tokens)
         return count, bool(count)
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
@@ -112,27 +126,27 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler.on_allocated(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> _Metadata:
-        return _Metadata(self._scheduler.take_orders())
+        return _Metadata(self._scheduler.take_orders(scheduler_output))
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if (unknown := connector_output.kv_connector_worker_meta) is not None:
-            self._scheduler.disown_adapters(unknown.paths)
+        if (meta := connector_output.kv_connector_worker_meta) is not None:
+            self._scheduler.on_news(meta.news)
 
     def has_pending_push_work(self) -> bool:
-        return self._scheduler.has_orders()
+        return self._scheduler.has_work()
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler.departures.will_free_blocks
 
     def request_finished_all_groups(
         self, request: Any, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        return self._scheduler.on_finished(request, block_ids)
+        return False, self._scheduler.on_finished(request)
 
     def request_finished(
         self, request: Any, block_ids: list[int]
     ) -> tuple[bool, dict[str, Any] | None]:
-        return self._scheduler.on_finished(request, (block_ids,))
-
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: Any) -> None:
-        """Ranks meet through the coordinator, on any stage of a pipeline."""
+        return False, self._scheduler.on_finished(request)
 
     # In a worker.
 
@@ -142,38 +156,34 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
         return self._side
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        self.shutdown()  # a cache that has been resized is registered again
-        config, cache_config = self._vllm_config, self._kv_cache_config
-        parallel = config.parallel_config
+        self._groups = _model.read_groups(
+            self._vllm_config, self._kv_cache_config, kv_caches, get_tensor_model_parallel_rank()
+        )
+        if self._side is not None:
+            self.on_kv_cache_ready()
+
+    def on_kv_cache_ready(self) -> None:
+        # Not before: the cache may yet be resized, and a hosted coordinator starts only now.
+        self.shutdown()
+        parallel = self._vllm_config.parallel_config
         self._side = WorkerSide(
-            _model.read_groups(config, cache_config, kv_caches, get_tensor_model_parallel_rank()),
+            self._groups,
             self._settings,
             self._model_tag,
             self._adapters,
             rank=parallel.data_parallel_index * parallel.world_size + parallel.rank,
-            clears_blocks=cache_config.needs_kv_cache_zeroing,
+            clears_blocks=self._kv_cache_config.needs_kv_cache_zeroing,
         )
+
+    def get_handshake_metadata(self) -> _Handshake:
+        return _Handshake(all(group.only_appends for group in self._groups.values()))
 
     def bind_connector_metadata(self, connector_metadata: _Metadata) -> None:
         super().bind_connector_metadata(connector_metadata)
-        # `start_load_kv` follows this step's forward pass, for which an offer would then wait.
-        self._worker.start_offers(connector_metadata.orders)
+        self._worker.before_step(connector_metadata.orders)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         self._worker.start_loads(self._get_connector_metadata().orders)
-
-    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        ended = self._worker.take_ended()
-        return KVConnectorTransferResults(ended.sent, ended.received, ended.failed)
-
-    def build_connector_worker_meta(self) -> _UnknownAdapters | None:
-        paths = self._adapters.unknown - self._reported_adapters
-        self._reported_adapters |= paths
-        return _UnknownAdapters(paths) if paths else None
-
-    def get_kv_connector_stats(self) -> Stats | None:
-        records = self._side.take_records() if isinstance(self._side, WorkerSide) else []
-        return Stats({"records": [list(record) for record in records]}) if records else None
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only once all of it has arrived."""
@@ -181,7 +191,19 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def save_kv_layer(
         self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
     ) -> None:
-        """A request is offered when it has finished."""
+        self._worker.after_layer(layer_name)
 
     def wait_for_save(self) -> None:
-        """vLLM keeps the blocks of an offer until it is reported."""
+        self._worker.after_step(self._get_connector_metadata().orders)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        loaded = self._worker.take_loaded()
+        return KVConnectorTransferResults(set(), loaded.ended, loaded.failed)
+
+    def build_connector_worker_meta(self) -> _News | None:
+        news = self._worker.take_news()
+        return _News(news) if news else None
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        records = self._side.take_records() if isinstance(self._side, WorkerSide) else []
+        return Stats({"records": [list(record) for record in records]}) if records else None

@@ -4,6 +4,7 @@ Each layer is a torch tensor of [blocks, heads, tokens, content], with any strid
 token where the back end is known to keep one row for each, and otherwise a whole block.
 """
 
+import collections
 import dataclasses
 import enum
 import math
@@ -50,6 +51,8 @@ class Attention:
     """What the dtype does not say."""
     pages_per_block: int = 1
     """The tensor may count the kernel's blocks, which divide the scheduler's."""
+    written_by_attention: bool = False
+    """Nothing in a step writes to the tensor after the module's first call."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +93,8 @@ class Group:
         self._block_size = block_size
         self._attention = [layer for layer in layers if isinstance(layer, Attention)]
         self._by_token = kind is not Kind.STATE and not any(a.tiling for a in self._attention)
+        self.only_appends = kind is Kind.FULL and self._by_token
+        """Whether a token leaves the bytes of those before it alone."""
 
         parts: dict[str, dict[int, Tensor]] = {}
         total_heads = {}
@@ -103,6 +108,17 @@ class Group:
                 parts.setdefault(name, {})[number] = piece.tensor
                 total_heads[name] = piece.total_heads
         numbers = sorted({number for planes in parts.values() for number in planes})
+        self.layer_numbers = numbers
+        places = {layer.name: split_layer_name(layer.name)[0] for layer in layers}
+        sharers = collections.Counter(places.values())
+        self.lone_layers = {
+            layer.name: places[layer.name]
+            for layer in self._attention
+            if layer.written_by_attention and sharers[places[layer.name]] == 1
+        }
+        """The numbers, by name, of the layers that are whole once that one module has run."""
+        device = next(iter(next(iter(parts.values())).values())).device
+        self.gpu = device if device.type == "cuda" else None
         self.cache = kf.KvCache(
             {name: [planes.get(number) for number in numbers] for name, planes in parts.items()},
             axes="page head token dim" if self._by_token else "slot head dim",
@@ -114,8 +130,20 @@ class Group:
             format=self._format(encoding),
         )
 
-    def slots(self, blocks: Sequence[int], num_tokens: int, tokens: range) -> NDArray[np.int64]:
-        """The slots of a request of `num_tokens`, with -1 for all that `tokens` does not need."""
+    def settled(self, computed: int, is_all: bool) -> int:
+        """How many slots can leave once a request has `computed` tokens, which may be all."""
+        if self._kind is not Kind.FULL and not is_all:
+            return 0
+        if self._kind is Kind.STATE:
+            return 1
+        if self._by_token:
+            return computed
+        return _blocks_for(computed, self._block_size) if is_all else computed // self._block_size
+
+    def slots(
+        self, blocks: Sequence[int], num_tokens: int, tokens: range
+    ) -> kf.Pages | NDArray[np.int64]:
+        """The slots of a request of `num_tokens`, less all that `tokens` does not need."""
         size = self._block_size
         if self._kind is Kind.STATE:
             return np.array([blocks[(tokens.stop - 1) // size] if tokens else -1], dtype=np.int64)
@@ -127,6 +155,9 @@ class Group:
             table[table == _NULL_BLOCK] = -1
         if not self._by_token:
             return table
+        if not tokens or (tokens.start % size == 0 and tokens.stop == num_tokens):
+            split = self._attention[0].pages_per_block
+            return kf.Pages((table[:, None] * split + np.arange(split)).ravel(), num_tokens)
         slots: NDArray[np.int64] = (table[:, None] * size + np.arange(size)).ravel()
         slots[: tokens.start] = slots[tokens.stop :] = slots[slots < 0] = -1
         return slots[:num_tokens]

@@ -138,7 +138,7 @@ def _layer(config: Any, name: str, spec: Any, tensor: Tensor) -> Layer:
     if isinstance(spec, MambaSpec):
         return Recurrent(name, list(_components(spec, tensor)))
 
-    module = _module(config, name)
+    module, parallel = _module(config, name), config.parallel_config
     backend_class = module.get_attn_backend()
     backend = backend_class.get_name()
     plain = (
@@ -162,6 +162,8 @@ def _layer(config: Any, name: str, spec: Any, tensor: Tensor) -> Layer:
         tiling=None if rows else _tiling(config, backend, spec),
         encoding=_encoding.name_of(config, module) if _encoding.is_quantized(spec) else "",
         pages_per_block=spec.num_states // tensor.shape[2],
+        # A draft layer runs several times in a step, and micro-batches each have a part of it.
+        written_by_attention=rows and not (module.is_draft_layer or parallel.use_ubatching),
     )
 
 

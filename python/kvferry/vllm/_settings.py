@@ -65,6 +65,10 @@ class Settings:
         sends, receives = role != "kv_consumer", role != "kv_producer"
         return cls(sends, receives, hosts, timeout, model_name, options)
 
+    @property
+    def extension_interval_s(self) -> float:
+        return self.timeout_s / 3
+
     def start_coordinator(self) -> kf.Coordinator:
         security = {key: self.options[key] for key in ("token", "insecure") if key in self.options}
         return kf.Coordinator(self.options["coordinator"], **security)

@@ -32,9 +32,9 @@ class Stats(KVConnectorStats):
         self.data.setdefault("records", []).extend(other.data.get("records", ()))
         return self
 
-    def reduce(self) -> dict[str, int | float]:
+    def reduce(self) -> dict[str, int | float | str]:
         records = _records_in(self.data)
-        summary: dict[str, int | float] = dict(
+        summary: dict[str, int | float | str] = dict(
             sorted(collections.Counter(f"{r.direction}_{r.outcome}" for r in records).items())
         )
         for direction in ("send", "receive"):
@@ -42,6 +42,8 @@ class Stats(KVConnectorStats):
                 median_s = statistics.median(r.seconds for r in done)
                 summary[f"{direction}_mib"] = round(sum(r.payload_bytes for r in done) / 2**20, 3)
                 summary[f"{direction}_median_ms"] = round(1000 * median_s, 3)
+                if paths := sorted({r.path for r in done if r.path}):
+                    summary[f"{direction}_path"] = "+".join(paths)
         return summary
 
 
@@ -56,12 +58,12 @@ class Metrics(KVConnectorPromMetrics):
         self._bytes = self._counter_cls(
             name="vllm:kvferry_bytes",
             documentation="Bytes of KV cache moved by transfers that succeeded.",
-            labelnames=[*self._labelnames, "direction"],
+            labelnames=[*self._labelnames, "direction", "path"],
         )
         self._seconds = self._histogram_cls(
             name="vllm:kvferry_transfer_seconds",
             documentation="Time from the offer or the reservation to a transfer's success.",
-            labelnames=[*self._labelnames, "direction"],
+            labelnames=[*self._labelnames, "direction", "path"],
             buckets=_SECONDS_BUCKETS,
         )
 
@@ -70,5 +72,5 @@ class Metrics(KVConnectorPromMetrics):
             labels = (*self.per_engine_labelvalues[engine_idx], record.direction)
             self._transfers.labels(*labels, record.outcome).inc()
             if record.outcome == "done":
-                self._bytes.labels(*labels).inc(record.payload_bytes)
-                self._seconds.labels(*labels).observe(record.seconds)
+                self._bytes.labels(*labels, record.path).inc(record.payload_bytes)
+                self._seconds.labels(*labels, record.path).observe(record.seconds)

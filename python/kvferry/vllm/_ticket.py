@@ -1,7 +1,7 @@
 """What ties a decode request to its prefill: an id in `kv_transfer_params`, and a digest.
 
-`kv_transfer_params` comes from an HTTP client. The decode side takes one thing from it, an id that
-cannot be guessed; addresses come from the configuration, and the digest from the sender.
+`kv_transfer_params` comes from an HTTP client. The decode side finds its offer by an id that
+cannot be guessed. Addresses come from the configuration, and the digest from the sender.
 """
 
 import array
@@ -12,12 +12,25 @@ import secrets
 from typing import Any
 
 _TRANSFER_ID = re.compile(r"[\w.-]{0,64}\.kvferry-[0-9a-f]{32}", re.ASCII)
+_INSTANCE = re.compile(r"[ -~]{1,256}")
 
 
 def new_transfer_id(request_id: str) -> str:
-    """Starts like vLLM's id, so that an operator can tell which request it is."""
-    legible = re.sub(r"[^\w.-]", "_", request_id[:64], flags=re.ASCII)
-    return f"{legible}.kvferry-{secrets.token_hex(16)}"
+    return _transfer_id(request_id, secrets.token_hex(16))
+
+
+def routed_id(params: dict[str, Any]) -> str | None:
+    """The id of a hand-over that a router has named to both servers, by `transfer_id`."""
+    name = params.get("transfer_id")
+    if not (isinstance(name, str) and name):
+        return None
+    return _transfer_id(name, hashlib.sha256(name.encode(errors="replace")).hexdigest()[:32])
+
+
+def _transfer_id(name: str, unique: str) -> str:
+    """Starts like the name, so that an operator can tell which request it is."""
+    legible = re.sub(r"[^\w.-]", "_", name[:64], flags=re.ASCII)
+    return f"{legible}.kvferry-{unique}"
 
 
 def asks(params: object, flag: str) -> bool:
@@ -26,23 +39,35 @@ def asks(params: object, flag: str) -> bool:
 
 def transfer_id_in(params: dict[str, Any]) -> str | None:
     value = params.get("remote_request_id")
-    return value if isinstance(value, str) and _TRANSFER_ID.fullmatch(value) else None
+    return value if isinstance(value, str) and _TRANSFER_ID.fullmatch(value) else routed_id(params)
+
+
+def sender_in(params: dict[str, Any]) -> str | None:
+    """The name of an instance, which is no address."""
+    value = params.get("remote_engine_id")
+    return value if isinstance(value, str) and _INSTANCE.fullmatch(value) else None
+
+
+def first_token_in(params: object, vocabulary: int) -> int | None:
+    token = params.get("first_token") if isinstance(params, dict) else None
+    return token if type(token) is int and 0 <= token < vocabulary else None
 
 
 def params_for_decode(
-    transfer_id: str | None, num_tokens: int, engine_id: str, tp_size: int
+    transfer_id: str | None, num_tokens: int, instance: str, tp_size: int, hosts_coordinator: bool
 ) -> dict[str, Any]:
-    """Has only the keys of vLLM's NIXL connector, so that its proxies lose nothing."""
+    """Has the keys that the routers of vLLM's NIXL connector look for."""
     return {
         "do_remote_prefill": transfer_id is not None,
         "do_remote_decode": False,
         "remote_request_id": transfer_id,
-        "remote_engine_id": engine_id,
+        "remote_engine_id": instance,
         "remote_num_tokens": num_tokens,
         "remote_block_ids": [],
         "remote_host": None,
         "remote_port": None,
         "tp_size": tp_size,
+        "hosts_coordinator": hosts_coordinator,
     }
 
 

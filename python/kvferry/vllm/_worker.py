@@ -2,17 +2,24 @@
 
 import dataclasses
 import logging
+import secrets
+import time
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import kvferry as kf
 from kvferry.vllm import _ticket
 from kvferry.vllm._adapters import Adapters
 from kvferry.vllm._layout import Group
-from kvferry.vllm._orders import HandOver, Orders
+from kvferry.vllm._offers import Offers
+from kvferry.vllm._orders import Load, News, Orders, Push
 from kvferry.vllm._settings import Settings
 
 _log = logging.getLogger("vllm.kvferry")
+
+_PROBE_AFTER_S = 0.1
+# Longer than a node pauses between two dials of its coordinator.
+_PROBE_S = 0.5
 
 
 class Record(NamedTuple):
@@ -20,24 +27,32 @@ class Record(NamedTuple):
 
     direction: str
     outcome: str
-    payload_bytes: int
-    seconds: float
+    payload_bytes: int = 0
+    seconds: float = 0.0
+    path: str = ""
 
 
 @dataclasses.dataclass
-class Ended:
-    """vLLM's request ids. A failed load is in `received` too."""
+class Loaded:
+    """vLLM's request ids. A failed load is in `ended` too."""
 
-    sent: set[str] = dataclasses.field(default_factory=set)
-    received: set[str] = dataclasses.field(default_factory=set)
+    ended: set[str] = dataclasses.field(default_factory=set)
     failed: set[str] = dataclasses.field(default_factory=set)
+
+
+@dataclasses.dataclass
+class _Loading:
+    load: Load
+    expected_payload: bytes
+    started: float
+    sender_lost: bool = False
 
 
 class WorkerSide:
     """Belongs to the thread that runs the model. The bytes move on kvferry's own threads.
 
-    vLLM frees or uses a request's blocks when every rank has reported it, and stops at a second
-    report. So each offer, and each load of some tokens, is reported once, when its slots are free.
+    The scheduler frees or uses blocks when every rank has reported, and stops at a second report.
+    So each offer, and each load of some tokens, is reported once, when its slots are free.
     """
 
     def __init__(
@@ -61,107 +76,157 @@ class WorkerSide:
         self._timeout_s = settings.timeout_s
         self._clears_blocks = clears_blocks
         # By transfer id.
-        self._offers: dict[str, HandOver] = {}
-        self._loads: dict[str, tuple[HandOver, bytes]] = {}
-        self._ended = Ended()
+        self._loads: dict[str, _Loading] = {}
+        self._probe: kf.Incoming | None = None
+        self._loaded = Loaded()
+        self._ended_offers: list[str] = []
+        self._reported_adapters: set[str] = set()
         self._records: list[Record] = []
 
         caches = {str(index): group.cache for index, group in groups.items()}
         kind = kf.Sender if not settings.receives else kf.Node if settings.sends else kf.Receiver
         self._node = node = kind(caches, model=model, **settings.options_of_node(rank))
-        self._sender = None if isinstance(node, kf.Receiver) else node
         self._receiver = None if isinstance(node, kf.Sender) else node
+        self._offers = None
+        if not isinstance(node, kf.Receiver):
+            self._offers = Offers(node, groups, settings.timeout_s, self._payload)
 
     def close(self) -> None:
         self._node.close()
 
-    def start_offers(self, orders: Orders) -> None:
-        if self._sender is None:
-            return
-        for offer in orders.offers:
-            try:
-                self._sender.send(
-                    offer.transfer_id,
-                    self._slots(offer),
-                    timeout=self._timeout_s,
-                    payload=self._payload(offer),
-                )
-                self._offers[offer.transfer_id] = offer
-            except (ValueError, RuntimeError) as error:
-                self._sender.cancel(offer.transfer_id)
-                self._end_offer(offer, Record("send", "refused", 0, 0.0), error)
+    def before_step(self, orders: Orders) -> None:
+        if self._offers is not None:
+            self._offers.before_step(orders.written, orders.writing)
+
+    def after_layer(self, name: str) -> None:
+        if self._offers is not None:
+            self._offers.after_layer(name)
+
+    def after_step(self, orders: Orders) -> None:
+        if self._offers is not None:
+            self._offers.after_step(orders.writing)
 
     def start_loads(self, orders: Orders) -> None:
-        if self._receiver is None:
-            return
         for transfer_id in dict.fromkeys(orders.extensions):
-            self._receiver.extend(transfer_id, self._timeout_s)
+            self._node.extend(transfer_id, self._timeout_s)
         for load in orders.loads:
-            if self._clears_blocks:
-                for index, group in self._groups.items():
-                    group.clear_last_block(load.blocks[index], load.tokens)
-            try:
-                expected = self._payload(load) if load.tokens else b""
-                self._receiver.receive(load.transfer_id, self._slots(load), timeout=self._timeout_s)
-                self._loads[load.transfer_id] = load, expected
-            except (ValueError, RuntimeError) as error:
-                self._receiver.cancel(load.transfer_id)
-                self._end_load(load, Record("receive", "refused", 0, 0.0), error)
+            self._start(load)
         for transfer_id in orders.cancels:
-            self._receiver.cancel(transfer_id)
+            self._node.cancel(transfer_id)
 
-    def take_ended(self) -> Ended:
+    def take_loaded(self) -> Loaded:
         for transfer in self._node.poll() if self._offers or self._loads else ():
-            error: object = transfer.error
             if isinstance(transfer, kf.Outgoing):
-                offer = self._offers.pop(transfer.request_id)
-                self._end_offer(offer, _record("send", transfer), error)
-                continue
-            load, expected = self._loads.pop(transfer.request_id)
-            record = _record("receive", transfer)
-            if error is None and load.tokens and not _ticket.agree(expected, transfer.payload):
-                record = record._replace(outcome="mismatch")
-                error = "the prefill server was given another prompt, adapter or media"
-            self._end_load(load, record, error)
-        ended, self._ended = self._ended, Ended()
-        return ended
+                self._end_offer(transfer)
+            elif transfer is self._probe:
+                self._end_probe(transfer)
+            else:
+                self._end_load(transfer)
+        self._probe_for_lost_senders()
+        loaded, self._loaded = self._loaded, Loaded()
+        return loaded
+
+    def take_news(self) -> News:
+        while self._offers is not None and self._offers.never_opened:
+            transfer_id, error = self._offers.never_opened.pop()
+            self._note(transfer_id, Record("send", "refused"), error)
+            self._ended_offers.append(transfer_id)
+        news = News(self._ended_offers, self._adapters.unknown - self._reported_adapters)
+        self._ended_offers = []
+        self._reported_adapters |= news.unknown_adapters
+        return news
 
     def take_records(self) -> list[Record]:
         records, self._records = self._records, []
         return records
 
-    def _payload(self, hand_over: HandOver) -> bytes:
-        path = hand_over.adapter_path
+    def _payload(self, order: Push | Load) -> bytes:
+        path = order.adapter_path
         adapter = "" if path is None else self._adapters.fingerprint(path)
-        return _ticket.payload(hand_over.digests, adapter)
+        return _ticket.payload(order.digests, adapter)
 
-    def _slots(self, hand_over: HandOver) -> dict[str, Any]:
-        return {
-            str(index): group.slots(hand_over.blocks[index], hand_over.num_tokens, hand_over.tokens)
-            for index, group in self._groups.items()
-        }
+    def _start(self, load: Load) -> None:
+        assert self._receiver is not None
+        if self._clears_blocks:
+            for index, group in self._groups.items():
+                group.clear_last_block(load.blocks[index], load.tokens)
+        try:
+            expected = self._payload(load) if load.tokens else b""
+            slots = {
+                str(index): group.slots(load.blocks[index], load.num_tokens, load.tokens)
+                for index, group in self._groups.items()
+            }
+            self._receiver.receive(
+                load.transfer_id, slots, timeout=self._timeout_s, sender=load.sender
+            )
+            self._loads[load.transfer_id] = _Loading(load, expected, time.monotonic())
+        except (ValueError, RuntimeError) as error:
+            self._receiver.cancel(load.transfer_id)
+            self._report(load, Record("receive", "refused"), error)
 
-    def _end_offer(self, offer: HandOver, record: Record, error: object) -> None:
-        self._note(offer, record, error)
-        self._ended.sent.add(offer.request_id)
+    def _end_offer(self, transfer: kf.Outgoing) -> None:
+        assert self._offers is not None
+        record = _record("send", transfer)
+        if refusal := self._offers.forget(transfer.request_id):
+            record = record._replace(outcome="refused")
+        self._note(transfer.request_id, record, refusal or transfer.error)
+        self._ended_offers.append(transfer.request_id)
 
-    def _end_load(self, load: HandOver, record: Record, error: object) -> None:
-        self._note(load, record, error)
+    def _end_load(self, transfer: kf.Incoming) -> None:
+        loading = self._loads.pop(transfer.request_id)
+        record = _record("receive", transfer)
+        error: object = transfer.error
+        if error is not None and loading.sender_lost:
+            record = record._replace(outcome=kf.ErrorCode.PEER_LOST.value)
+            error = "the prefill server is gone, and with it the coordinator"
+        elif error is None and loading.load.tokens:
+            if not _ticket.agree(loading.expected_payload, transfer.payload):
+                record = record._replace(outcome="mismatch")
+                error = "the prefill server was given another prompt, adapter or media"
+        self._report(loading.load, record, error)
+
+    def _probe_for_lost_senders(self) -> None:
+        """A server that dies with its coordinator leaves nobody to say so to a later load.
+
+        A reservation that wants nothing, of an id that nobody has, ends by saying whether the
+        coordinator was there.
+        """
+        if self._probe is None and self._receiver and self._suspects(_PROBE_AFTER_S):
+            nothing = {str(index): [-1] for index in self._groups}
+            probe_id = f"kvferry-probe-{secrets.token_hex(16)}"
+            self._probe = self._receiver.receive(probe_id, nothing, timeout=_PROBE_S)
+
+    def _end_probe(self, probe: kf.Incoming) -> None:
+        self._probe = None
+        if probe.error is not None and probe.error.code is kf.ErrorCode.UNREACHABLE:
+            # A probe may have ended long ago, unseen while there was no load.
+            for loading in self._suspects(_PROBE_S):
+                loading.sender_lost = True
+                self._node.cancel(loading.load.transfer_id)
+
+    def _suspects(self, age_s: float) -> list[_Loading]:
+        before = time.monotonic() - age_s
+        return [
+            loading
+            for loading in self._loads.values()
+            if loading.load.sender_hosts_coordinator and loading.started <= before
+        ]
+
+    def _report(self, load: Load, record: Record, error: object) -> None:
+        self._note(load.request_id, record, error)
         if load.tokens:
-            self._ended.received.add(load.request_id)
+            self._loaded.ended.add(load.request_id)
             if error is not None:
-                self._ended.failed.add(load.request_id)
+                self._loaded.failed.add(load.request_id)
 
-    def _note(self, hand_over: HandOver, record: Record, error: object) -> None:
+    def _note(self, name: str, record: Record, error: object) -> None:
         self._records.append(record)
         if error is not None:
             level = logging.DEBUG if record.outcome == "cancelled" else logging.WARNING
-            _log.log(
-                level, "Could not %s request %r: %s", record.direction, hand_over.request_id, error
-            )
+            _log.log(level, "Could not %s request %r: %s", record.direction, name, error)
 
 
 def _record(direction: str, transfer: kf.Outgoing | kf.Incoming) -> Record:
     error, report = transfer.error, transfer.report
     outcome = "done" if error is None else error.code.value
-    return Record(direction, outcome, report.payload_bytes, report.seconds)
+    return Record(direction, outcome, report.payload_bytes, report.seconds, report.path)

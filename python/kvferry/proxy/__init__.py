@@ -1,0 +1,1 @@
+"""`kvferry proxy`: an OpenAI-compatible front for vLLM servers. See docs/vllm.md."""

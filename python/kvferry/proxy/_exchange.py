@@ -1,0 +1,254 @@
+"""One client's request, from the calls to both servers to the reply's last byte.
+
+The decode server always makes the whole reply, so its text, stop strings, parsers and counts are a
+single server's. The prefill server's first event is the same, and only comes sooner. In the rare
+case that the two differ, the decode server is asked again and told which token to begin with.
+"""
+
+import asyncio
+import contextlib
+import json
+import logging
+import secrets
+import time
+from typing import Any
+
+import aiohttp
+from aiohttp import web
+
+from kvferry.proxy._events import Event, Stream
+from kvferry.proxy._fleet import Failure, Fleet, Server, error_body
+from kvferry.proxy._request import Request
+
+_log = logging.getLogger("kvferry.proxy")
+
+_ATTEMPTS = 3
+_ASK_AGAIN_S = 60.0
+
+
+class _Diverged(Exception):
+    """The decode server's reply does not begin with what the client has."""
+
+
+class _HungUp(Exception):
+    """The client has gone. aiohttp's own error for that would pass for a server's fault."""
+
+
+class Exchange:
+    def __init__(self, fleet: Fleet, request: Request, client: web.Request) -> None:
+        self._fleet = fleet
+        self._request = request
+        self._client = client
+        self._failed: set[Server] = set()
+        self._response: web.StreamResponse | None = None
+        self._prefilling: asyncio.Task[dict[str, Any] | None] | None = None
+        self._unclaimed: dict[str, Any] | None = None
+        """The parameters of an offer that no decode server is known to have taken."""
+        self._sent_early: Event | None = None
+        self._first_token: int | None = None
+        self._decoding = False
+        """The client has had a part of a decode server's reply, which no other could continue."""
+
+    async def run(self, in_turn: bool) -> web.StreamResponse:
+        try:
+            with contextlib.suppress(_HungUp):
+                try:
+                    await self._try_servers(in_turn)
+                except Failure as failure:
+                    if self._response is None:
+                        return failure.as_response()
+                    await self._write(Event.of(failure.body.strip()).raw + Event.of(b"[DONE]").raw)
+            assert self._response is not None
+            return self._response
+        finally:
+            self._abandon()
+
+    async def _try_servers(self, in_turn: bool) -> None:
+        for attempt in range(1, 1 + _ATTEMPTS):
+            try:
+                if not self._request.is_one_prompt:
+                    # One offer is for one prompt.
+                    return await self._decode(None)
+                # In turn, a request holds no blocks on one server while it waits for the other.
+                return await (self._in_turn() if in_turn or attempt > 1 else self._at_once())
+            except _Diverged:
+                failure = Failure(502, error_body(502, "the servers disagree on the first token"))
+            except Failure as error:
+                if error.is_final or self._decoding:
+                    raise
+                _log.warning("Request %r failed: %s", self._request.headers["X-Request-Id"], error)
+                failure = error
+            if self._sent_early is not None and self._first_token is None:
+                self._first_token = await self._sampled_token(failure)
+            self._abandon()
+        raise failure
+
+    async def _in_turn(self) -> None:
+        self._unclaimed = await self._prefill({}, None)
+        forced = {} if self._first_token is None else {"first_token": self._first_token}
+        await self._decode((self._unclaimed or {}) | forced or None)
+
+    async def _at_once(self) -> None:
+        name = {"transfer_id": secrets.token_hex(16)}
+        self._unclaimed = {"do_remote_prefill": True, "do_remote_decode": False, **name}
+        early = None
+        if self._request.may_start_early:
+            self._ask_decode_servers()
+            if any(server.takes_first_token for server in self._fleet.decode):
+                self._request.share_a_seed()
+                early = asyncio.get_running_loop().create_future()
+        self._prefilling = prefilling = asyncio.create_task(self._prefill(name, early))
+        decoding = asyncio.create_task(self._decode(self._unclaimed, early))
+        try:
+            await asyncio.wait([prefilling, decoding], return_when=asyncio.FIRST_COMPLETED)
+            if not (decoding.done() or self._response) and (error := prefilling.exception()):
+                # The decode server would wait in vain. If the fault is the request's, the next
+                # attempt shows that, without the second token that may have been the cause.
+                raise Failure(502, error_body(502, f"prefill failed: {error}"))
+            await decoding
+        finally:
+            decoding.cancel()
+
+    async def _prefill(
+        self, params: dict[str, Any], early: "asyncio.Future[list[Event]] | None"
+    ) -> dict[str, Any] | None:
+        """Returns the reply's parameters, and gives `early` the first events if they will do."""
+        request, fleet = self._request, self._fleet
+        body = request.for_prefill(params, streams=early is not None)
+        async with fleet.call(
+            fleet.prefill, self._failed, request.path, request.headers, body, load=request.size
+        ) as (_, reply):
+            if early is None:
+                return _params_in(await reply.read())
+            stream = Stream(reply)
+            head = await stream.head()
+            if head[-1].is_plain_text:
+                early.set_result(head)
+            event, found = head[-1], None
+            while b"[DONE]" not in event.raw[:12]:
+                event.raise_if_error()
+                found = event.data.get("kv_transfer_params") or found
+                event = await stream.next()
+            await reply.read()
+            return found
+
+    async def _decode(
+        self, params: dict[str, Any] | None, early: "asyncio.Future[list[Event]] | None" = None
+    ) -> None:
+        request, fleet = self._request, self._fleet
+        servers = fleet.decode
+        if self._sent_early is not None:
+            servers = [s for s in servers if s.takes_first_token is not False] or servers
+        async with fleet.call(
+            servers, self._failed, request.path, request.headers, request.for_decode(params)
+        ) as (server, reply):
+            if reply.content_type != "text/event-stream":
+                body = await reply.read()
+                self._response = web.Response(body=body, content_type=reply.content_type)
+                self._unclaimed = None
+                return
+            stream = Stream(reply)
+            head = await self._head_of(stream, early if server.takes_first_token else None)
+            head[-1].raise_if_error()
+            self._unclaimed = None
+            if self._sent_early is None:
+                first = b"".join(event.raw for event in head)
+            elif (rest := head[-1].after(self._sent_early)) is not None:
+                first = rest
+            else:
+                if self._first_token is not None:
+                    server.forget()
+                    self._failed.add(server)
+                raise _Diverged
+            self._decoding = True
+            await self._write(first)
+            async for events in stream.rest():
+                await self._write(events)
+
+    async def _head_of(
+        self, stream: Stream, early: "asyncio.Future[list[Event]] | None"
+    ) -> list[Event]:
+        """The decode server has accepted the request, so the prefill server's may go first."""
+        if early is None:
+            return await stream.head()
+        reading = asyncio.create_task(stream.head())
+        try:
+            await asyncio.wait([reading, early], return_when=asyncio.FIRST_COMPLETED)
+            if not reading.done():
+                self._sent_early = early.result()[-1]
+                await self._write(b"".join(event.raw for event in early.result()))
+            return await reading
+        finally:
+            reading.cancel()
+
+    async def _sampled_token(self, failure: Failure) -> int | None:
+        assert self._prefilling is not None
+        try:
+            token: int | None = (await self._prefilling or {}).get("sampled_token")
+        except Failure:
+            raise failure from None
+        return token
+
+    async def _write(self, events: bytes) -> None:
+        try:
+            if self._response is None:
+                self._response = web.StreamResponse()
+                self._response.content_type = "text/event-stream"
+                await self._response.prepare(self._client)
+            if events:
+                await self._response.write(events)
+        except (ConnectionError, aiohttp.ClientError):
+            raise _HungUp from None
+
+    def _abandon(self) -> None:
+        if (task := self._prefilling) is not None:
+            self._prefilling = None
+            if not task.cancel() and not task.cancelled():
+                task.exception()  # or asyncio would log it
+        if self._unclaimed is not None:
+            self._fleet.in_background(self._release(self._unclaimed))
+            self._unclaimed = None
+
+    async def _release(self, params: dict[str, Any]) -> None:
+        """Frees an offer whose request may never have reached a decode server's scheduler.
+
+        vLLM tells its connector of a request that it turns down, as it does a streamed beam search.
+        """
+        body = {"prompt": [0], "stream": True, "use_beam_search": True}
+        with contextlib.suppress(Failure):
+            await self._errand(self._fleet.decode, body, params)
+
+    def _ask_decode_servers(self) -> None:
+        now = time.monotonic()
+        for server in self._fleet.decode:
+            if not server.takes_first_token and server.next_question <= now:
+                server.next_question = now + _ASK_AGAIN_S
+                self._fleet.in_background(self._ask(server))
+
+    async def _ask(self, server: Server) -> None:
+        try:
+            reply = await self._errand([server], {"prompt": [0]}, {"describe": True})
+        except Failure:
+            # This client's key may be wrong.
+            server.next_question = time.monotonic() + 1
+            return
+        takes = bool((_params_in(reply) or {}).get("takes_first_token"))
+        if not takes and server.takes_first_token is None:
+            _log.info("First tokens come sooner if %s has --enable-trace-replay", server.url)
+        server.takes_first_token = takes
+
+    async def _errand(
+        self, servers: list[Server], body: dict[str, Any], params: dict[str, Any]
+    ) -> bytes:
+        data = json.dumps(body | {"max_tokens": 1, "kv_transfer_params": params}).encode()
+        call = self._fleet.call(servers, set(), "/v1/completions", self._request.headers, data)
+        async with call as (_, reply):
+            return bytes(await reply.read())
+
+
+def _params_in(reply: bytes) -> dict[str, Any] | None:
+    try:
+        params = json.loads(reply).get("kv_transfer_params")
+    except (ValueError, AttributeError):
+        raise Failure(502, error_body(502, "a server's reply is no JSON object")) from None
+    return params if isinstance(params, dict) else None

@@ -1,0 +1,81 @@
+"""A client's request, and what each server is asked for it."""
+
+import json
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+_PASSED_HEADERS = ("Authorization", "X-Request-Id", "traceparent", "tracestate")
+# The rest of a request decides its prompt or its first token, and must reach both servers alike.
+_LENGTHS = ("max_tokens", "max_completion_tokens")
+_BY_SERVER = (*_LENGTHS, "min_tokens", "n", "seed", "stream", "stream_options")
+_NOT_THE_CLIENTS = ("kv_transfer_params", "ec_transfer_params")
+
+
+def passed_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    return {name: headers[name] for name in _PASSED_HEADERS if name in headers}
+
+
+class Request:
+    def __init__(self, path: str, headers: Mapping[str, str], body: dict[str, Any]) -> None:
+        self.path = path
+        # The id is in every event, whichever server it comes from.
+        self.headers = {
+            "Content-Type": "application/json",
+            "X-Request-Id": secrets.token_hex(16),
+            **passed_headers(headers),
+        }
+
+        # vLLM gives `vllm_xargs` to the connector too.
+        for holder in (body, body.get("vllm_xargs")):
+            for key in _NOT_THE_CLIENTS if isinstance(holder, dict) else ():
+                holder.pop(key, None)
+        self._own = {key: body.pop(key) for key in _BY_SERVER if key in body}
+        self._shared = json.dumps(body, separators=(",", ":")).encode()[1:-1]
+
+        prompts = _count(body.get("prompt")) + _count(body.get("prompt_embeds"))
+        self.is_one_prompt = prompts <= 1 and not body.get("use_beam_search")
+        self.may_start_early = (
+            self._own.get("stream") is True
+            and self._own.get("n") in (None, 1)
+            and all(self._own.get(key) not in (0, 1) for key in _LENGTHS)
+            and not body.get("echo")
+            and body.get("prompt_logprobs") is None
+        )
+        """Whether the prefill server can give the reply's first event."""
+        self._samples = body.get("temperature") != 0
+
+    @property
+    def size(self) -> int:
+        return len(self._shared)
+
+    def share_a_seed(self) -> None:
+        """Has both servers draw the same first token, unless their logits differ at a near tie."""
+        if self._samples and self._own.get("seed") in (None, -1):
+            self._own["seed"] = secrets.randbits(63)
+
+    def for_prefill(self, params: dict[str, Any], streams: bool) -> bytes:
+        own: dict[str, Any] = {"max_tokens": 1}
+        if streams:
+            # A stream that goes on holds back what may become a stop string, a character or a tool
+            # call. One that ends with its first token would not.
+            own = self._own | {key: 2 for key in _LENGTHS if key in self._own} | {"max_tokens": 2}
+            if isinstance(least := own.get("min_tokens"), int):
+                own["min_tokens"] = min(least, 2)
+        params = {"do_remote_decode": True, "do_remote_prefill": False, **params}
+        return self._body(own, params)
+
+    def for_decode(self, params: dict[str, Any] | None) -> bytes:
+        return self._body(self._own, params)
+
+    def _body(self, own: dict[str, Any], params: dict[str, Any] | None) -> bytes:
+        # A long prompt takes a millisecond to encode, so that is done once.
+        rest = json.dumps(own | {"kv_transfer_params": params}).encode()[1:]
+        return b"{" + self._shared + (b"," if self._shared else b"") + rest
+
+
+def _count(prompts: object) -> int:
+    # A list of numbers is the tokens of one prompt.
+    if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int):
+        return len(prompts)
+    return int(bool(prompts))
