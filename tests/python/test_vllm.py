@@ -22,7 +22,7 @@ from kvferry.vllm._layout import (
     Recurrent,
     split_layer_name,
 )
-from kvferry.vllm._orders import HandOver, Orders
+from kvferry.vllm._orders import Load, Orders, Push
 from kvferry.vllm._settings import Settings
 from kvferry.vllm._worker import WorkerSide
 
@@ -133,7 +133,12 @@ def test_a_state_is_divided_by_channel_whatever_their_number(sending, receiving,
 
 
 def test_blocks_that_have_left_the_window_have_no_slots():
-    assert attention(pool()).slots([0, 3], 6, range(6)).tolist() == [-1, -1, -1, -1, 12, 13]
+    source, target = pool(), pool()
+    expected = target.clone()
+    expected[:, 2, :, :2] = source[:, 3, :, :2]
+    move([attention(source)], [0, 3], [attention(target)], [0, 2], 6, range(6))
+    assert torch.equal(target, expected)
+    assert attention(pool()).slots([0, 3], 6, range(5)).tolist() == [-1, -1, -1, -1, 12, -1]
     assert attention(pool(), tiling="tiles").slots([0, 3], 6, range(6)).tolist() == [-1, 3]
 
 
@@ -145,7 +150,7 @@ def test_a_layer_is_numbered_by_the_first_whole_number_in_its_name():
 
 def test_a_worker_reports_each_end_once_and_a_foreign_digest_as_a_failure():
     def hand_over(name, block, tokens=range(4), digest=b"same"):
-        return HandOver(name, f"id-{name}", 4, tokens, ([block],), (digest,))
+        return Load(name, f"id-{name}", 4, tokens, ([block],), (digest,))
 
     with kf.Coordinator() as coordinator:
         prefill, decode = (
@@ -160,7 +165,8 @@ def test_a_worker_reports_each_end_once_and_a_foreign_digest_as_a_failure():
             for role in ("kv_producer", "kv_consumer")
         )
         names = ["aborted", "cached", "foreign", "good", "misplaced"]
-        prefill.start_offers(Orders(offers=[hand_over(name, 1) for name in names]))
+        offers = [Push(f"id-{name}", 4, 4, ([1],), True, (b"same",)) for name in names]
+        prefill.before_step(Orders(written=offers))
         loads = [
             hand_over("cached", 1, tokens=range(0)),
             hand_over("foreign", 2, digest=b"other"),
@@ -171,12 +177,13 @@ def test_a_worker_reports_each_end_once_and_a_foreign_digest_as_a_failure():
         sent, received, failed = [], [], []
         deadline = time.monotonic() + 10
         while (len(sent) < 5 or len(received) < 3) and time.monotonic() < deadline:
-            sent += prefill.take_ended().sent
-            ended = decode.take_ended()
-            received += ended.received
-            failed += ended.failed
+            prefill.take_loaded()
+            sent += prefill.take_news().ended_offers
+            loaded = decode.take_loaded()
+            received += loaded.ended
+            failed += loaded.failed
             time.sleep(0.001)
-    assert sorted(sent) == names
+    assert sorted(sent) == [f"id-{name}" for name in names]
     assert sorted(received) == ["foreign", "good", "misplaced"]
     assert sorted(failed) == ["foreign", "misplaced"]
 
@@ -216,9 +223,24 @@ def test_only_an_id_of_the_connector_is_taken_from_the_parameters():
     ids = [_ticket.new_transfer_id(name) for name in ("a", "a", "\n\ud800é" * 500)]
     assert len(set(ids)) == 3
     for good in ids:
-        assert _ticket.transfer_id_in(_ticket.params_for_decode(good, 1, "engine", 1)) == good
+        assert _ticket.transfer_id_in(_ticket.params_for_decode(good, 1, "p", 1, False)) == good
     for bad in (None, 1, [ids[0]], "request-1", ids[0] + "\n", "a" * 100 + ids[0]):
         assert _ticket.transfer_id_in({"remote_request_id": bad}) is None
+
+
+def test_a_routers_name_gives_both_servers_one_id():
+    names = ["a", "a" * 5000, "a" * 5001, "\n\ud800é"]
+    ids = [_ticket.routed_id({"transfer_id": name}) for name in names]
+    assert len(set(ids)) == len(names)
+    for name, routed in zip(names, ids, strict=True):
+        assert _ticket.transfer_id_in({"transfer_id": name}) == routed
+        assert _ticket.transfer_id_in({"remote_request_id": routed}) == routed
+    assert not any(_ticket.routed_id({"transfer_id": bad}) for bad in (None, "", 5, ["a"]))
+
+
+def test_only_a_token_of_the_model_can_be_forced():
+    for given, taken in [(0, 0), (9, 9), *((bad, None) for bad in (10, -1, True, "1", 1.0, None))]:
+        assert _ticket.first_token_in({"first_token": given}, vocabulary=10) == taken
 
 
 def test_the_digest_covers_all_that_decides_the_kv_and_no_more():

@@ -61,6 +61,10 @@ class Shape:
     blocks: int = 128
     max_requests: int = 8
     policy: str = "fail"
+    whole_graphs: bool = False
+    """As under a CUDA graph of the whole model, the connector hears of no layer."""
+    beside: dict | None = None
+    """Another connector, which comes second in a MultiConnector."""
     in_workers: dict = dataclasses.field(default_factory=dict)
     """Parts of vLLM's configuration that the scheduler is spared."""
 
@@ -83,6 +87,19 @@ def new_model_config(folder, **options):
 
 
 def new_config(model_config, shape, role, port, extra):
+    connector = {
+        "kv_connector": "KvFerryConnector",
+        "kv_connector_module_path": "kvferry.vllm",
+        "kv_role": role,
+        "kv_port": port,
+        "kv_connector_extra_config": extra,
+    }
+    if shape.beside:
+        connector = {
+            "kv_connector": "MultiConnector",
+            "kv_role": "kv_both",
+            "kv_connector_extra_config": {"connectors": [connector, shape.beside]},
+        }
     config = configs.VllmConfig(
         model_config=copy.copy(model_config),
         device_config=configs.DeviceConfig("cpu"),
@@ -99,12 +116,7 @@ def new_config(model_config, shape, role, port, extra):
             async_scheduling=False,
         ),
         kv_transfer_config=configs.KVTransferConfig(
-            kv_connector="KvFerryConnector",
-            kv_connector_module_path="kvferry.vllm",
-            kv_role=role,
-            kv_port=port,
-            kv_load_failure_policy=shape.policy,
-            kv_connector_extra_config=extra,
+            **connector, kv_load_failure_policy=shape.policy
         ),
     )
     # Set late, since vLLM would hold them against the devices of this machine.
@@ -145,6 +157,14 @@ class Engine:
         except BaseException:
             self.scheduler.shutdown()
             raise
+        self._shape = shape
+        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(
+            {
+                divmod(rank, shape.tp): worker.connector.get_handshake_metadata()
+                for rank, worker in enumerate(self.workers)
+            }
+        )
+        self.after_layer = lambda layer: None
         self._group_of = {
             name: index
             for cache_config in cache_configs
@@ -218,7 +238,14 @@ class Engine:
             for layer in worker.layers:
                 worker.tensors[layer.name][block] = 0
         ids = list(plan.num_scheduled_tokens)
-        sampled = [self._forward(worker, i, plan.num_scheduled_tokens[i]) for i in ids]
+        for layer in worker.layers if ids else ():
+            for request_id, count in plan.num_scheduled_tokens.items():
+                self._forward(worker, layer, request_id, count)
+            if isinstance(layer, toy_model.AttentionLayer) and not self._shape.whole_graphs:
+                connector.save_kv_layer(layer.name, worker.tensors[layer.name], None)
+            self.after_layer(layer)
+        requests = [self.scheduler.requests[request_id] for request_id in ids]
+        sampled = [[7] if r.num_computed_tokens == r.num_tokens else [] for r in requests]
         connector.start_load_kv(None)
         connector.wait_for_save()
         results = connector.get_transfer_results(plan.finished_req_ids)
@@ -236,25 +263,23 @@ class Engine:
             ids, sampled_token_ids=sampled, kv_connector_output=connector_output
         )
 
-    def _forward(self, worker, request_id, count):
+    def _forward(self, worker, layer, request_id, count):
         request = self.scheduler.requests[request_id]
         if request.lora_request:
             worker.adapters.add_adapter(request.lora_request)
         end = request.num_computed_tokens
         manager = self.scheduler.kv_cache_manager
-        for layer in worker.layers:
-            group = self._group_of[layer.name]
-            last_block = layer.forward(
-                worker.tensors[layer.name],
-                manager.get_block_ids(request_id)[group],
-                manager.coordinator.single_type_managers[group].block_size,
-                request.all_token_ids[:end],
-                end - count,
-                worker.place,
-            )
-            if last_block is not None:
-                self.last_blocks.setdefault(request_id, last_block.clone())
-        return [7] if end == request.num_tokens else []
+        group = self._group_of[layer.name]
+        last_block = layer.forward(
+            worker.tensors[layer.name],
+            manager.get_block_ids(request_id)[group],
+            manager.coordinator.single_type_managers[group].block_size,
+            request.all_token_ids[:end],
+            end - count,
+            worker.place,
+        )
+        if last_block is not None:
+            self.last_blocks.setdefault(request_id, last_block.clone())
 
 
 def _cached(layers):
@@ -316,6 +341,7 @@ def _new_worker(config, cache_config, shape, layers, tp_rank):
     targets = {layer.name: layer.shares for layer in layers if layer not in _cached(layers)}
     add_kv_sharing_layers_to_kv_cache_groups(targets, cache_config.kv_cache_groups)
     connector.register_kv_caches(tensors | {name: tensors[of] for name, of in targets.items()})
+    connector.on_kv_cache_ready()
     model = torch.nn.ModuleList(modules.values())
     adapters = release.adapter_loader(config)
     return Worker(_cached(layers), (tp_rank, shape.tp), tensors, model, connector, adapters)
@@ -331,7 +357,11 @@ def prefill(engine, prompt=PROMPT, request_id="p", **options):
 def decode(p, d, params, prompt=PROMPT, request_id="d", **options):
     """Returns how many of the prompt's tokens `d` computed, or None if the request failed."""
     d.add(request_id, prompt, params, max_tokens=3, **options)
-    run(p, d, until=lambda: request_id in d.replies)
+    return computed_by(d, p, request_id=request_id)
+
+
+def computed_by(d, *others, request_id="d"):
+    run(*others, d, until=lambda: request_id in d.replies)
     if d.replies[request_id].finish_reason is FinishReason.ERROR:
         return None
     return d.computed_tokens[request_id] - 2
@@ -339,6 +369,24 @@ def decode(p, d, params, prompt=PROMPT, request_id="d", **options):
 
 def hand_over(p, d, prompt=PROMPT, name=""):
     return decode(p, d, prefill(p, prompt, f"p{name}"), prompt, f"d{name}")
+
+
+def call_both(p, d, prompt=PROMPT, name="", **options):
+    """As a router that calls both at once. Returns the decode server's request."""
+    routed = {"transfer_id": f"routed{name}"}
+    p.add(f"p{name}", prompt, {"do_remote_decode": True, **routed}, max_tokens=2, **options)
+    return d.add(f"d{name}", prompt, {"do_remote_prefill": True, **routed}, max_tokens=3, **options)
+
+
+def overlap(p, d, prompt=PROMPT, name=""):
+    """Returns as `decode` does."""
+    call_both(p, d, prompt, name)
+    return computed_by(d, p, request_id=f"d{name}")
+
+
+def outcomes(engine):
+    summary = engine.stats.reduce().items()
+    return {key: n for key, n in summary if not key.endswith(("_mib", "_ms", "_path"))}
 
 
 def run(*engines, until, seconds=20):

@@ -17,7 +17,7 @@ import urllib.request
 from prometheus_client.parser import text_string_to_metric_families
 
 _HERE = pathlib.Path(__file__).parent
-PROXY = _HERE.parents[1] / "examples" / "vllm_proxy.py"
+PROXY = ("-m", "kvferry", "proxy")
 # Taken before any test has run, since vLLM's configuration writes to the environment.
 _ENVIRONMENT = os.environ | {
     "GLOO_SOCKET_IFNAME": "lo",

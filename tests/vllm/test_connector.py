@@ -20,7 +20,7 @@ from vllm.v1.request import RequestStatus
 
 import kvferry as kf
 import toy_model
-from engine import FOR_PREFILL, PROMPT, Shape, decode, hand_over, new_config, prefill, run
+from engine import (FOR_PREFILL, PROMPT, Shape, decode, hand_over, new_config, outcomes, overlap, prefill, run)
 
 EVERY_MODEL = pytest.mark.parametrize(
     "model",
@@ -40,10 +40,6 @@ A_MODELS_OWN = {"backend_module": "vllm.model_executor.layers.toy"}
 FP8 = {"cache_dtype": "fp8", "scales": {0: 0.5, 3: [1, 2, 3, 4]}}
 
 
-def outcomes(engine):
-    return {key: n for key, n in engine.stats.reduce().items() if not key.endswith(("_mib", "_ms"))}
-
-
 def received_bytes(engine):
     return sum(record[2] for record in engine.stats.data["records"])
 
@@ -57,6 +53,7 @@ def test_decode_computes_only_the_last_token_whatever_the_length(start, model):
     # Around the edges of blocks, of the window and of a prefill chunk.
     for length in (1, 2, 15, 16, 17, 18, 24, 25, 38, 39, 40, 41, 64, 65, 66, 150):
         assert hand_over(p, d, range(length, 2 * length), name=length) == 1
+        assert overlap(p, d, range(length + 400, 2 * length + 400), name=-length) == 1
 
 
 @pytest.mark.parametrize(
@@ -94,6 +91,7 @@ def test_decode_computes_only_the_last_token_whatever_the_length(start, model):
 def test_unlike_servers_agree(start, both, prefill_side, decode_side):
     p, d = start("kv_producer", **both, **prefill_side), start("kv_consumer", **both, **decode_side)
     assert hand_over(p, d) == 1
+    assert overlap(p, d, PROMPT[::-1], name=2) == 1
 
 
 @pytest.mark.parametrize(
@@ -296,6 +294,30 @@ def test_the_loss_of_one_prefill_rank_fails_the_load_on_all(start):
     assert decode(p, d, params) == len(PROMPT)
 
 
+@pytest.mark.parametrize("hosts_coordinator", [True, False])
+@pytest.mark.parametrize("have_met", [True, False])
+def test_a_load_from_a_dead_server_does_not_wait_for_its_timeout(start, hosts_coordinator, have_met):
+    with kf.Coordinator() as coordinator:
+        extra = {"timeout": 600} | ({} if hosts_coordinator else {"coordinator": coordinator.address})
+        p, d = start("kv_producer", extra), start("kv_consumer", extra, policy="recompute")
+        if have_met:
+            assert hand_over(p, d, range(50), name=0) == 1
+        params = prefill(p)
+        later = time.monotonic() + 0.2
+        run(p, until=lambda: time.monotonic() > later)
+        p.close()
+        assert decode(d, d, params) == len(PROMPT)
+
+
+def test_a_slow_load_is_not_taken_for_a_dead_server(start):
+    p, d = start("kv_producer"), start("kv_consumer")
+    d.add("d", PROMPT, prefill(p))
+    later = time.monotonic() + 1.5
+    run(d, until=lambda: time.monotonic() > later)
+    run(p, d, until=lambda: "d" in d.replies)
+    assert outcomes(d) == {"receive_done": 1}
+
+
 # What clients may send
 
 
@@ -378,6 +400,7 @@ def test_statistics_sum_the_ranks_and_become_metrics(start):
     p, d = start("kv_producer"), start("kv_consumer", tp=2)
     hand_over(p, d)
     assert d.stats.reduce()["receive_mib"] == round(99 * 512 / 2**20, 3)
+    assert d.stats.reduce()["receive_path"] == "mapped/host"
 
     kinds = (prometheus_client.Gauge, prometheus_client.Counter, prometheus_client.Histogram)
     metrics = d.scheduler.connector.build_prom_metrics(
@@ -386,9 +409,9 @@ def test_statistics_sum_the_ranks_and_become_metrics(start):
     metrics.observe(json.loads(json.dumps(d.stats.data)))
     value = prometheus_client.REGISTRY.get_sample_value
     labels = {"engine": "0", "direction": "receive"}
-    assert value("vllm:kvferry_bytes_total", labels) == 99 * 512
+    assert value("vllm:kvferry_bytes_total", labels | {"path": "mapped/host"}) == 99 * 512
     assert value("vllm:kvferry_transfers_total", labels | {"outcome": "done"}) == 2
-    assert value("vllm:kvferry_transfer_seconds_count", labels) == 2
+    assert value("vllm:kvferry_transfer_seconds_count", labels | {"path": "mapped/host"}) == 2
 
 
 @pytest.mark.parametrize(
