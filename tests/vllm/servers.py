@@ -55,6 +55,9 @@ class Server(contextlib.AbstractContextManager):
                 start_new_session=True,
             )
 
+    def kill(self):
+        os.killpg(self._process.pid, signal.SIGKILL)
+
     def stop(self):
         self._process.terminate()
 
@@ -73,9 +76,9 @@ class Server(contextlib.AbstractContextManager):
         deadline = time.monotonic() + seconds
         while self._process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError):
-                self.call("/health")
+                self.call("/version")  # any answer will do
                 return
-            time.sleep(0.5)
+            time.sleep(0.1)
         raise AssertionError(f"the server did not start:\n{self.log()[-8000:]}")
 
     def call(self, path, body=None):
@@ -103,6 +106,12 @@ class Server(contextlib.AbstractContextManager):
         status, text = self.ask(path, **body)
         assert status == 200, text
         return text if body.get("stream") else json.loads(text)
+
+    def events(self, path="/v1/completions", **body):
+        """Of a streamed reply, less the closing one."""
+        *events, done, rest = self.complete(path, stream=True, **body).split("\n\n")
+        assert (done, rest) == ("data: [DONE]", "")
+        return [json.loads(event.removeprefix("data: ")) for event in events]
 
     def metric(self, name, **labels):
         return sum(

@@ -1,9 +1,10 @@
-"""Real servers on one GPU: pairs behind the example's proxy, against one server by itself.
+"""Real servers on one GPU: pairs behind `kvferry proxy`, against one server by itself.
 
 In vLLM's batch-invariant mode, a result does not depend on how a prompt is cut into steps or on
 what else runs. So a pair must give the single server's tokens and log-probabilities, bit for bit.
 """
 
+import collections
 import concurrent.futures
 import contextlib
 import json
@@ -72,7 +73,8 @@ def site(folder):
         def decode(name, *options, prefill="prefill", transfer=None, **rest):
             serve(name, connected("kv_consumer", prefill, **transfer or {}), *options, **rest)
             urls = ["--prefill", site.url_of(prefill), "--decode", site.url_of(name)]
-            site.start(f"proxy to {name}", [PROXY, *urls])
+            site.start(f"proxy to {name}", [*PROXY, *urls])
+            return urls
 
         def adapters(side, **seeds):
             paths = {n: seeded_model.write_adapter(folder / f"{side}-{n}", seeds[n]) for n in seeds}
@@ -82,7 +84,8 @@ def site(folder):
         serve("alone")
         serve("prefill", connected("kv_producer", "prefill", timeout=OFFER_TIMEOUT_S))
         serve("fp8 prefill", connected("kv_producer", "fp8 prefill"), fp8)
-        decode("decode")
+        urls = decode("decode", "--enable-trace-replay")
+        site.start("proxy in turn", [*PROXY, *urls, "--in-turn"])
         decode("fp8 decode", fp8, prefill="fp8 prefill", block_size=32)
         serve(
             "lora prefill",
@@ -172,9 +175,9 @@ def are_free(*servers, within_s=AT_ONCE_S):
     return True
 
 
-def offer(site, prompt):
+def offer(site, prompt, prefill="prefill"):
     params = {"do_remote_decode": True}
-    reply = site["prefill"].complete(prompt=prompt, max_tokens=1, kv_transfer_params=params)
+    reply = site[prefill].complete(prompt=prompt, max_tokens=1, kv_transfer_params=params)
     return reply["kv_transfer_params"]
 
 
@@ -185,6 +188,20 @@ def offer(site, prompt):
 def test_a_pair_gives_a_single_servers_result_at_any_length(site, prompt, decode):
     assert check_hand_overs(site, [prompt(length) for length in LENGTHS], decode) == 0
     assert are_free(site["prefill"], site[decode])
+
+
+def test_a_router_may_call_the_servers_in_turn(site, prompt):
+    prompts = [prompt(length) for length in (1, 2, 17, 1026, 3000)]
+    assert check_hand_overs(site, prompts, proxy="proxy in turn") == 0
+    assert check_hand_overs(site, [prompt(900) for _ in range(16)], "decode", "proxy in turn", 8) == 0
+    assert are_free(site["prefill"], site["decode"])
+
+
+def test_a_healthy_start_warns_of_nothing_and_the_metrics_name_the_path(site, prompt):
+    assert "coordinator" not in site["prefill"].log()
+    check_hand_overs(site, [prompt(100)])
+    path = "mapped/gpu" if current_platform.is_cuda() else "mapped/host"
+    assert site["decode"].metric("kvferry_bytes_total", path=path) > 0
 
 
 def test_one_lost_token_would_show(site, prompt):
@@ -216,19 +233,87 @@ def test_concurrent_requests_keep_their_own_caches(site, draw, prompt, decode):
     assert are_free(site["prefill"], site[decode])
 
 
-def test_chats_stream_what_a_single_server_does(site, prompt):
-    def chat(server, tokens):
+def streamed(server, tokens, chat=False, **options):
+    """All that a stream says, however its tokens were grouped into events."""
+    if chat:
         messages = [{"role": "user", "content": seeded_model.text_of(tokens)}]
-        events = server.complete("/v1/chat/completions", messages=messages, stream=True)
-        chunks = [json.loads(e[6:]) for e in events.split("\n\n") if e.startswith("data: {")]
-        return "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
+        options |= {"path": "/v1/chat/completions", "messages": messages}
+        options |= {"logprobs": True, "top_logprobs": 5}
+    else:
+        options |= {"prompt": tokens, "logprobs": 5}
+    *events, last = server.events(
+        return_token_ids=True, stream_options={"include_usage": True}, **options
+    )
+    assert len({event["id"] for event in events}) == 1
+    said = collections.defaultdict(list, usage=last["usage"])
+    for (choice,) in (event["choices"] for event in events):
+        parts = choice | choice.get("delta", {}) | (choice.get("logprobs") or {})
+        said["text"] += choice.get("text") or choice.get("delta", {}).get("content") or ""
+        for key, value in parts.items():
+            if isinstance(value, list):
+                said[key] += value
+            elif value and key in ("role", "finish_reason", "stop_reason"):
+                said[key].append(value)
+    return said
 
-    prompts, proxy, alone = [prompt(100) for _ in range(6)], site["proxy to decode"], site["alone"]
+
+@pytest.fixture
+def early(site, prompt):
+    """The proxy, once it knows that the decode server can be given a first token."""
+    prefill, proxy = site["prefill"], site["proxy to decode"]
+    for _ in range(20):
+        before = prefill.metric("generation_tokens_total")
+        proxy.events(prompt=prompt(20))
+        if prefill.metric("generation_tokens_total") == before + 2:
+            return proxy
+    raise AssertionError("the proxy never asks the prefill server for a first token")
+
+
+@pytest.mark.parametrize("chat", [False, True])
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        {},
+        {"temperature": 1, "seed": 5, "top_p": 0.9, "frequency_penalty": 1, "min_tokens": 4},
+        {"max_tokens": 1},
+        {"max_tokens": 2},
+    ],
+    ids=str,
+)
+def test_a_stream_is_a_single_servers(site, early, prompt, chat, sampling):
+    prompts = [prompt(length) for length in (1, 18, 100, 1025, 1500)]
     with counting(site["decode"]) as counts:
-        texts = in_parallel(lambda tokens: chat(proxy, tokens), prompts)
-    assert all(texts)
-    assert texts == in_parallel(lambda tokens: chat(alone, tokens), prompts)
+        results = in_parallel(lambda tokens: streamed(early, tokens, chat, **sampling), prompts)
     assert counts["computed"] == len(prompts)
+    assert results == [streamed(site["alone"], tokens, chat, **sampling) for tokens in prompts]
+
+
+def test_a_stop_string_may_begin_in_the_first_token(site, early, prompt):
+    for words in (1, 2, 3):
+        tokens = prompt(100)
+        stop = seeded_model.text_of(streamed(site["alone"], tokens)["token_ids"][:words])
+        result = streamed(early, tokens, stop=stop)
+        assert result["finish_reason"] == ["stop"]
+        assert result == streamed(site["alone"], tokens, stop=stop)
+    assert are_free(site["prefill"], site["decode"])
+
+
+def test_a_sampled_stream_goes_on_from_its_first_token(site, early, prompt):
+    tokens = prompt(100)
+    results = [streamed(early, [n, *tokens], temperature=1) for n in range(3, 9)]
+    for n, result in zip(range(3, 9), results, strict=True):
+        first, *_ = result["token_ids"]
+        _, (second, *_) = continuations(site["alone"], [[n, *tokens, first]], max_tokens=1)[0]
+        assert second.items() <= result["top_logprobs"][1].items()
+
+
+def test_the_decode_server_begins_with_the_token_that_it_is_given(site, prompt):
+    tokens = prompt(100)
+    params = offer(site, tokens) | {"first_token": 77}
+    result = streamed(site["decode"], tokens, kv_transfer_params=params)
+    wanted = streamed(site["alone"], [*tokens, 77], max_tokens=15)
+    assert result["token_ids"] == [77, *wanted["token_ids"]]
+    assert result["top_logprobs"][1:] == wanted["top_logprobs"]
 
 
 def test_an_fp8_pair_comes_close_to_a_local_prefill(site, prompt):
@@ -329,11 +414,19 @@ def test_a_request_that_decode_turns_down_frees_the_prefill_blocks(site, prompt)
     assert are_free(site["prefill"])
 
 
+def test_clients_that_hang_up_on_the_proxy_free_their_blocks_at_once(site, early, draw, prompt):
+    def hang_up(case):
+        early.hang_up(case[1] ** 4 * 0.2, prompt=case[0], max_tokens=4000, stream=True)
+
+    in_parallel(hang_up, [(prompt(draw.randrange(20, 1500)), draw.random()) for _ in range(32)], 4)
+    assert are_free(site["prefill"], site["decode"])
+
+
 def test_clients_that_hang_up_leak_no_block_and_disturb_nobody(site, draw, prompt):
     proxy, decode = site["proxy to decode"], site["decode"]
 
     def on_the_proxy(case):
-        return proxy.hang_up(case[1] * 0.5, prompt=case[0], max_tokens=4000)
+        return proxy.hang_up(case[1] ** 4 * 0.5, prompt=case[0], max_tokens=4000)
 
     def around_the_load(case):
         params = offer(site, case[0])
@@ -353,3 +446,24 @@ def test_clients_that_hang_up_leak_no_block_and_disturb_nobody(site, draw, promp
     # An offer whose request never reached the decode server has to expire.
     assert are_free(site["prefill"], decode, within_s=OFFER_TIMEOUT_S + AT_ONCE_S)
     assert check_hand_overs(site, bystanders, at_once=16) == 0
+
+
+# Servers die. These come last.
+
+
+def test_a_load_from_a_server_that_died_with_its_coordinator_does_not_wait(site, prompt):
+    prefill, decode, asked = site["lora prefill"], site["lora decode"], prompt(100)
+    params = offer(site, asked, "lora prefill")
+    prefill.kill()
+    time.sleep(1)
+    assert decode.ask(prompt=asked, kv_transfer_params=params)[0] == 500
+    assert "the prefill server is gone" in decode.log()
+
+
+def test_another_decode_server_takes_over_from_a_dead_one(site, prompt):
+    urls = [site.url_of(name) for name in ("unlike", "decode")]
+    site.start("proxy to both", [*PROXY, "--prefill", site.url_of("prefill"), "--decode", *urls])
+    proxy = site["proxy to both"]
+    site["unlike"].kill()
+    prompts = [prompt(100) for _ in range(4)]
+    assert continuations(proxy, prompts, at_once=4) == continuations(site["alone"], prompts)

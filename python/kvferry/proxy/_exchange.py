@@ -79,7 +79,9 @@ class Exchange:
                 _log.warning("Request %r failed: %s", self._request.headers["X-Request-Id"], error)
                 failure = error
             if self._sent_early is not None and self._first_token is None:
-                self._first_token = await self._sampled_token(failure)
+                self._first_token = await self._sampled_token()
+                if self._first_token is None:
+                    break
             self._abandon()
         raise failure
 
@@ -101,7 +103,8 @@ class Exchange:
         decoding = asyncio.create_task(self._decode(self._unclaimed, early))
         try:
             await asyncio.wait([prefilling, decoding], return_when=asyncio.FIRST_COMPLETED)
-            if not (decoding.done() or self._response) and (error := prefilling.exception()):
+            waiting = not decoding.done() and self._response is None
+            if waiting and (error := prefilling.exception()):
                 # The decode server would wait in vain. If the fault is the request's, the next
                 # attempt shows that, without the second token that may have been the cause.
                 raise Failure(502, error_body(502, f"prefill failed: {error}"))
@@ -181,13 +184,12 @@ class Exchange:
         finally:
             reading.cancel()
 
-    async def _sampled_token(self, failure: Failure) -> int | None:
+    async def _sampled_token(self) -> int | None:
+        """It comes with the end of the prefill server's reply."""
         assert self._prefilling is not None
-        try:
-            token: int | None = (await self._prefilling or {}).get("sampled_token")
-        except Failure:
-            raise failure from None
-        return token
+        with contextlib.suppress(Failure):
+            return (await self._prefilling or {}).get("sampled_token")
+        return None
 
     async def _write(self, events: bytes) -> None:
         try:
