@@ -138,8 +138,9 @@ class Comparison:
                 if time.monotonic() > deadline:
                     break
         counts = {k: n - before.get(k, 0) for k, n in (await client.decode_counts()).items()}
-        if counts and counts["external_kv_transfer"] < len(samples) * (length - 1):
-            raise RuntimeError(f"the decode server did not load every prompt: {counts}")
+        row["right"] = row.get("logprob_error", 0) <= _TOLERANCE and (
+            not counts or counts.get("external_kv_transfer", 0) >= len(samples) * (length - 1)
+        )
         first, second = (round(statistics.median(ms), 1) for ms in zip(*samples, strict=True))
         row |= {"same_tokens": f"{same}/{len(samples)}", "decode": counts, "samples": samples}
         return {"first_ms": first, "second_ms": second, **row}
@@ -150,15 +151,12 @@ class Comparison:
         ours = await client.likeliest(new_prompt(length, "check"))
         wanted = self._likeliest.setdefault(length, ours)
         best = sorted(wanted, key=wanted.__getitem__)[-3:]
-        error = max(abs(ours.get(token, -100) - wanted[token]) for token in best)
-        if not error <= _TOLERANCE:
-            raise RuntimeError(f"log-probabilities differ from the single server's by {error}")
-        return round(error, 3)
+        return round(max(abs(ours.get(token, -100) - wanted[token]) for token in best), 3)
 
 
 async def compare(setups: list[Setup], options: argparse.Namespace) -> bool:
-    """A setup that fails is left out from then on."""
-    comparison, failed = Comparison(options), set()
+    """Whether every row is right. A setup that fails is left out from then on."""
+    comparison, failed, right = Comparison(options), set(), True
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(keepalive_timeout=2)) as session:
         clients = [Client(session, setup) for setup in setups]
         starts = [asyncio.wait_for(client.wait_until_up(), options.patience) for client in clients]
@@ -174,12 +172,13 @@ async def compare(setups: list[Setup], options: argparse.Namespace) -> bool:
             except (aiohttp.ClientError, asyncio.TimeoutError, RuntimeError) as error:
                 row["error"] = repr(error)
                 failed.add(name)
+            right = right and bool(row.get("right"))
             with (options.results / "rows.jsonl").open("a") as rows:
                 print(json.dumps(row), file=rows)
             print(*(f"{k}={v}" for k, v in row.items() if k not in ("samples", "decode")), flush=True)
             if "single" in failed:
                 break
-    return not failed
+    return right
 
 
 def main() -> None:

@@ -49,6 +49,8 @@ class Shape:
     model: str = "full"
     tp: int = 1
     pp: int = 1
+    dcp: int = 1
+    interleave: int = 1
     block_size: int = 16
     kernel_block_size: int | None = None
     layout: str = "LBNHC"
@@ -57,6 +59,7 @@ class Shape:
     cache_dtype: str = "auto"
     scales: dict = dataclasses.field(default_factory=dict)
     """Of the keys, by layer: one figure, or one for each head of the model."""
+    value_scale: float = 1.0
     prefix_caching: bool = True
     blocks: int = 128
     max_requests: int = 8
@@ -72,7 +75,7 @@ class Shape:
 @dataclasses.dataclass
 class Worker:
     layers: list
-    place: tuple[int, int]
+    by_name: dict
     tensors: dict
     modules: torch.nn.Module
     connector: object
@@ -123,6 +126,8 @@ def new_config(model_config, shape, role, port, extra):
     config.scheduler_config.disable_hybrid_kv_cache_manager = False
     config.parallel_config.tensor_parallel_size = shape.tp
     config.parallel_config.pipeline_parallel_size = shape.pp
+    config.parallel_config.decode_context_parallel_size = shape.dcp
+    config.parallel_config.cp_kv_cache_interleave_size = shape.interleave
     config.cache_config.kv_cache_layout = shape.layout
     config.cache_config.cache_dtype = shape.cache_dtype
     if shape.model.endswith("mamba"):
@@ -273,10 +278,10 @@ class Engine:
         last_block = layer.forward(
             worker.tensors[layer.name],
             manager.get_block_ids(request_id)[group],
-            manager.coordinator.single_type_managers[group].block_size,
+            manager.kv_cache_config.kv_cache_groups[group].block_size,
             request.all_token_ids[:end],
             end - count,
-            worker.place,
+            worker.by_name[layer.name],
         )
         if last_block is not None:
             self.last_blocks.setdefault(request_id, last_block.clone())
@@ -344,7 +349,7 @@ def _new_worker(config, cache_config, shape, layers, tp_rank):
     connector.on_kv_cache_ready()
     model = torch.nn.ModuleList(modules.values())
     adapters = release.adapter_loader(config)
-    return Worker(_cached(layers), (tp_rank, shape.tp), tensors, model, connector, adapters)
+    return Worker(_cached(layers), modules, tensors, model, connector, adapters)
 
 
 def prefill(engine, prompt=PROMPT, request_id="p", **options):

@@ -38,6 +38,8 @@ UNKNOWN = {"backend": "SOME_NEW_BACKEND"}
 # As DASHAttentionBackend, which keeps summaries of a block in it under the name TRITON_ATTN.
 A_MODELS_OWN = {"backend_module": "vllm.model_executor.layers.toy"}
 FP8 = {"cache_dtype": "fp8", "scales": {0: 0.5, 3: [1, 2, 3, 4]}}
+SCALED_FP8 = {"cache_dtype": "fp8", "scales": {0: 0.5, 3: 3.0}, "value_scale": 0.75}
+CONVERTS = {"extra": {"convert": True}}
 
 
 def received_bytes(engine):
@@ -82,6 +84,14 @@ def test_decode_computes_only_the_last_token_whatever_the_length(start, model):
         ({"model": "int8 mamba"}, {}, {}),
         ({}, {**FP8, "tp": 2, "pp": 2}, {**FP8, "cache_dtype": "fp8_e4m3", "block_size": 32}),
         (FP8, {"tp": 8}, {"pp": 4}),
+        ({}, {}, {"tp": 8, "dcp": 2}),
+        ({}, {"tp": 8, "dcp": 2, "interleave": 16}, {"tp": 2, "pp": 2}),
+        (FP8, {"tp": 8, "dcp": 2, "interleave": 4}, {"tp": 8, "dcp": 2}),
+        ({"model": "mla", "backend": "FLASHMLA", "tp": 4}, {"dcp": 2}, {"dcp": 4, "interleave": 2}),
+        (CONVERTS, {"tp": 2}, SCALED_FP8),
+        (CONVERTS, {}, {**SCALED_FP8, "cache_dtype": "fp8_e5m2", "pp": 2, "block_size": 32}),
+        (CONVERTS, SCALED_FP8, {**SCALED_FP8, "tp": 4}),
+        ({**CONVERTS, "model": "window"}, {}, SCALED_FP8),
         (TILED, {"tp": 4}, {"tp": 2}),
         ({**UNKNOWN, "tp": 2}, {}, {}),
         ({**UNKNOWN, "block_size": 64, "kernel_block_size": 16}, {}, {}),
@@ -108,6 +118,8 @@ def test_unlike_servers_agree(start, both, prefill_side, decode_side):
         (FP8, {**FP8, "cache_dtype": "fp8_e5m2"}, "fp8_e5m2"),
         (FP8, {**FP8, "scales": {**FP8["scales"], 0: 0.25}}, "scales"),
         ({**FP8, "tp": 2}, {**FP8, "pp": 2, "scales": {0: 0.5, 3: [1, 2, 4, 3]}}, "scales"),
+        ({}, SCALED_FP8, "fp8_e4m3"),
+        ({}, {**SCALED_FP8, **CONVERTS}, "convertible"),
         ({"extra": {"model": "other weights"}}, {}, "model differs"),
     ],
     ids=str,
@@ -388,12 +400,34 @@ def test_nccl_is_refused(start):
         start("kv_producer", {"transport": "nccl"})
 
 
-@pytest.mark.parametrize("kind", ["decode", "prefill"])
-def test_context_parallelism_is_refused(model_config, kind):
+def test_prefill_context_parallelism_is_refused(model_config):
     config = new_config(model_config, Shape(), "kv_consumer", 0, {})
-    setattr(config.parallel_config, f"{kind}_context_parallel_size", 2)
+    config.parallel_config.prefill_context_parallel_size = 2
     with pytest.raises(ValueError, match="context parallelism"):
         KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, None)
+
+
+@pytest.mark.parametrize(
+    ("shape", "cause"),
+    [
+        ({"model": "mla", "tp": 2, "dcp": 2, **UNKNOWN}, "context parallelism"),
+        ({"tp": 4, "dcp": 2}, "context parallelism"),
+        ({**FP8, **CONVERTS}, "cannot convert"),
+        ({**SCALED_FP8, **CONVERTS, **UNKNOWN}, "cannot convert"),
+    ],
+    ids=str,
+)
+def test_what_would_need_a_guess_is_refused_at_the_start(start, shape, cause):
+    with pytest.raises(ValueError, match=cause):
+        start("kv_consumer", **shape)
+
+
+def test_context_parallel_ranks_may_hold_nothing_of_a_prompt_or_of_its_end(start):
+    shape = {"tp": 8, "dcp": 2, "interleave": 16}
+    p, d = start("kv_producer", **shape), start("kv_consumer", **shape)
+    for length in (2, 17, 18, 33, 34, 70, 100):
+        assert hand_over(p, d, PROMPT[:length], name=length) == 1
+        assert overlap(p, d, [1, *PROMPT[:length]], name=-length) == 1
 
 
 def test_statistics_sum_the_ranks_and_become_metrics(start):

@@ -48,7 +48,23 @@ class Module(torch.nn.Module, AttentionLayerBase):
         self.kv_sharing_target_layer_name = getattr(layer, "shares", None)
         scales = torch.tensor(shape.scales.get(layer.number, 1.0))
         self._k_scale = scales[_mine(HEADS, tp_rank, shape.tp)] if scales.dim() else scales
-        self._v_scale = torch.tensor(1.0)
+        self._v_scale = torch.tensor(shape.value_scale)
+        self.place = tp_rank, shape.tp
+        self._cp = tp_rank % shape.dcp, shape.dcp, shape.interleave
+
+    def stored(self, rows):
+        """Rows of keys and then values, as the cache holds them."""
+        if self.kv_cache_dtype == "auto":
+            return rows
+        dtype = torch.float8_e5m2 if self.kv_cache_dtype == "fp8_e5m2" else torch.float8_e4m3fn
+        keys, values = rows.float().chunk(2, -1)
+        rows = torch.cat([keys / self._k_scale.view(-1, 1), values / self._v_scale], -1)
+        return rows.clamp(-448, 448).to(dtype).view(torch.uint8)
+
+    def held(self, num_tokens):
+        """The positions that this rank keeps, in the order in which it stores them."""
+        rank, size, run = self._cp
+        return torch.tensor([p for p in range(num_tokens) if p // run % size == rank], dtype=int)
 
     def get_attn_backend(self):
         return self._backend
@@ -93,21 +109,24 @@ class AttentionLayer:
             kv_quant_mode=KVQuantMode.FP8_PER_TENSOR if quantized else KVQuantMode.NONE,
         )
 
-    def forward(self, cache, blocks, block_size, tokens, first, place):
-        heads = torch.tensor([0]) if self.mla else _mine(HEADS, *place)
+    def forward(self, cache, blocks, block_size, tokens, first, module):
+        heads = torch.tensor([0]) if self.mla else _mine(HEADS, *module.place)
         values = _prefix_hashes(tokens)[:, None, None] + 101 * self.number + 17 * heads[:, None]
-        values = ((values + torch.arange(cache.shape[-1])) % _PRIME).to(cache.dtype)
+        positions = module.held(len(tokens))
+        values = module.stored(((values + torch.arange(cache.shape[-1])) % _PRIME / 16).half())
+        values = values[positions]
         if self.tiled:
             # Each head's block is stored transposed.
             cache = cache.flatten(2).unflatten(2, (cache.shape[3], -1)).transpose(2, 3)
-        positions = torch.arange(len(tokens))
-        slots = torch.tensor(blocks)[positions // block_size] * block_size + positions % block_size
+        order = torch.arange(len(positions))
+        slots = torch.tensor(blocks)[order // block_size] * block_size + order % block_size
         pages, rows = slots // cache.shape[2], slots % cache.shape[2]
 
-        read = slice(max(0, first - self.window + 1) if self.window else 0, first)
+        new = positions >= first
+        read = ~new & (positions > first - (self.window or len(tokens) + 1))
         assert torch.equal(cache[pages[read], :, rows[read]], values[read]), self.name
-        cache[pages[first:], :, rows[first:]] = values[first:]
-        return cache[pages[-1]]
+        cache[pages[new], :, rows[new]] = values[new]
+        return cache[pages[-1]] if len(pages) else None
 
 
 @dataclasses.dataclass
@@ -143,9 +162,9 @@ class MambaLayer:
             )
         return release.mamba_layer(cache.enable_prefix_caching, spec)
 
-    def forward(self, cache, blocks, block_size, tokens, first, place):
+    def forward(self, cache, blocks, block_size, tokens, first, module):
         def as_bytes(count):
-            states = self._states(tokens[:count], place)
+            states = self._states(tokens[:count], module.place)
             return torch.cat([state.flatten().view(torch.int8) for state in states])
 
         if first:

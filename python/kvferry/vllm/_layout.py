@@ -37,6 +37,19 @@ class Rank:
     tp_rank: int
     tp_size: int
     total_layers: int
+    cp_rank: int = 0
+    cp_size: int = 1
+    cp_run: int = 1
+    """Ranks that hold the same heads take turns at this many tokens."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Numbers:
+    """Says how to read a row of keys and then as many values, so that it can be converted."""
+
+    dtype: Any
+    scales: tuple[float, float] | None
+    """Of the keys and of the values, if they are quantized."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +66,7 @@ class Attention:
     """The tensor may count the kernel's blocks, which divide the scheduler's."""
     written_by_attention: bool = False
     """Nothing in a step writes to the tensor after the module's first call."""
+    numbers: Numbers | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +94,8 @@ class _Piece:
     label: str
     tensor: Tensor
     total_heads: int
+    convertible: bool = False
+    scale: float | None = None
 
 
 class Group:
@@ -91,22 +107,31 @@ class Group:
         """`encoding` says what quantized values mean. It is the same on every rank."""
         self._kind = kind
         self._block_size = block_size
+        self._rank = rank
         self._attention = [layer for layer in layers if isinstance(layer, Attention)]
         self._by_token = kind is not Kind.STATE and not any(a.tiling for a in self._attention)
+        if rank.cp_size > 1 and not (kind is Kind.FULL and self._by_token):
+            raise ValueError(
+                "kvferry supports context parallelism only for full attention that moves as "
+                f"tokens, which {layers[0].name} is not"
+            )
         self.only_appends = kind is Kind.FULL and self._by_token
         """Whether a token leaves the bytes of those before it alone."""
 
         parts: dict[str, dict[int, Tensor]] = {}
         total_heads = {}
+        scales: dict[str, dict[int, float]] = {}
         for layer in layers:
             number, role = split_layer_name(layer.name)
             for piece in self._pieces_of(layer, rank.tp_size):
                 # The layers of one part must be alike, and a mismatch then shows both shapes.
-                dtype = str(piece.tensor.dtype).removeprefix("torch.")
+                dtype = "" if piece.convertible else str(piece.tensor.dtype).removeprefix("torch.")
                 shape = f"{piece.total_heads}x{piece.tensor.shape[-1]}"
                 name = " ".join(filter(None, (role, piece.label, shape, dtype)))
                 parts.setdefault(name, {})[number] = piece.tensor
                 total_heads[name] = piece.total_heads
+                if piece.scale is not None:
+                    scales.setdefault(name, {})[number] = piece.scale
         numbers = sorted({number for planes in parts.values() for number in planes})
         self.layer_numbers = numbers
         places = {layer.name: split_layer_name(layer.name)[0] for layer in layers}
@@ -124,7 +149,10 @@ class Group:
             axes="page head token dim" if self._by_token else "slot head dim",
             tp_rank=rank.tp_rank,
             tp_size=rank.tp_size,
+            cp_rank=rank.cp_rank,
+            cp_size=rank.cp_size,
             total_heads=total_heads,
+            scales={name: [own[n] for n in sorted(own)] for name, own in scales.items()} or None,
             layer_ids=numbers,
             total_layers=rank.total_layers,
             format=self._format(encoding),
@@ -148,6 +176,9 @@ class Group:
         if self._kind is Kind.STATE:
             return np.array([blocks[(tokens.stop - 1) // size] if tokens else -1], dtype=np.int64)
 
+        if self._rank.cp_size > 1:
+            return self._own_slots(blocks, num_tokens, tokens)
+
         table = np.full(_blocks_for(num_tokens, size), -1, dtype=np.int64)
         if tokens:
             held = slice(tokens.start // size, _blocks_for(tokens.stop, size))
@@ -164,11 +195,23 @@ class Group:
 
     def clear_last_block(self, blocks: Sequence[int], tokens: range) -> None:
         """Zeroes the block that a load of `tokens` fills only in part, if there is one."""
-        if self._by_token and tokens and tokens.stop % self._block_size:
-            block = blocks[tokens.stop // self._block_size]
+        whole, rest = divmod(tokens.stop, self._block_size * self._rank.cp_size)
+        if self._by_token and tokens and rest:
+            block = blocks[whole]
             for layer in self._attention:
                 pages = layer.pages_per_block
                 layer.tensor[block * pages : (block + 1) * pages].zero_()
+
+    def _own_slots(
+        self, blocks: Sequence[int], num_tokens: int, tokens: range
+    ) -> NDArray[np.int64]:
+        rank, size = self._rank, self._block_size
+        places = np.arange(tokens.start, tokens.stop)
+        places = places[places // rank.cp_run % rank.cp_size == rank.cp_rank]
+        own = places // (rank.cp_run * rank.cp_size) * rank.cp_run + places % rank.cp_run
+        slots = np.full(num_tokens, -1, dtype=np.int64)
+        slots[places] = np.asarray(blocks, dtype=np.int64)[own // size] * size + own % size
+        return slots
 
     def _pieces_of(self, layer: Layer, tp_size: int) -> Iterator[_Piece]:
         if isinstance(layer, Recurrent):
@@ -176,7 +219,13 @@ class Group:
                 yield from _runs_of_channels(component, tp_size)
         elif self._by_token:
             assert layer.total_heads is not None
-            yield _Piece(layer.encoding, layer.tensor, layer.total_heads)
+            if layer.numbers is None:
+                yield _Piece(layer.encoding, layer.tensor, layer.total_heads)
+                return
+            halves = layer.tensor.view(layer.numbers.dtype).chunk(2, dim=-1)
+            scales = layer.numbers.scales or (None, None)
+            for label, half, scale in zip(("keys", "values"), halves, scales, strict=True):
+                yield _Piece(f"convertible {label}", half, layer.total_heads, True, scale)
         else:
             yield _whole_blocks(layer, tp_size)
 

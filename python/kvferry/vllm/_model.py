@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 import vllm
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.kv_cache_interface import MambaSpec, MLAAttentionSpec, MultiComponentSpec
@@ -14,6 +15,7 @@ from kvferry.vllm._layout import (
     Group,
     Kind,
     Layer,
+    Numbers,
     Rank,
     Recurrent,
     Tensor,
@@ -36,12 +38,15 @@ _ROW_BACKENDS = {
 _ROW_QUANT_MODES = {"NONE", "FP8_PER_TENSOR"}
 # A model's own back end inherits one of those names, and may keep more than rows in a block.
 _COMMON_BACKENDS = "vllm.v1.attention.backends."
+_FP8_DTYPES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
 def check_supported(config: Any) -> None:
-    for name in ("decode_context_parallel_size", "prefill_context_parallel_size"):
-        if (size := getattr(config.parallel_config, name)) > 1:
-            raise ValueError(f"kvferry does not support context parallelism, but {name} is {size}")
+    if (size := config.parallel_config.prefill_context_parallel_size) > 1:
+        raise ValueError(
+            "kvferry supports only decode context parallelism, but prefill_context_parallel_size "
+            f"is {size}"
+        )
 
 
 def cached_modules(config: Any) -> list[Any]:
@@ -71,19 +76,32 @@ def group_kinds(cache_config: Any) -> dict[int, Kind]:
 
 
 def read_groups(
-    config: Any, cache_config: Any, tensors: Mapping[str, Tensor], tp_rank: int
+    config: Any, cache_config: Any, tensors: Mapping[str, Tensor], tp_rank: int, converts: bool
 ) -> dict[int, Group]:
     """The groups that travel and have layers on this rank."""
+    parallel = config.parallel_config
+    # Neighbours that would hold copies of a head share its tokens out instead.
+    cp_size = parallel.decode_context_parallel_size
     rank = Rank(
-        tp_rank, config.parallel_config.tensor_parallel_size, _total_layers(config, tensors)
+        tp_rank // cp_size,
+        parallel.tensor_parallel_size // cp_size,
+        _total_layers(config, tensors),
+        tp_rank % cp_size,
+        cp_size,
+        parallel.cp_kv_cache_interleave_size,
     )
     specs = {index: _own_specs(config, cache_config, index) for index in group_kinds(cache_config)}
     layers = {
-        name: _layer(config, name, spec, tensors[name])
+        name: _layer(config, name, spec, tensors[name], converts)
         for own in specs.values()
         for name, spec in own.items()
     }
-    encoding = _encoding_of(config, cache_config, layers, rank)
+    for name, spec in (item for own in specs.values() for item in own.items()):
+        heads = getattr(layers[name], "total_heads", None) or 1
+        if cp_size > 1 and not (spec.dcp_sharded and heads <= rank.tp_size):
+            raise ValueError(f"kvferry does not know how context parallelism divides {name}")
+    # A cache that converts has the engine compare its scales.
+    encoding = "" if converts else _encoding_of(config, cache_config, layers, rank)
     return {
         index: Group(
             kind,
@@ -134,7 +152,7 @@ def _total_layers(config: Any, tensors: Mapping[str, Tensor]) -> int:
     return max(in_model, with_draft)
 
 
-def _layer(config: Any, name: str, spec: Any, tensor: Tensor) -> Layer:
+def _layer(config: Any, name: str, spec: Any, tensor: Tensor, converts: bool) -> Layer:
     if isinstance(spec, MambaSpec):
         return Recurrent(name, list(_components(spec, tensor)))
 
@@ -155,16 +173,35 @@ def _layer(config: Any, name: str, spec: Any, tensor: Tensor) -> Layer:
         total_heads = _total_heads(config, spec.num_kv_heads)
     else:
         total_heads = None
+    encoding = _encoding.name_of(config, module) if _encoding.is_quantized(spec) else ""
+    numbers = _numbers(module, spec, tensor, encoding) if converts and rows else None
+    if converts and encoding and numbers is None:
+        raise ValueError(
+            f"kvferry cannot convert the {encoding} cache of {name}: convert needs rows of keys "
+            "and values, in FP8 with one scale for each"
+        )
     return Attention(
         name,
         tensor,
         total_heads,
         tiling=None if rows else _tiling(config, backend, spec),
-        encoding=_encoding.name_of(config, module) if _encoding.is_quantized(spec) else "",
+        encoding=encoding,
         pages_per_block=spec.num_states // tensor.shape[2],
         # A draft layer runs several times in a step, and micro-batches each have a part of it.
         written_by_attention=rows and not (module.is_draft_layer or parallel.use_ubatching),
+        numbers=numbers,
     )
+
+
+def _numbers(module: Any, spec: Any, tensor: Tensor, encoding: str) -> Numbers | None:
+    if isinstance(spec, MLAAttentionSpec) or tensor.shape[-1] != 2 * spec.head_size:
+        return None
+    if not encoding:
+        return Numbers(tensor.dtype, None)
+    keys, values = module._k_scale, module._v_scale
+    if encoding not in _FP8_DTYPES or keys.numel() > 1 or values.numel() > 1:
+        return None
+    return Numbers(_FP8_DTYPES[encoding], (keys.item(), values.item()))
 
 
 def _components(spec: Any, page: Tensor) -> Iterator[Component]:

@@ -66,6 +66,10 @@ class Settings:
         return cls(sends, receives, hosts, timeout, model_name, options)
 
     @property
+    def converts(self) -> bool:
+        return bool(self.options.get("convert"))
+
+    @property
     def extension_interval_s(self) -> float:
         return self.timeout_s / 3
 
