@@ -254,8 +254,8 @@ class Engine:
         connector.start_load_kv(None)
         connector.wait_for_save()
         results = connector.get_transfer_results(plan.finished_req_ids)
-        for request_id in (*results.finished_sending, *results.finished_recving):
-            self.reports[request_id, id(worker)] += 1
+        self.reports.update((i, "sent", id(worker)) for i in results.finished_sending)
+        self.reports.update((i, "received", id(worker)) for i in results.finished_recving)
         connector_output = KVConnectorOutput(
             finished_sending=results.finished_sending,
             finished_recving=results.finished_recving,

@@ -28,6 +28,7 @@ _ENVIRONMENT = os.environ | {
     "VLLM_BATCH_INVARIANT": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
     # For /reset_prefix_cache and /collective_rpc.
     "VLLM_SERVER_DEV_MODE": "1",
 }

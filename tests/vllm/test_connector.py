@@ -385,6 +385,19 @@ def test_the_decode_server_may_host_the_coordinator(start):
     assert hand_over(start("kv_producer", {"host_coordinator": False}), d) == 1
 
 
+@pytest.mark.parametrize("model", ["full", "mamba"])
+def test_another_connector_may_share_the_server(start, model):
+    beside = {
+        "kv_connector": "SavingConnector",
+        "kv_connector_module_path": "saving_connector",
+        "kv_role": "kv_both",
+    }
+    p, d = (start(role, tp=2, model=model, beside=beside) for role in ("kv_producer", "kv_consumer"))
+    assert hand_over(p, d) == 1
+    assert overlap(p, d, PROMPT[::-1], name=2) == 1
+    assert d.stats.reduce()["KvFerryConnector"]["receive_done"] == 4
+
+
 def test_options_reach_the_engine(start):
     options = {"transport": "ucx", "checksum": True, "compression": "on", "token": "a" * 32}
     p, d = start("kv_producer", options), start("kv_consumer", options)

@@ -7,6 +7,7 @@ what else runs. So a pair must give the single server's tokens and log-probabili
 import collections
 import concurrent.futures
 import contextlib
+import importlib.util
 import json
 import os
 import random
@@ -51,7 +52,7 @@ def site(folder):
     model = seeded_model.write(folder / "model", seed=1)
     copy = shutil.copytree(model, folder / "copy")
     other = seeded_model.write(folder / "other", seed=2)
-    kv_ports = {name: free_port() for name in ("prefill", "fp8 prefill", "lora prefill")}
+    kv_ports = collections.defaultdict(free_port)
 
     with contextlib.closing(Site(folder)) as site:
 
@@ -68,6 +69,12 @@ def site(folder):
                 "kv_port": kv_ports[prefill],
                 "kv_connector_extra_config": extra,
             }
+            if role == "kv_both":
+                offloading = {"kv_connector": "OffloadingConnector", "kv_role": role}
+                offloading["kv_connector_extra_config"] = {"cpu_bytes_to_use": 1 << 28}
+                both = {"connectors": [config, offloading]}
+                config = {"kv_connector": "MultiConnector", "kv_role": role}
+                config["kv_connector_extra_config"] = both
             return f"--kv-transfer-config={json.dumps(config)}"
 
         def decode(name, *options, prefill="prefill", transfer=None, **rest):
@@ -78,7 +85,7 @@ def site(folder):
 
         def adapters(side, **seeds):
             paths = {n: seeded_model.write_adapter(folder / f"{side}-{n}", seeds[n]) for n in seeds}
-            return "--enable-lora", "--lora-modules", *(f"{n}={paths[n]}" for n in paths)
+            return "--enable-lora", "--max-cpu-loras=2", "--lora-modules", *(f"{n}={paths[n]}" for n in paths)
 
         fp8 = "--kv-cache-dtype=fp8"
         serve("alone")
@@ -93,6 +100,9 @@ def site(folder):
             *adapters("p", same=1, other=1),
         )
         decode("lora decode", *adapters("d", same=1, other=2), prefill="lora prefill")
+        serve("bf16 prefill", connected("kv_producer", "bf16 prefill", convert=True))
+        decode("converting", fp8, prefill="bf16 prefill", transfer={"convert": True})
+        serve("offloading", connected("kv_both", "prefill", host_coordinator=False))
         decode("faulty", transfer={"connector": "faulty_connector.FaultyConnector"})
         decode("stranger", model=other)
         decode(
@@ -329,6 +339,29 @@ def test_an_fp8_pair_comes_close_to_a_local_prefill(site, prompt):
     assert are_free(site["fp8 prefill"], decode)
 
 
+def test_a_bfloat16_prefill_converted_to_fp8_comes_close_to_a_local_one(site, prompt):
+    def likeliest(server, tokens):
+        reply = server.complete(prompt=tokens, logprobs=20, max_tokens=1)
+        return reply["choices"][0]["logprobs"]["top_logprobs"][0]
+
+    prompts = [prompt(length) for length in (18, 65, 500, 3000)]
+    assert are_free(site["bf16 prefill"])
+    with counting(site["converting"]) as counts:
+        results = [likeliest(site["proxy to converting"], tokens) for tokens in prompts]
+    assert counts["bytes"] == sum(len(prompt) - 1 for prompt in prompts) * TOKEN_BYTES // 2
+    for tokens, result in zip(prompts, results, strict=True):
+        wanted = likeliest(site["fp8 decode"], tokens)
+        for token in sorted(wanted, key=wanted.get)[-3:]:
+            assert result.get(token) == pytest.approx(wanted[token], abs=0.4)
+
+
+@pytest.mark.parametrize(("p", "d"), [("prefill", "offloading"), ("offloading", "decode")])
+def test_a_server_may_offload_as_well(site, prompt, p, d):
+    site.start(f"{p} to {d}", [*PROXY, "--prefill", site[p].url, "--decode", site[d].url])
+    prompts = [prompt(length) for length in (18, 500, 3000)]
+    assert check_hand_overs(site, prompts, d, proxy=f"{p} to {d}") == 0
+
+
 def test_the_proxy_of_the_nixl_connector_works_unchanged(site, prompt):
     if not (path := os.environ.get("KVFERRY_VLLM_NIXL_PROXY")):
         pytest.skip("set KVFERRY_VLLM_NIXL_PROXY to the path of vLLM's toy_proxy_server.py")
@@ -337,6 +370,17 @@ def test_the_proxy_of_the_nixl_connector_works_unchanged(site, prompt):
         arguments += [f"--{kind}-hosts", "127.0.0.1", f"--{kind}-ports", str(site[name].port)]
     site.start("nixl proxy", arguments)
     assert check_hand_overs(site, [prompt(100)], proxy="nixl proxy") == 0
+
+
+def test_vllms_router_works_unchanged(site, prompt):
+    if importlib.util.find_spec("vllm_router") is None:
+        pytest.skip("vllm-router is not installed")
+    arguments = ["-m", "vllm_router.launch_router", "--vllm-pd-disaggregation"]
+    arguments += ["--prefill", site["prefill"].url, "--decode", site["decode"].url]
+    arguments += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
+    site.start("router", arguments)
+    assert check_hand_overs(site, [prompt(100), prompt(1026)], proxy="router") == 0
+    assert are_free(site["prefill"], site["decode"])
 
 
 # What must be refused

@@ -1,11 +1,13 @@
 """vLLM's connector interface, passed on to the scheduler's side or a worker's."""
 
+import contextlib
 import dataclasses
 import logging
 from typing import Any
 
 from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorHandshakeMetadata,
@@ -207,3 +209,8 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
     def get_kv_connector_stats(self) -> Stats | None:
         records = self._side.take_records() if isinstance(self._side, WorkerSide) else []
         return Stats({"records": [list(record) for record in records]}) if records else None
+
+
+# MultiConnector finds the class of a connector's statistics by its name alone.
+with contextlib.suppress(ValueError):
+    KVConnectorFactory.register_connector("KvFerryConnector", "kvferry.vllm", "KvFerryConnector")
