@@ -209,6 +209,8 @@ def test_fixed_ports_count_up_by_node():
         ({"timeout": 0}, "timeout must be"),
         ({"host_coordinator": "false"}, "true or false"),
         ({"host_coordinator": True, "coordinator": ["a:1", "b:1"]}, "one address"),
+        ({"history": -1}, "history must be"),
+        ({"history": 60}, "kv_both"),
         ({"model": ""}, "a name for the weights"),
         ({"transport": "nccl"}, "deadlock"),
         ({"role": "kv_both"}, "which server hosts"),

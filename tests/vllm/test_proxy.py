@@ -173,6 +173,31 @@ def test_models_and_health_are_a_decode_servers(start):
         assert proxy.call(path) == (200, json.dumps({"path": path}))
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_next_turn_of_a_session_is_told_of_the_last_and_no_client_is(start, p, d, stream):
+    proxy, words = start(), ',"kv_transfer_params":{"history":1}'
+
+    def turn(key="a", seconds=60, **body):
+        client = Client(proxy, {"Authorization": key}, prompt="a", stream=stream, **body)
+        prefill, decode = p.next_call(), d.next_call()
+        assert decode.params["keep_history"]
+        reply = text(words) | {"kv_transfer_params": {"history": {"seconds": seconds}}}
+        if stream:
+            decode.accept().send(reply).finish()
+        else:
+            decode.answer(reply)
+        (heard,) = client.rest() if stream else client.answer()[1:]
+        assert heard == text(words) | {"kv_transfer_params": None}
+        return prefill.params.get("history")
+
+    d.takes_first_token = False
+    assert turn(session_id="chat") is None
+    assert turn(session_id="other") is None
+    assert turn(session_id="chat", key="b") is None
+    assert turn(session_id="chat", seconds=0.5) == {"seconds": 60}
+    assert turn(session_id="chat") is None
+
+
 # The first token
 
 

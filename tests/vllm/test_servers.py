@@ -40,6 +40,11 @@ OPTIONS = [
     '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 4, 16]}',
     *("--kernel-config", '{"enable_jit_warmup": false, "enable_cutedsl_warmup": false}'),
 ]
+OFFLOADING = {
+    "kv_connector": "OffloadingConnector",
+    "kv_role": "kv_both",
+    "kv_connector_extra_config": {"cpu_bytes_to_use": 1 << 28},
+}
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +65,7 @@ def site(folder):
             command = ["-m", "vllm.entrypoints.cli.main", "serve", model, *OPTIONS, *options]
             site.start(name, [*command, "--block-size", str(block_size)], environment)
 
-        def connected(role, prefill, connector="kvferry.vllm.KvFerryConnector", **extra):
+        def connected(role, prefill, connector="kvferry.vllm.KvFerryConnector", beside=None, **extra):
             module, _, name = connector.rpartition(".")
             config = {
                 "kv_connector": name,
@@ -69,16 +74,14 @@ def site(folder):
                 "kv_port": kv_ports[prefill],
                 "kv_connector_extra_config": extra,
             }
-            if role == "kv_both":
-                offloading = {"kv_connector": "OffloadingConnector", "kv_role": role}
-                offloading["kv_connector_extra_config"] = {"cpu_bytes_to_use": 1 << 28}
-                both = {"connectors": [config, offloading]}
+            if beside:
+                both = {"connectors": [config, beside]}
                 config = {"kv_connector": "MultiConnector", "kv_role": role}
                 config["kv_connector_extra_config"] = both
             return f"--kv-transfer-config={json.dumps(config)}"
 
-        def decode(name, *options, prefill="prefill", transfer=None, **rest):
-            serve(name, connected("kv_consumer", prefill, **transfer or {}), *options, **rest)
+        def decode(name, *options, prefill="prefill", role="kv_consumer", transfer=None, **rest):
+            serve(name, connected(role, prefill, **transfer or {}), *options, **rest)
             urls = ["--prefill", site.url_of(prefill), "--decode", site.url_of(name)]
             site.start(f"proxy to {name}", [*PROXY, *urls])
             return urls
@@ -87,7 +90,7 @@ def site(folder):
             paths = {n: seeded_model.write_adapter(folder / f"{side}-{n}", seeds[n]) for n in seeds}
             return "--enable-lora", "--max-cpu-loras=2", "--lora-modules", *(f"{n}={paths[n]}" for n in paths)
 
-        fp8 = "--kv-cache-dtype=fp8"
+        fp8, guest = "--kv-cache-dtype=fp8", {"host_coordinator": False}
         serve("alone")
         serve("prefill", connected("kv_producer", "prefill", timeout=OFFER_TIMEOUT_S))
         serve("fp8 prefill", connected("kv_producer", "fp8 prefill"), fp8)
@@ -102,14 +105,16 @@ def site(folder):
         decode("lora decode", *adapters("d", same=1, other=2), prefill="lora prefill")
         serve("bf16 prefill", connected("kv_producer", "bf16 prefill", convert=True))
         decode("converting", fp8, prefill="bf16 prefill", transfer={"convert": True})
-        serve("offloading", connected("kv_both", "prefill", host_coordinator=False))
+        serve("offloading", connected("kv_both", "prefill", beside=OFFLOADING, **guest))
+        serve("history", connected("kv_both", "prefill", history=60, **guest))
         decode("faulty", transfer={"connector": "faulty_connector.FaultyConnector"})
         decode("stranger", model=other)
         decode(
             "unlike",
             model=copy,
             block_size=64,
-            transfer={"transport": "ucx"},
+            role="kv_both",
+            transfer={"transport": "ucx", **guest},
             VLLM_KV_CACHE_LAYOUT="BLHNC",
         )
         site["prefill"]  # a proxy does not wait for it
@@ -360,6 +365,22 @@ def test_a_server_may_offload_as_well(site, prompt, p, d):
     site.start(f"{p} to {d}", [*PROXY, "--prefill", site[p].url, "--decode", site[d].url])
     prompts = [prompt(length) for length in (18, 500, 3000)]
     assert check_hand_overs(site, prompts, d, proxy=f"{p} to {d}") == 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_next_turn_of_a_session_fetches_the_reply(site, prompt, stream):
+    prefill, name = site["unlike"], f"proxy to history {stream}"
+    site.start(name, [*PROXY, "--prefill", prefill.url, "--decode", site["history"].url])
+    first, options = prompt(100), {"max_tokens": 100, "session_id": "chat"}
+    if stream:
+        reply = streamed(site[name], first, **options)
+    else:
+        (reply,) = site[name].complete(prompt=first, return_token_ids=True, **options)["choices"]
+    turn = [first + reply["token_ids"] + prompt(30)]
+    with counting(prefill) as counts:
+        result = continuations(site[name], turn, session_id="chat")
+    assert counts["computed"] == 1 + 30
+    assert result == continuations(site["alone"], turn)
 
 
 def test_the_proxy_of_the_nixl_connector_works_unchanged(site, prompt):

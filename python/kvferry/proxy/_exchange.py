@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import re
 import secrets
 import time
 from typing import Any
@@ -24,6 +25,7 @@ _log = logging.getLogger("kvferry.proxy")
 
 _ATTEMPTS = 3
 _ASK_AGAIN_S = 60.0
+_PARAMS = re.compile(rb'[,{] ?"kv_transfer_params": ?(?={)')
 
 
 class _Diverged(Exception):
@@ -69,8 +71,11 @@ class Exchange:
                 if not self._request.is_one_prompt:
                     # One offer is for one prompt.
                     return await self._decode(None)
-                # In turn, a request holds no blocks on one server while it waits for the other.
-                return await (self._in_turn() if in_turn or attempt > 1 else self._at_once())
+                if attempt > 1:
+                    # So the request holds no blocks on one server while it waits for the other.
+                    return await self._in_turn({})
+                history = self._fleet.sessions.for_prefill(self._request.session)
+                return await (self._in_turn if in_turn else self._at_once)(history)
             except _Diverged:
                 failure = Failure(502, error_body(502, "the servers disagree on the first token"))
             except Failure as error:
@@ -85,12 +90,12 @@ class Exchange:
             self._abandon()
         raise failure
 
-    async def _in_turn(self) -> None:
-        self._unclaimed = await self._prefill({}, None)
+    async def _in_turn(self, history: dict[str, Any]) -> None:
+        self._unclaimed = await self._prefill(history, None)
         forced = {} if self._first_token is None else {"first_token": self._first_token}
         await self._decode((self._unclaimed or {}) | forced or None)
 
-    async def _at_once(self) -> None:
+    async def _at_once(self, history: dict[str, Any]) -> None:
         name = {"transfer_id": secrets.token_hex(16)}
         self._unclaimed = {"do_remote_prefill": True, "do_remote_decode": False, **name}
         early = None
@@ -99,7 +104,7 @@ class Exchange:
             if any(server.takes_first_token for server in self._fleet.decode):
                 self._request.share_a_seed()
                 early = asyncio.get_running_loop().create_future()
-        self._prefilling = prefilling = asyncio.create_task(self._prefill(name, early))
+        self._prefilling = prefilling = asyncio.create_task(self._prefill(name | history, early))
         decoding = asyncio.create_task(self._decode(self._unclaimed, early))
         try:
             await asyncio.wait([prefilling, decoding], return_when=asyncio.FIRST_COMPLETED)
@@ -146,7 +151,7 @@ class Exchange:
             servers, self._failed, request.path, request.headers, request.for_decode(params)
         ) as (server, reply):
             if reply.content_type != "text/event-stream":
-                body = await reply.read()
+                body = self._without_history(await reply.read())
                 self._response = web.Response(body=body, content_type=reply.content_type)
                 self._unclaimed = None
                 return
@@ -164,9 +169,19 @@ class Exchange:
                     self._failed.add(server)
                 raise _Diverged
             self._decoding = True
-            await self._write(first)
+            await self._write(self._without_history(first))
             async for events in stream.rest():
-                await self._write(events)
+                await self._write(self._without_history(events))
+
+    def _without_history(self, text: bytes) -> bytes:
+        """Keeps a reply's parameters for the next turn. A quote within a string is escaped."""
+        session = self._request.session
+        if session is None or not (found := _PARAMS.search(text)):
+            return text
+        after = text[found.end() :].decode()
+        params, end = json.JSONDecoder().raw_decode(after)
+        self._fleet.sessions.note(session, params)
+        return text[: found.end()] + b"null" + after[end:].encode()
 
     async def _head_of(
         self, stream: Stream, early: "asyncio.Future[list[Event]] | None"

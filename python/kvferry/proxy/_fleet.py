@@ -12,6 +12,8 @@ from typing import Any
 import aiohttp
 from aiohttp import web
 
+from kvferry.proxy._sessions import Sessions
+
 _log = logging.getLogger("kvferry.proxy")
 
 _CONNECT_S = 3.0
@@ -62,6 +64,7 @@ class Fleet:
     def __init__(self, prefill_urls: list[str], decode_urls: list[str]) -> None:
         self.prefill = [Server(url) for url in prefill_urls]
         self.decode = [Server(url) for url in decode_urls]
+        self.sessions = Sessions()
         self._errands: set[asyncio.Task[None]] = set()
 
     @contextlib.asynccontextmanager

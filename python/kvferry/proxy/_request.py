@@ -1,5 +1,6 @@
 """A client's request, and what each server is asked for it."""
 
+import hashlib
 import json
 import secrets
 from collections.abc import Mapping
@@ -43,6 +44,11 @@ class Request:
             and body.get("prompt_logprobs") is None
         )
         """Whether the prefill server can give the reply's first event."""
+        self.session: bytes | None = None
+        """Names the chat that this is a turn of, among those of the client's key."""
+        if body.get("session_id") and self.is_one_prompt and self._own.get("n") in (None, 1):
+            name = json.dumps([self.headers.get("Authorization"), body["session_id"]])
+            self.session = hashlib.sha256(name.encode()).digest()
         self._samples = body.get("temperature") != 0
 
     @property
@@ -66,6 +72,8 @@ class Request:
         return self._body(own, params)
 
     def for_decode(self, params: dict[str, Any] | None) -> bytes:
+        if self.session is not None:
+            params = (params or {}) | {"keep_history": True}
         return self._body(self._own, params)
 
     def _body(self, own: dict[str, Any], params: dict[str, Any] | None) -> bytes:

@@ -5,7 +5,7 @@ import logging
 import time
 from typing import Any
 
-from kvferry.vllm import _model, _ticket
+from kvferry.vllm import _history, _model, _ticket
 from kvferry.vllm._layout import Kind
 from kvferry.vllm._orders import Load, Orders
 from kvferry.vllm._prompts import Prompts, adapter_path
@@ -17,10 +17,12 @@ _log = logging.getLogger("vllm.kvferry")
 
 @dataclasses.dataclass
 class _Arrival:
-    """A decode request, from its admission until it first runs."""
+    """A request with something to load, from its admission until it first runs."""
 
     transfer_id: str
     num_tokens: int
+    history: bytes | None = None
+    """The digest of those tokens, if they are an earlier turn's and this server is to prefill."""
     local_tokens: int = 0
     loading: bool = False
     next_extension: float = 0.0
@@ -58,6 +60,15 @@ class Arrivals:
             return
         _expect_no_load(request)
 
+    def admit_history(self, request: Any) -> None:
+        found = _history.match(request, self._prompts.tokens_to_hand_over(request))
+        if found and self._prompts.knows_adapter(request):
+            arrival, request_id = _Arrival(*found), request.request_id
+            if (first := self._claimed.claim(arrival.transfer_id, request_id)) == request_id:
+                self._arrivals[request_id] = arrival
+            else:
+                self._leaders[request_id] = first
+
     def tokens_to_load(self, request: Any, local_tokens: int) -> int | None:
         """None means that the request should wait."""
         if self._leaders.get(request.request_id) in self._arrivals:
@@ -82,9 +93,15 @@ class Arrivals:
         _expect_no_load(request)
 
         tokens = range(arrival.local_tokens, arrival.local_tokens + external_tokens)
-        # The scheduler may take fewer tokens than it was promised, which a state does not allow.
-        described = tokens.stop if self._has_state else arrival.num_tokens
-        orders.extensions.append(arrival.transfer_id)
+        if arrival.history is None:
+            # The scheduler may take fewer tokens than it was promised, which a state does not allow.
+            described = tokens.stop if self._has_state else arrival.num_tokens
+            digests = self._prompts.digests(request, described) if tokens else ()
+            orders.extensions.append(arrival.transfer_id)
+        elif tokens:
+            digests = (arrival.history,)
+        else:
+            return
         orders.loads.append(
             Load(
                 request.request_id,
@@ -92,23 +109,25 @@ class Arrivals:
                 arrival.num_tokens,
                 tokens,
                 blocks.get_block_ids(),
-                self._prompts.digests(request, described) if tokens else (),
+                digests,
                 adapter_path(request),
                 _ticket.sender_in(request.kv_transfer_params),
                 _ticket.asks(request.kv_transfer_params, "hosts_coordinator"),
+                fetches=arrival.history is not None,
             )
         )
 
     def on_scheduled(self, orders: Orders) -> None:
         now = time.monotonic()
         for arrival in self._arrivals.values():
-            if not arrival.loading and arrival.next_extension <= now:
+            if not (arrival.loading or arrival.history) and arrival.next_extension <= now:
                 arrival.next_extension = now + self._settings.extension_interval_s
                 orders.extensions.append(arrival.transfer_id)
 
     def on_finished(self, request: Any, orders: Orders) -> None:
         self._leaders.pop(request.request_id, None)
-        if arrival := self._arrivals.pop(request.request_id, None):
+        arrival = self._arrivals.pop(request.request_id, None)
+        if arrival and (arrival.loading or arrival.history is None):
             orders.cancels.append(arrival.transfer_id)
 
 

@@ -13,7 +13,7 @@ from kvferry.vllm._prompts import Prompts, adapter_path
 from kvferry.vllm._recent import Recent
 from kvferry.vllm._settings import Settings
 
-_PREFILLED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
+PREFILLED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
 
 
 @dataclasses.dataclass
@@ -109,7 +109,7 @@ class Departures:
         """The reply's parameters."""
         if (offer := self._by_request.pop(request.request_id, None)) is None:
             return None
-        prefilled = request.status in _PREFILLED
+        prefilled = request.status in PREFILLED
         # An abort leaves a closed offer alone: that is also how a stop string ends a request.
         if not offer.closed:
             if prefilled and offer.num_tokens and self._prompts.knows_adapter(request):

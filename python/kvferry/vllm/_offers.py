@@ -71,6 +71,23 @@ class Offers:
             self._close(push)
         self._stretches = [stretch for push in writing for stretch in self._begin(push)]
 
+    def publish(self, push: Push, seconds: float) -> None:
+        slots = {
+            str(index): group.slots(push.blocks[index], push.num_tokens, range(push.num_tokens))
+            for index, group in self._groups.items()
+        }
+        try:
+            transfer = self._sender.publish(
+                push.transfer_id,
+                slots,
+                timeout=seconds,
+                payload=self._payload_of(push),
+                stream=self._idle_stream,
+            )
+            self._pending[push.transfer_id] = _Offer(transfer, {})
+        except (ValueError, RuntimeError) as error:
+            self.never_opened.append((push.transfer_id, error))
+
     def after_layer(self, name: str) -> None:
         if not self._stretches or (place := self._places.get(name)) is None:
             return

@@ -39,6 +39,8 @@ class Load:
     adapter_path: str | None = None
     sender: str | None = None
     sender_hosts_coordinator: bool = False
+    fetches: bool = False
+    """It reads the start of a standing offer."""
 
 
 @dataclasses.dataclass
@@ -47,6 +49,8 @@ class Orders:
     """Of blocks that earlier steps have finished writing."""
     writing: list[Push] = dataclasses.field(default_factory=list)
     """Of blocks that this step writes."""
+    standing: list[Push] = dataclasses.field(default_factory=list)
+    """Whole standing offers, of blocks that are written too."""
     loads: list[Load] = dataclasses.field(default_factory=list)
     extensions: list[str] = dataclasses.field(default_factory=list)
     """Transfer ids that must stay open."""

@@ -5,7 +5,8 @@ from typing import Any
 
 from kvferry.vllm import _ticket
 from kvferry.vllm._arrivals import Arrivals
-from kvferry.vllm._departures import Departures
+from kvferry.vllm._departures import PREFILLED, Departures
+from kvferry.vllm._history import Histories
 from kvferry.vllm._orders import News, Orders
 from kvferry.vllm._prompts import Prompts
 from kvferry.vllm._settings import Settings
@@ -22,6 +23,8 @@ class SchedulerSide:
         self._orders = Orders()
         self.arrivals = Arrivals(cache_config, settings, self._prompts)
         self.departures = Departures(config, cache_config, settings, self._prompts, manager)
+        self._histories = Histories(config, cache_config, manager)
+        self._drafts = config.speculative_config is not None
 
         hosts = settings.hosts_coordinator and config.parallel_config.data_parallel_index == 0
         self._coordinator = settings.start_coordinator() if hosts else None
@@ -40,6 +43,8 @@ class SchedulerSide:
             self.arrivals.admit(request, self._orders)
         elif _ticket.asks(params, "do_remote_decode") and self._settings.sends:
             self.departures.admit(request)
+            if self._settings.receives and self._has_prefixes:
+                self.arrivals.admit_history(request)
 
         token = _ticket.first_token_in(params, self._vocabulary)
         if token is not None and self._forces_tokens:
@@ -53,16 +58,21 @@ class SchedulerSide:
     def on_finished(self, request: Any) -> dict[str, Any] | None:
         """The reply's parameters."""
         self.arrivals.on_finished(request, self._orders)
-        params = self.departures.on_finished(request, self._orders)
+        params = self.departures.on_finished(request, self._orders) or {}
         self._prompts.media.forget(request)
         if _ticket.asks(request.kv_transfer_params, "describe"):
-            return (params or {}) | {"takes_first_token": self._forces_tokens}
-        return params
+            params["takes_first_token"] = self._forces_tokens
+        if self._keeps_history_of(request) and (
+            history := self._histories.publish(request, self._orders)
+        ):
+            params["history"] = history | {"seconds": self._settings.history_s}
+        return params or None
 
     def on_news(self, news: News) -> None:
         self._prompts.unknown_adapters |= news.unknown_adapters
         for transfer_id in news.ended_offers:
-            self.departures.on_ended(transfer_id)
+            owner = self._histories if transfer_id in self._histories else self.departures
+            owner.on_ended(transfer_id)
 
     def has_work(self) -> bool:
         return bool(self._orders) or self.departures.holds_blocks
@@ -72,3 +82,17 @@ class SchedulerSide:
         self.arrivals.on_scheduled(orders)
         self.departures.on_scheduled(step, orders)
         return orders
+
+    @property
+    def _has_prefixes(self) -> bool:
+        """Whether the cache of a text's first tokens is right for any text that begins so."""
+        return self.departures.only_appends and not self._drafts
+
+    def _keeps_history_of(self, request: Any) -> bool:
+        return (
+            _ticket.asks(request.kv_transfer_params, "keep_history")
+            and self._settings.history_s > 0
+            and self._has_prefixes
+            and request.status in PREFILLED
+            and self._prompts.knows_adapter(request)
+        )

@@ -9,7 +9,7 @@ from typing import Any
 import kvferry as kf
 
 _NODE_OPTIONS = frozenset(inspect.signature(kf.Sender).parameters) - {"cache"}
-_OWN_OPTIONS = frozenset({"host_coordinator", "model", "timeout"})
+_OWN_OPTIONS = frozenset({"history", "host_coordinator", "model", "timeout"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +18,8 @@ class Settings:
     receives: bool
     hosts_coordinator: bool
     timeout_s: float
+    history_s: float
+    """For how long a finished request's cache stands on offer, if a router asks."""
     model_name: str | None
     """The operator's name for the weights."""
     options: Mapping[str, Any] = dataclasses.field(repr=False)
@@ -46,6 +48,11 @@ class Settings:
         timeout = extra.pop("timeout", 30)
         if type(timeout) not in (int, float) or not 0 < timeout < math.inf:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+        history = extra.pop("history", 0)
+        if type(history) not in (int, float) or not 0 <= history < math.inf:
+            raise ValueError(f"history must be a number of seconds, not {history!r}")
+        if history and role != "kv_both":
+            raise ValueError('history needs kv_role "kv_both", on both servers')
         model_name = extra.pop("model", None)
         if model_name is not None and not (isinstance(model_name, str) and model_name):
             raise ValueError(f"model must be a name for the weights, not {model_name!r}")
@@ -63,7 +70,7 @@ class Settings:
         if hosts and not isinstance(options["coordinator"], str):
             raise ValueError("with host_coordinator, coordinator must be one address")
         sends, receives = role != "kv_consumer", role != "kv_producer"
-        return cls(sends, receives, hosts, timeout, model_name, options)
+        return cls(sends, receives, hosts, timeout, history, model_name, options)
 
     @property
     def converts(self) -> bool:

@@ -20,6 +20,8 @@ _log = logging.getLogger("vllm.kvferry")
 _PROBE_AFTER_S = 0.1
 # Longer than a node pauses between two dials of its coordinator.
 _PROBE_S = 0.5
+# A fetch of what nobody holds waits until its deadline, so that is about what a prefill would take.
+_FETCH_S, _FETCH_S_PER_TOKEN = 1.0, 0.0002
 
 
 class Record(NamedTuple):
@@ -74,9 +76,11 @@ class WorkerSide:
         self._groups = groups
         self._adapters = adapters
         self._timeout_s = settings.timeout_s
+        self._history_s = settings.history_s
         self._clears_blocks = clears_blocks
         # By transfer id.
         self._loads: dict[str, _Loading] = {}
+        self._standing: set[str] = set()
         self._probe: kf.Incoming | None = None
         self._loaded = Loaded()
         self._ended_offers: list[str] = []
@@ -97,6 +101,9 @@ class WorkerSide:
     def before_step(self, orders: Orders) -> None:
         if self._offers is not None:
             self._offers.before_step(orders.written, orders.writing)
+            for push in orders.standing:
+                self._standing.add(push.transfer_id)
+                self._offers.publish(push, self._history_s)
 
     def after_layer(self, name: str) -> None:
         if self._offers is not None:
@@ -129,6 +136,7 @@ class WorkerSide:
     def take_news(self) -> News:
         while self._offers is not None and self._offers.never_opened:
             transfer_id, error = self._offers.never_opened.pop()
+            self._standing.discard(transfer_id)
             self._note(transfer_id, Record("send", "refused"), error)
             self._ended_offers.append(transfer_id)
         news = News(self._ended_offers, self._adapters.unknown - self._reported_adapters)
@@ -156,9 +164,13 @@ class WorkerSide:
                 str(index): group.slots(load.blocks[index], load.num_tokens, load.tokens)
                 for index, group in self._groups.items()
             }
-            self._receiver.receive(
-                load.transfer_id, slots, timeout=self._timeout_s, sender=load.sender
-            )
+            if load.fetches:
+                seconds = min(self._timeout_s, _FETCH_S + len(load.tokens) * _FETCH_S_PER_TOKEN)
+                self._receiver.fetch(load.transfer_id, slots, timeout=seconds)
+            else:
+                self._receiver.receive(
+                    load.transfer_id, slots, timeout=self._timeout_s, sender=load.sender
+                )
             self._loads[load.transfer_id] = _Loading(load, expected, time.monotonic())
         except (ValueError, RuntimeError) as error:
             self._receiver.cancel(load.transfer_id)
@@ -169,7 +181,10 @@ class WorkerSide:
         record = _record("send", transfer)
         if refusal := self._offers.forget(transfer.request_id):
             record = record._replace(outcome="refused")
-        self._note(transfer.request_id, record, refusal or transfer.error)
+        if transfer.request_id in self._standing:
+            self._standing.remove(transfer.request_id)  # its timeout is its proper end
+        else:
+            self._note(transfer.request_id, record, refusal or transfer.error)
         self._ended_offers.append(transfer.request_id)
 
     def _end_load(self, transfer: kf.Incoming) -> None:
