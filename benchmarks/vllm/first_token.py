@@ -21,7 +21,6 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import aiohttp
-
 from setups import NAMES, VOCABULARY, Setup, Site
 
 _GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -132,7 +131,9 @@ class Comparison:
             deadline = time.monotonic() + self._options.seconds
             for number in range(self._options.repeats):
                 await asyncio.sleep(0.05)
-                times, words = await client.stream(new_prompt(length, loaded, number), _TIMED_TOKENS)
+                times, words = await client.stream(
+                    new_prompt(length, loaded, number), _TIMED_TOKENS
+                )
                 samples.append([round(ms, 1) for ms in times[:2]])
                 same += self._words.setdefault((length, loaded, number), words) == words
                 if time.monotonic() > deadline:
@@ -157,7 +158,9 @@ class Comparison:
 async def compare(setups: list[Setup], options: argparse.Namespace) -> bool:
     """Whether every row is right. A setup that fails is left out from then on."""
     comparison, failed, right = Comparison(options), set(), True
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(keepalive_timeout=2)) as session:
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(keepalive_timeout=2)
+    ) as session:
         clients = [Client(session, setup) for setup in setups]
         starts = [asyncio.wait_for(client.wait_until_up(), options.patience) for client in clients]
         await asyncio.gather(*starts, return_exceptions=True)
@@ -175,7 +178,9 @@ async def compare(setups: list[Setup], options: argparse.Namespace) -> bool:
             right = right and bool(row.get("right"))
             with (options.results / "rows.jsonl").open("a") as rows:
                 print(json.dumps(row), file=rows)
-            print(*(f"{k}={v}" for k, v in row.items() if k not in ("samples", "decode")), flush=True)
+            print(
+                *(f"{k}={v}" for k, v in row.items() if k not in ("samples", "decode")), flush=True
+            )
             if "single" in failed:
                 break
     return right

@@ -102,7 +102,9 @@ class Site(contextlib.AbstractContextManager["Site"]):
             connector: dict[str, Any] = {"kv_connector": "NixlConnector"}
             # Without the second, NIXL's reads within one GPU go through the host.
             environment = (
-                {"UCX_TLS": "tcp,cuda_copy,self"} if tcp else {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
+                {"UCX_TLS": "tcp,cuda_copy,self"}
+                if tcp
+                else {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
             )
         else:
             connector = {
@@ -131,7 +133,10 @@ class Site(contextlib.AbstractContextManager["Site"]):
         with (self._folder / f"{name}.log").open("w") as log:
             process = subprocess.Popen(
                 [sys.executable, "-m", *command, "--host", "127.0.0.1", "--port", str(port)],
-                env=os.environ | _ENVIRONMENT | environment | {"PYTHONPATH": os.pathsep.join(paths)},
+                env=os.environ
+                | _ENVIRONMENT
+                | environment
+                | {"PYTHONPATH": os.pathsep.join(paths)},
                 stdout=log,
                 stderr=log,
                 start_new_session=True,

@@ -200,7 +200,17 @@ class Engine:
     def idle(self):
         return not self.scheduler.has_requests() and self.free_blocks == self._all_blocks
 
-    def add(self, request_id, prompt, params=None, max_tokens=1, lora=None, media=None, salt=None, **sampling):
+    def add(
+        self,
+        request_id,
+        prompt,
+        params=None,
+        max_tokens=1,
+        lora=None,
+        media=None,
+        salt=None,
+        **sampling,
+    ):
         sampling = SamplingParams(
             max_tokens=max_tokens, extra_args={"kv_transfer_params": params}, **sampling
         )

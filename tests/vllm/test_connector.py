@@ -20,7 +20,18 @@ from vllm.v1.request import RequestStatus
 
 import kvferry as kf
 import toy_model
-from engine import (FOR_PREFILL, PROMPT, Shape, decode, hand_over, new_config, outcomes, overlap, prefill, run)
+from engine import (
+    FOR_PREFILL,
+    PROMPT,
+    Shape,
+    decode,
+    hand_over,
+    new_config,
+    outcomes,
+    overlap,
+    prefill,
+    run,
+)
 
 EVERY_MODEL = pytest.mark.parametrize(
     "model",
@@ -308,9 +319,13 @@ def test_the_loss_of_one_prefill_rank_fails_the_load_on_all(start):
 
 @pytest.mark.parametrize("hosts_coordinator", [True, False])
 @pytest.mark.parametrize("have_met", [True, False])
-def test_a_load_from_a_dead_server_does_not_wait_for_its_timeout(start, hosts_coordinator, have_met):
+def test_a_load_from_a_dead_server_does_not_wait_for_its_timeout(
+    start, hosts_coordinator, have_met
+):
     with kf.Coordinator() as coordinator:
-        extra = {"timeout": 600} | ({} if hosts_coordinator else {"coordinator": coordinator.address})
+        extra = {"timeout": 600} | (
+            {} if hosts_coordinator else {"coordinator": coordinator.address}
+        )
         p, d = start("kv_producer", extra), start("kv_consumer", extra, policy="recompute")
         if have_met:
             assert hand_over(p, d, range(50), name=0) == 1
@@ -392,7 +407,9 @@ def test_another_connector_may_share_the_server(start, model):
         "kv_connector_module_path": "saving_connector",
         "kv_role": "kv_both",
     }
-    p, d = (start(role, tp=2, model=model, beside=beside) for role in ("kv_producer", "kv_consumer"))
+    p, d = (
+        start(role, tp=2, model=model, beside=beside) for role in ("kv_producer", "kv_consumer")
+    )
     assert hand_over(p, d) == 1
     assert overlap(p, d, PROMPT[::-1], name=2) == 1
     assert d.stats.reduce()["KvFerryConnector"]["receive_done"] == 4

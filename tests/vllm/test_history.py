@@ -28,7 +28,9 @@ def pair(start):
         deadline = time.monotonic() + 3 * HISTORY_S
         while not d.idle and time.monotonic() < deadline:
             d.add(name := f"tick {time.monotonic()}", [1])
-            run(d, until=lambda d=d, name=name: name in d.replies and not d.scheduler.has_requests())
+            run(
+                d, until=lambda d=d, name=name: name in d.replies and not d.scheduler.has_requests()
+            )
             time.sleep(0.1)
 
 

@@ -94,7 +94,9 @@ def test_prompts_may_share_prefixes_on_either_side(start, model):
     [({}, 2), ({"model": "mamba"}, 1), ({"backend": "SOME_NEW_BACKEND"}, 1)],
     ids=str,
 )
-def test_prefill_goes_past_its_first_token_only_if_that_leaves_the_offer_alone(start, model, tokens):
+def test_prefill_goes_past_its_first_token_only_if_that_leaves_the_offer_alone(
+    start, model, tokens
+):
     p, d = start("kv_producer", **model), start("kv_consumer", **model)
     request = p.add("p", PROMPT, {"do_remote_decode": True, "transfer_id": "a"}, max_tokens=2)
     d.add("d", PROMPT, {"do_remote_prefill": True, "transfer_id": "a"}, max_tokens=3)

@@ -246,7 +246,11 @@ def test_an_event_of_several_tokens_loses_only_the_first(early):
 
 @pytest.mark.parametrize(
     "first",
-    [text("one", "length"), text(""), {"choices": [{"delta": {"content": "a", "tool_calls": [1]}}]}],
+    [
+        text("one", "length"),
+        text(""),
+        {"choices": [{"delta": {"content": "a", "tool_calls": [1]}}]},
+    ],
     ids=["last", "empty", "tool call"],
 )
 def test_an_event_that_the_decode_server_might_not_repeat_is_not_sent(early, first):

@@ -65,7 +65,9 @@ def site(folder):
             command = ["-m", "vllm.entrypoints.cli.main", "serve", model, *OPTIONS, *options]
             site.start(name, [*command, "--block-size", str(block_size)], environment)
 
-        def connected(role, prefill, connector="kvferry.vllm.KvFerryConnector", beside=None, **extra):
+        def connected(
+            role, prefill, connector="kvferry.vllm.KvFerryConnector", beside=None, **extra
+        ):
             module, _, name = connector.rpartition(".")
             config = {
                 "kv_connector": name,
@@ -88,7 +90,12 @@ def site(folder):
 
         def adapters(side, **seeds):
             paths = {n: seeded_model.write_adapter(folder / f"{side}-{n}", seeds[n]) for n in seeds}
-            return "--enable-lora", "--max-cpu-loras=2", "--lora-modules", *(f"{n}={paths[n]}" for n in paths)
+            return (
+                "--enable-lora",
+                "--max-cpu-loras=2",
+                "--lora-modules",
+                *(f"{n}={paths[n]}" for n in paths),
+            )
 
         fp8, guest = "--kv-cache-dtype=fp8", {"host_coordinator": False}
         serve("alone")
@@ -208,7 +215,9 @@ def test_a_pair_gives_a_single_servers_result_at_any_length(site, prompt, decode
 def test_a_router_may_call_the_servers_in_turn(site, prompt):
     prompts = [prompt(length) for length in (1, 2, 17, 1026, 3000)]
     assert check_hand_overs(site, prompts, proxy="proxy in turn") == 0
-    assert check_hand_overs(site, [prompt(900) for _ in range(16)], "decode", "proxy in turn", 8) == 0
+    assert (
+        check_hand_overs(site, [prompt(900) for _ in range(16)], "decode", "proxy in turn", 8) == 0
+    )
     assert are_free(site["prefill"], site["decode"])
 
 

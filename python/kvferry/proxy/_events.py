@@ -77,7 +77,10 @@ class Event:
 
     def _lists(self) -> dict[str, list[Any]]:
         """Those with an entry for each token."""
-        fields = {"token_ids": self._choice.get("token_ids"), **(self._choice.get("logprobs") or {})}
+        fields = {
+            "token_ids": self._choice.get("token_ids"),
+            **(self._choice.get("logprobs") or {}),
+        }
         return {key: value for key, value in fields.items() if isinstance(value, list)}
 
 

@@ -159,7 +159,11 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         self._groups = _model.read_groups(
-            self._vllm_config, self._kv_cache_config, kv_caches, get_tensor_model_parallel_rank(), self._settings.converts
+            self._vllm_config,
+            self._kv_cache_config,
+            kv_caches,
+            get_tensor_model_parallel_rank(),
+            self._settings.converts,
         )
         if self._side is not None:
             self.on_kv_cache_ready()

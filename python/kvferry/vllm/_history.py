@@ -57,7 +57,9 @@ class Histories:
         lengths = sorted({stop - (stop - first) * n // _MARKS for n in range(_MARKS)})
         digests = _digests(request, lengths)
         orders.standing.append(
-            Push(transfer_id, stop, stop, table.get_block_ids(), True, digests, adapter_path(request))
+            Push(
+                transfer_id, stop, stop, table.get_block_ids(), True, digests, adapter_path(request)
+            )
         )
         marks = [[length, digest.hex()] for length, digest in zip(lengths, digests, strict=True)]
         return {"remote_request_id": transfer_id, "marks": marks}
