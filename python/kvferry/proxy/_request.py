@@ -29,8 +29,9 @@ class Request:
 
         # vLLM gives `vllm_xargs` to the connector too.
         for holder in (body, body.get("vllm_xargs")):
-            for key in _NOT_THE_CLIENTS if isinstance(holder, dict) else ():
-                holder.pop(key, None)
+            if isinstance(holder, dict):
+                for key in _NOT_THE_CLIENTS:
+                    holder.pop(key, None)
         self._own = {key: body.pop(key) for key in _BY_SERVER if key in body}
         self._shared = json.dumps(body, separators=(",", ":")).encode()[1:-1]
 

@@ -94,7 +94,7 @@ class Arrivals:
 
         tokens = range(arrival.local_tokens, arrival.local_tokens + external_tokens)
         if arrival.history is None:
-            # The scheduler may take fewer tokens than it was promised, which a state does not allow.
+            # The scheduler may take fewer tokens than promised, which a state does not allow.
             described = tokens.stop if self._has_state else arrival.num_tokens
             digests = self._prompts.digests(request, described) if tokens else ()
             orders.extensions.append(arrival.transfer_id)

@@ -54,8 +54,10 @@ class Offers:
             for name, number in group.lone_layers.items()
         }
         gpu = next((group.gpu for group in groups.values() if group.gpu is not None), None)
-        # Of another priority, so that torch's pool does not hand out one that vLLM uses.
-        self._idle_stream = None if gpu is None else torch.cuda.Stream(gpu, priority=-1)
+        self._idle_stream = None
+        if gpu is not None:
+            # Of another priority, so that torch's pool does not hand out one that vLLM uses.
+            self._idle_stream = torch.cuda.Stream(gpu, priority=-1)  # type: ignore[no-untyped-call]
         self._pending: dict[str, _Offer] = {}
         self._stretches: list[_Stretch] = []
         self.never_opened: list[tuple[str, Exception]] = []

@@ -49,6 +49,9 @@ class _Loading:
     started: float
     sender_lost: bool = False
 
+    def accepts(self, payload: bytes | None) -> bool:
+        return not self.load.tokens or _ticket.agree(self.expected_payload, payload)
+
 
 class WorkerSide:
     """Belongs to the thread that runs the model. The bytes move on kvferry's own threads.
@@ -194,10 +197,9 @@ class WorkerSide:
         if error is not None and loading.sender_lost:
             record = record._replace(outcome=kf.ErrorCode.PEER_LOST.value)
             error = "the prefill server is gone, and with it the coordinator"
-        elif error is None and loading.load.tokens:
-            if not _ticket.agree(loading.expected_payload, transfer.payload):
-                record = record._replace(outcome="mismatch")
-                error = "the prefill server was given another prompt, adapter or media"
+        elif error is None and not loading.accepts(transfer.payload):
+            record = record._replace(outcome="mismatch")
+            error = "the prefill server was given another prompt, adapter or media"
         self._report(loading.load, record, error)
 
     def _probe_for_lost_senders(self) -> None:
