@@ -92,7 +92,6 @@ def site(folder):
             paths = {n: seeded_model.write_adapter(folder / f"{side}-{n}", seeds[n]) for n in seeds}
             return (
                 "--enable-lora",
-                "--max-cpu-loras=2",
                 "--lora-modules",
                 *(f"{n}={paths[n]}" for n in paths),
             )
