@@ -90,11 +90,7 @@ def site(folder):
 
         def adapters(side, **seeds):
             paths = {n: seeded_model.write_adapter(folder / f"{side}-{n}", seeds[n]) for n in seeds}
-            return (
-                "--enable-lora",
-                "--lora-modules",
-                *(f"{n}={paths[n]}" for n in paths),
-            )
+            return "--enable-lora", "--lora-modules", *(f"{n}={paths[n]}" for n in paths)
 
         fp8, guest = "--kv-cache-dtype=fp8", {"host_coordinator": False}
         serve("alone")
@@ -113,7 +109,11 @@ def site(folder):
         decode("converting", fp8, prefill="bf16 prefill", transfer={"convert": True})
         serve("offloading", connected("kv_both", "prefill", beside=OFFLOADING, **guest))
         serve("history", connected("kv_both", "prefill", history=60, **guest))
-        decode("faulty", transfer={"connector": "faulty_connector.FaultyConnector"})
+        decode(
+            "faulty",
+            "--enable-trace-replay",
+            transfer={"connector": "faulty_connector.FaultyConnector"},
+        )
         decode("stranger", model=other)
         decode(
             "unlike",
@@ -280,16 +280,33 @@ def streamed(server, tokens, chat=False, **options):
     return said
 
 
-@pytest.fixture
-def early(site, prompt):
+def once_early(site, prompt, decode):
     """The proxy, once it knows that the decode server can be given a first token."""
-    prefill, proxy = site["prefill"], site["proxy to decode"]
+    prefill, _, proxy = site["prefill"], site[decode], site[f"proxy to {decode}"]
     for _ in range(20):
         before = prefill.metric("generation_tokens_total")
         proxy.events(prompt=prompt(20))
         if prefill.metric("generation_tokens_total") == before + 2:
             return proxy
     raise AssertionError("the proxy never asks the prefill server for a first token")
+
+
+@pytest.fixture
+def early(site, prompt):
+    return once_early(site, prompt, "decode")
+
+
+def test_a_decode_server_that_would_begin_otherwise_goes_on_from_the_token_sent(site, prompt):
+    """The faulty one loses a token of these short prompts. Its own reply may also come first."""
+    proxy, forced = once_early(site, prompt, "faulty"), 0
+    for tokens in (prompt(3) for _ in range(12)):
+        result, own = streamed(proxy, tokens), continuations(proxy, [tokens])[0][0]
+        assert len(result["tokens"]) == result["usage"]["completion_tokens"] == 16
+        if result["tokens"] != own:
+            forced += 1
+            assert result["tokens"][0] == streamed(site["alone"], tokens)["tokens"][0] != own[0]
+    assert forced
+    assert are_free(site["prefill"], site["faulty"])
 
 
 @pytest.mark.parametrize("chat", [False, True])
