@@ -63,6 +63,13 @@ TEST_F(Named, ACancelTakesAnEarlyBindBack) {
   EXPECT_EQ(decode.state("r"), "done");
 }
 
+TEST_F(Named, ATimeoutTellsOfASenderThatWasFoundButNeverAnswered) {
+  cluster.hold = [](const Step& step) { return step.is<core::Hello>(); };
+  decode.reserve("r", decode.pool.allocate(20), kLease / 2);
+  cluster.advance(kLease / 2);
+  EXPECT_TRUE(says(decode.error("r"), "did not answer"));
+}
+
 TEST_F(Named, ATimeoutNamesWhoDidNotCome) {
   decode.receive("silent", 20);
   decode.sender_name = "prefil";

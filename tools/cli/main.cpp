@@ -301,6 +301,7 @@ int fail(int status, const std::string& message) {
 
 int run_command_line(int argc, char** argv) {
   CLI::App app("Moves KV caches from prefill to decode workers.", "kvferry");
+  app.footer("The Python package adds `kvferry proxy`, which pairs vLLM servers.");
   app.set_version_flag("--version", "kvferry " KVFERRY_VERSION);
   app.require_subcommand(0, 1);
 

@@ -54,6 +54,7 @@ Failure Claims::timeout_of(const ClaimState& claim) const {
             start + ": the coordinator is unreachable: " + coordinator_trouble_};
   }
   if (claim.bindings.empty()) {
+    if (claim.last_loss) return {ErrorCode::kTimeout, start + ": " + claim.last_loss->message};
     const std::string who =
         claim.role == Role::kSender ? "no receiver came to reserve"
         : claim.standing            ? "no whole instance came to publish"
