@@ -301,7 +301,6 @@ int fail(int status, const std::string& message) {
 
 int run_command_line(int argc, char** argv) {
   CLI::App app("Moves KV caches from prefill to decode workers.", "kvferry");
-  app.footer("The Python package adds `kvferry proxy`, which pairs vLLM servers.");
   app.set_version_flag("--version", "kvferry " KVFERRY_VERSION);
   app.require_subcommand(0, 1);
 
@@ -317,6 +316,7 @@ int run_command_line(int argc, char** argv) {
   add_doctor(app, doctor);
   add_link(app, link);
   app.add_subcommand("worker")->group("")->callback(run_worker);
+  app.footer("The Python package adds `kvferry proxy`, which pairs vLLM servers.");
 
   try {
     app.parse(argc, argv);

@@ -44,7 +44,7 @@ class Bundle::Stream : public std::enable_shared_from_this<Stream> {
       : executor_(socket.get_executor()), connection_(std::move(socket)), alarm_(executor_) {}
 
   template <typename Call>
-  void post(Call call) {
+  void post(const Call& call) {
     asio::post(executor_, [self = shared_from_this(), call] { std::invoke(call, *self); });
   }
 
