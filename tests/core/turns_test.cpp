@@ -42,7 +42,7 @@ TEST(Turns, ALongOneGetsEveryFourthChunkAmongEndlessShortOnes) {
 
 /// The most chunks under way once it has settled, on a link that carries one at a time.
 size_t settled_width(core::Duration chunk_time, core::Duration round_trip) {
-  core::Window window;
+  core::Window window(round_trip);
   std::deque<std::pair<core::Time, core::Window::Stamp>> under_way;
   core::Time now;
   core::Time link_free;

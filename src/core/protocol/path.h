@@ -42,6 +42,8 @@ struct Path {
   int64_t least_run_bytes = 0;
   /// It takes more than the usual share of buffers to keep it full.
   bool deep = false;
+  /// Where it is known.
+  Duration round_trip{};
 };
 
 /// One end of a channel.

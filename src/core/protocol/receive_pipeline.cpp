@@ -48,7 +48,10 @@ void ReceivePipeline::pump() {
 bool ReceivePipeline::grant_next(LinkId link, const Turns& turns) {
   const PathChoice* const paths = channels_.paths_from(link);
   if (paths == nullptr) return false;
-  Window& window = windows_[link];
+  const PathChoice::Choice* const by_host = paths->find(Staging::kHost);
+  Window& window =
+      windows_.try_emplace(link, by_host != nullptr ? by_host->path.round_trip : Duration())
+          .first->second;
   ClaimState* const claim = claims_.live(window.is_open() ? turns.next() : turns.shortest());
   const Binding& binding = *claim->binding_to(links_.peer(link, Role::kReceiver)->hello.node);
   const Peer& peer = *binding.peer;

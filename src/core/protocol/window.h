@@ -23,6 +23,12 @@ class Window {
   /// A transfer with no more to go than this share of a chunk never waits.
   static constexpr double kShort = 0.125;
 
+  /// A long path starts wide. Its streams take some round trips to speed up, which is no queue.
+  explicit Window(Duration round_trip = {})
+      : allowance_(kQueueTime + 8 * round_trip),
+        width_(std::min<int>(kLeastWidth + round_trip / std::chrono::milliseconds(1), kMostWidth)) {
+  }
+
   bool is_open() const { return under_way_ < width_ - 0.5; }
 
   Stamp on_granted(Time now, double size) {
@@ -36,7 +42,7 @@ class Window {
     const Duration time = now - chunk.granted;
     // One that met no queue tells whether the path itself has become slower.
     if (chunk.size >= 0.5 && (chunk.alone || time < quickest_)) quickest_ = time;
-    const bool queued = time - quickest_ > std::max<Duration>(kQueueTime, quickest_ / 4);
+    const bool queued = time - quickest_ > std::max(allowance_, quickest_ / 4);
     width_ = std::clamp(width_ + (queued ? -1 : 1), kLeastWidth, kMostWidth);
   }
 
@@ -46,7 +52,8 @@ class Window {
   static constexpr int kLeastWidth = 2;
   static constexpr int kMostWidth = 32;
 
-  int width_ = kLeastWidth;
+  Duration allowance_;
+  int width_;
   int chunks_ = 0;
   double under_way_ = 0;
   Duration quickest_ = std::chrono::hours(1);

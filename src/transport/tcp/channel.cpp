@@ -195,7 +195,8 @@ class TcpChannel final : public Channel {
     outbox_.paths = {{.name = setup_.encrypts ? "tls" : "tcp",
                       .encrypted = setup_.encrypts,
                       .least_run_bytes = setup_.encrypts ? 0 : 2048,
-                      .deep = most_streams_ > 2}};
+                      .deep = most_streams_ > 2,
+                      .round_trip = way_.round_trip}};
   }
 
   void add_stream() {
