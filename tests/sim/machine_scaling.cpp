@@ -123,7 +123,7 @@ double microseconds_each(uint64_t pending, bool cancelled) {
   double best_s = 1e9;
   for (uint64_t run = 0; run < 5; ++run) {
     const double start_s = cpu_seconds();
-    trio.hand_over(run * pending, pending, cancelled);
+    trio.hand_over(run * pending + 1, pending, cancelled);
     best_s = std::min(best_s, cpu_seconds() - start_s);
   }
   return best_s * 1e6 / static_cast<double>(pending);
