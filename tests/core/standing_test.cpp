@@ -100,6 +100,20 @@ TEST_F(Standing, AFetchMovesToAnotherHolderOfAnyShapeAndFailsWithTheLast) {
   EXPECT_TRUE(says(cut.error("doc"), "b/tp0 has withdrawn its offer"));
 }
 
+TEST_F(Standing, NothingComesFromTheNextHolderWhileACopyFromTheLastRuns) {
+  Member& first = holder("a");
+  cluster.hold = [](const Step& step) { return step.kind == Step::Kind::kScatter; };
+  const Member& moved = taker("moved");
+  const size_t running = cluster.held.size();
+  ASSERT_GT(running, 0);
+  holder("b");
+  first.cancel("doc");
+  EXPECT_EQ(cluster.held.size(), running);
+  cluster.release();
+  EXPECT_EQ(moved.state("doc"), "done");
+  EXPECT_EQ(moved.pool.first_difference(), "");
+}
+
 TEST_F(Standing, TakersQueueAndMoveToAHolderThatComes) {
   const Member& first = holder("a");
   hold_the_wire();
