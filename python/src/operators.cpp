@@ -42,7 +42,7 @@ PyObject* argument_error = nullptr;
 [[noreturn]] void refuse_type(const char* name, const char* wanted, nb::handle object) {
   PyErr_Clear();
   PyErr_Format(PyExc_TypeError, "%s must be %s, not %s", name, wanted,
-               Py_TYPE(object.ptr())->tp_name);
+               nb::inst_name(object).c_str());
   throw nb::python_error();
 }
 

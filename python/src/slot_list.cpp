@@ -46,17 +46,18 @@ std::vector<int64_t> read_range(nb::handle range) {
 std::vector<int64_t> read_sequence(nb::handle sequence) {
   const nb::object items = nb::steal(PySequence_Fast(sequence.ptr(), "slots must be a sequence"));
   if (!items.is_valid()) throw nb::python_error();
-  const Py_ssize_t size = PySequence_Fast_GET_SIZE(items.ptr());
+  const bool is_list = PyList_Check(items.ptr());
+  const Py_ssize_t size = Py_SIZE(items.ptr());
   std::vector<int64_t> slots(size);
   for (Py_ssize_t i = 0; i < size; ++i) {
-    PyObject* item = PySequence_Fast_GET_ITEM(items.ptr(), i);
+    PyObject* item = is_list ? NB_LIST_GET_ITEM(items.ptr(), i) : NB_TUPLE_GET_ITEM(items.ptr(), i);
     if (PyLong_CheckExact(item)) {
       slots[i] = read_slot(item);
       continue;
     }
     // This runs the item's __index__, during which any code may change the list.
     slots[i] = read_slot(nb::borrow(item));
-    if (PySequence_Fast_GET_SIZE(items.ptr()) != size) {
+    if (Py_SIZE(items.ptr()) != size) {
       throw std::invalid_argument("slots changed size during the call");
     }
   }
