@@ -250,8 +250,8 @@ class Trial {
             gather ? PlanePair{piece.plane, dense, piece.page_size, 1, kHeadBytes, piece.heads}
                    : PlanePair{dense, piece.plane, 1, piece.page_size, kHeadBytes, piece.heads});
       }
-      const RowCopy rows{pairs, gather ? chunk.slots : nullptr, gather ? nullptr : chunk.slots,
-                         chunk.tokens};
+      const RowCopy rows{pairs, gather ? chunk.slots : SlotBlocks(),
+                         gather ? SlotBlocks() : chunk.slots, chunk.tokens};
       if (setting_.on_gpu) {
         copiers_[index].launch(rows, setting_.max_sms, nullptr);
       } else {

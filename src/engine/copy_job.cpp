@@ -55,6 +55,10 @@ Plane dense_plane(std::byte* start, const Piece& piece) {
   return {start, piece.row_bytes, piece.row_bytes, piece.row_bytes / piece.heads.size()};
 }
 
+kernels::SlotBlocks table_of(const core::Blocks& slots) {
+  return {slots.starts().data(), slots.block_tokens(), slots.offset()};
+}
+
 int64_t plain_bytes(const CopyJob& job) {
   int64_t bytes = 0;
   for (const Piece& piece : job.copy.pieces)
@@ -97,14 +101,8 @@ void as_row_copy(const CopyJob& job, std::byte* plain, Run run) {
 
   const core::Blocks& from = job.gathers() ? job.copy.slots : job.copy.peer_slots;
   const core::Blocks& to = job.gathers() ? job.copy.peer_slots : job.copy.slots;
-  run(kernels::RowCopy{pairs,
-                       from.starts().data(),
-                       to.starts().data(),
-                       tokens,
-                       job.gathers() && job.copy.path.in_place,
-                       {from.block_tokens(), from.offset()},
-                       {to.block_tokens(), to.offset()},
-                       converted});
+  run(kernels::RowCopy{pairs, table_of(from), table_of(to), tokens,
+                       job.gathers() && job.copy.path.in_place, converted});
 }
 
 /// FNV-1a. Two ranks may number their parts differently, but they name them alike.
@@ -117,11 +115,11 @@ uint32_t number_of(std::string_view part) {
 /// Calls `run` with the job as a chunk to pack or unpack: in the pool, or else in a plain chunk.
 template <typename Run>
 void as_packed_chunk(const CopyJob& job, std::byte* plain, Run run) {
-  const std::vector<int32_t> slots =
-      plain == nullptr ? job.copy.slots.expanded() : std::vector<int32_t>();
-  std::vector<int32_t> tokens;
-  tokens.reserve(job.copy.tokens.count());
-  job.copy.tokens.for_each([&](int32_t token) { tokens.push_back(token); });
+  const core::TokenSet& tokens = job.copy.tokens;
+  const bool is_range = tokens.words().empty();
+  std::vector<int32_t> numbers;
+  is_range ? numbers.push_back(tokens.bounds().begin)
+           : tokens.for_each([&](int32_t token) { numbers.push_back(token); });
 
   std::vector<kernels::ChunkPiece> pieces;
   pieces.reserve(job.copy.pieces.size());
@@ -139,10 +137,15 @@ void as_packed_chunk(const CopyJob& job, std::byte* plain, Run run) {
                       .layer = piece.layer,
                       .part = number_of(own.part.name),
                       .first_head = piece.heads.begin});
-    if (plain != nullptr) plain += core::staged_bytes(piece, job.copy.tokens.count());
+    if (plain != nullptr) plain += core::staged_bytes(piece, tokens.count());
   }
-  run(kernels::Chunk{pieces, std::ssize(tokens), slots.empty() ? nullptr : slots.data(),
-                     tokens.data(), job.copy.nonce, job.copy.checksum, job.copy.compress});
+  run(kernels::Chunk{pieces,
+                     tokens.count(),
+                     plain != nullptr ? kernels::SlotBlocks() : table_of(job.copy.slots),
+                     {numbers.data(), is_range ? tokens.count() : 1},
+                     job.copy.nonce,
+                     job.copy.checksum,
+                     job.copy.compress});
 }
 
 /// Takes a job through its one or two passes. The codec does not convert, so a job that does both

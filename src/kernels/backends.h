@@ -12,6 +12,13 @@ struct Expansion;
 struct Move;
 struct Store;
 
+/// A Copy of a transfer's, whose slots need no checks.
+struct BlockCopy {
+  std::span<const PlaneBatch> batches;
+  BlockRoutes routes;
+  int64_t tokens = 0;
+};
+
 namespace cpu {
 
 enum class InstructionSet { kPortable, kAvx2, kAvx512 };
@@ -23,6 +30,8 @@ enum class Stores { kCached, kStreaming };
 const std::vector<InstructionSet>& instruction_sets();
 
 void run(const Copy& copy, Stores stores, InstructionSet instructions = instruction_sets().back());
+void run(const BlockCopy& copy, Stores stores,
+         InstructionSet instructions = instruction_sets().back());
 
 }  // namespace cpu
 
@@ -33,6 +42,7 @@ namespace cuda {
 void load_copy();
 
 void run(const Copy& copy, const gpu::Executor& executor);
+void run(const BlockCopy& copy, const gpu::Executor& executor);
 void run(const Move& move, const gpu::Executor& executor);
 void run(const Store& store, const gpu::Executor& executor);
 void run(const Expansion& expansion, const gpu::Executor& executor);

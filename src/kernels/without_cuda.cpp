@@ -23,6 +23,7 @@ void cuda::run(const ConvertedRows& /*rows*/, const gpu::Executor& /*executor*/)
 
 void cuda::load_copy() { refuse(); }
 void cuda::run(const Copy& /*copy*/, const gpu::Executor& /*executor*/) { refuse(); }
+void cuda::run(const BlockCopy& /*copy*/, const gpu::Executor& /*executor*/) { refuse(); }
 void cuda::run(const Move& /*move*/, const gpu::Executor& /*executor*/) { refuse(); }
 void cuda::run(const Store& /*store*/, const gpu::Executor& /*executor*/) { refuse(); }
 void cuda::run(const Expansion& /*expansion*/, const gpu::Executor& /*executor*/) { refuse(); }

@@ -7,6 +7,7 @@
 #include <random>
 #include <vector>
 
+#include "kernels/block_table.h"
 #include "kernels/codec/pack.h"
 
 // Chunks for the tests and the fuzzer, and pools to put them in. Addresses are worked out here, not
@@ -86,11 +87,15 @@ inline void fill_like_kv(std::span<std::byte> bytes, Element element, std::mt199
 class Pages {
  public:
   Pages(const Sample& sample, std::mt19937_64& random) : sample_(&sample), pieces_(sample.pieces) {
-    const int64_t slots = sample.tokens + 5;
-    slots_.resize(slots);
-    std::iota(slots_.begin(), slots_.end(), 0);
-    if (random() % 8 != 0) std::shuffle(slots_.begin(), slots_.end(), random);
-    slots_.resize(sample.tokens);
+    const int32_t block_tokens = std::array{1, 1, 3, 16}[random() % 4];
+    std::vector<int32_t> blocks(sample.tokens / block_tokens + 5);
+    std::iota(blocks.begin(), blocks.end(), 0);
+    if (random() % 8 != 0) std::shuffle(blocks.begin(), blocks.end(), random);
+    for (size_t place = random() % block_tokens; std::ssize(slots_) < sample.tokens; ++place) {
+      slots_.push_back(blocks[place / block_tokens] * block_tokens +
+                       static_cast<int32_t>(place % block_tokens));
+    }
+    const int64_t slots = std::ssize(blocks) * block_tokens;
 
     int64_t size = 256;
     for (ChunkPiece& piece : pieces_) {
@@ -137,14 +142,14 @@ class Pages {
   /// The chunk in a copy of the image at `memory`. It lasts until the next call.
   Chunk chunk_at(std::byte* memory) {
     for (size_t p = 0; p < pieces_.size(); ++p) pieces_[p].plane.base = memory + starts_[p];
-    const std::vector<int32_t>& numbers = sample_->token_numbers;
+    const bool in_order =
+        std::ranges::is_sorted(slots_) && !slots_.empty() && slots_.back() + 1 == sample_->tokens;
+    slot_table_ = in_order ? BlockTable() : BlockTable(slots_);
+    number_table_ = BlockTable(sample_->token_numbers);
     return {.pieces = pieces_,
             .tokens = sample_->tokens,
-            .slots = std::ranges::is_sorted(slots_) && !slots_.empty() &&
-                             slots_.back() + 1 == sample_->tokens
-                         ? nullptr
-                         : slots_.data(),
-            .token_numbers = numbers.empty() ? nullptr : numbers.data(),
+            .slots = slot_table_.view(),
+            .token_numbers = number_table_.view(),
             .nonce = sample_->nonce};
   }
 
@@ -153,6 +158,8 @@ class Pages {
   std::vector<ChunkPiece> pieces_;
   std::vector<int64_t> starts_;
   std::vector<int32_t> slots_;
+  BlockTable slot_table_;
+  BlockTable number_table_;
   Bytes image_;
 };
 

@@ -6,6 +6,7 @@
 
 #include "kernels/arena.h"
 #include "kernels/backends.h"
+#include "kernels/block_table.h"
 
 namespace kvferry::kernels {
 namespace {
@@ -119,8 +120,8 @@ class CopyTest : public testing::TestWithParam<Backend> {
       copy_on_host(copy);
     } else {
       const std::vector<PlaneBatch> batches = batch_planes(copy.pairs);
-      const ListedRoutes routes{{{copy.source_slots}}, {{copy.destination_slots}}};
-      cpu::run({batches, routes, copy.tokens}, backend.stores, backend.instructions);
+      cpu::run(BlockCopy{batches, {copy.source_slots, copy.destination_slots}, copy.tokens},
+               backend.stores, backend.instructions);
     }
   }
 
@@ -167,8 +168,7 @@ class CopyTest : public testing::TestWithParam<Backend> {
       }
     }
 
-    execute(
-        {pairs, from.empty() ? nullptr : from.data(), to.empty() ? nullptr : to.data(), tokens});
+    execute({pairs, BlockTable(from).view(), BlockTable(to).view(), tokens});
     auto untouched = source.is_as_expected();
     return untouched ? destination.is_as_expected() : untouched << " in the source";
   }
@@ -202,6 +202,24 @@ TEST_P(CopyTest, AnyLayoutGoesToAnyOther) {
       return draw(0, 2) == 0 ? std::vector<int32_t>()
                              : shuffled_slots(tokens, capacity, pick({1, 16}));
     };
+    ASSERT_TRUE(copies_exactly(shapes, tokens, slots(), slots())) << "round " << round;
+  }
+}
+
+TEST_P(CopyTest, BlocksNeedNotMatchPagesOrEachOther) {
+  for (int round = 0; round < 60; ++round) {
+    const int64_t tokens = draw(1, 300);
+    const auto side = [&] {
+      return shape_of(640, pick({1, 3, 16, 64}), 2, 48, draw(0, 3) == 0, pick({0, 0, 16}));
+    };
+    const auto slots = [&] {
+      const int64_t block_tokens = pick({2, 3, 16, 64});
+      const int64_t skipped = draw(0, block_tokens - 1);
+      std::vector<int32_t> list = shuffled_slots(skipped + tokens, 640, block_tokens);
+      list.erase(list.begin(), list.begin() + skipped);
+      return list;
+    };
+    const std::vector<PairShape> shapes(2, {side(), side(), 2, 48});
     ASSERT_TRUE(copies_exactly(shapes, tokens, slots(), slots())) << "round " << round;
   }
 }

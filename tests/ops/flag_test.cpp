@@ -88,7 +88,7 @@ TEST(GpuFlagTest, ATransfersCopyNeitherSetsNorClearsTheFlag) {
   const auto copy_as_a_transfer = [&] {
     const kernels::PlanePair pair{
         {pool.data(), kRowBytes, 0, 0}, {staging.data(), kRowBytes, 0, 0}, 1, 1, kRowBytes};
-    launcher.launch({.pairs = {&pair, 1}, .source_slots = slots, .tokens = 1}, 0, nullptr);
+    launcher.launch({.pairs = {&pair, 1}, .source_slots = {slots}, .tokens = 1}, 0, nullptr);
     gpu::synchronize(nullptr);
   };
   copy_as_a_transfer();

@@ -88,10 +88,11 @@ uint64_t checksum_seed(const Chunk& chunk) {
   }
   // Only where the numbers jump, which is seldom.
   uint32_t next = 0;
-  for (int64_t row = 0; chunk.token_numbers != nullptr && row < chunk.tokens; ++row) {
+  for (uint32_t row = 0, run = 0; row < chunk.tokens; row += run) {
     const auto token = static_cast<uint32_t>(chunk.token_numbers[row]);
     if (token != next) absorb(row, token);
-    next = token + 1;
+    run = chunk.token_numbers.run_from(row);
+    next = token + run;
   }
   return seed;
 }

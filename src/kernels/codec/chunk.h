@@ -28,12 +28,11 @@ struct PieceRows {
   /// The largest power of two, up to a cache line, that divides every run's address and length.
   uint8_t word_bytes;
 
-  KVFERRY_HOST_DEVICE std::byte* address_of(uint32_t offset, const int32_t* slots) const {
+  KVFERRY_HOST_DEVICE std::byte* address_of(uint32_t offset, const SlotBlocks& slots) const {
     const uint32_t token = offset / row_bytes;
     const uint32_t in_row = offset - token * row_bytes.value();
     const uint32_t run = in_row / run_bytes;
-    const int32_t slot = slots != nullptr ? slots[token] : static_cast<int32_t>(token);
-    return base + (rows[slot] + run * run_stride + (in_row - run * run_bytes.value()));
+    return base + (rows[slots[token]] + run * run_stride + (in_row - run * run_bytes.value()));
   }
 };
 

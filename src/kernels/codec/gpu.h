@@ -41,7 +41,7 @@ struct Shares {
 struct Job {
   const PieceRows* pieces;
   uint32_t piece_count;
-  const int32_t* slots;
+  SlotBlocks slots;
   Extent extent;
   bool checksum;
   uint64_t checksum_seed;

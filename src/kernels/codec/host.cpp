@@ -116,7 +116,7 @@ class BlockWalk {
     visit(start, first, total - first);
   }
 
-  const int32_t* slots_;
+  SlotBlocks slots_;
   std::vector<PieceRows> pieces_;
   Extent extent_;
 };

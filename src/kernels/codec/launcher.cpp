@@ -61,15 +61,12 @@ struct PackLauncher::Tables {
     outcome() = {0, Verdict::kMalformed};
 
     const size_t slots_at = slots_offset(chunk.pieces.size());
-    const int32_t* slots = nullptr;
-    if (chunk.slots != nullptr) {
-      std::copy_n(chunk.slots, chunk.tokens, reinterpret_cast<int32_t*>(pinned.data() + slots_at));
-      slots = reinterpret_cast<const int32_t*>(on_gpu.data() + slots_at);
-    }
+    std::copy_n(chunk.slots.starts, chunk.slots.count(chunk.tokens),
+                reinterpret_cast<int32_t*>(pinned.data() + slots_at));
     std::byte* const scratch = on_gpu.data() + upload_room;
     return {.pieces = reinterpret_cast<codec::PieceRows*>(on_gpu.data() + sizeof(on_gpu::Totals)),
             .piece_count = static_cast<uint32_t>(chunk.pieces.size()),
-            .slots = slots,
+            .slots = chunk.slots.at(reinterpret_cast<const int32_t*>(on_gpu.data() + slots_at)),
             .extent = extent,
             .checksum = chunk.checksum,
             .checksum_seed = chunk.checksum ? codec::checksum_seed(chunk) : 0,
@@ -80,7 +77,7 @@ struct PackLauncher::Tables {
   }
 
   void upload(const Chunk& chunk, const on_gpu::Budget& budget) const {
-    const int64_t slots = chunk.slots != nullptr ? chunk.tokens : 0;
+    const int64_t slots = chunk.slots.count(chunk.tokens);
     cuda::upload(pinned.data(), on_gpu.data(), upload_bytes(chunk.pieces.size(), slots),
                  {device, budget.stream, budget.max_sms});
   }

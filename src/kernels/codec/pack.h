@@ -6,6 +6,7 @@
 #include <span>
 #include <string_view>
 
+#include "kernels/index/slot_blocks.h"
 #include "kvferry/cache.h"
 #include "kvferry/device.h"
 
@@ -37,14 +38,13 @@ struct ChunkPiece {
   int32_t first_head = 0;
 };
 
-/// The same tokens of some pieces, at most 1 GiB in all. The lists are host memory, with an entry
-/// for each token; a null list is 0, 1, 2 and so on. The slots have been checked.
+/// The same tokens of some pieces, at most 1 GiB in all. The tables are host memory.
 struct Chunk {
   std::span<const ChunkPiece> pieces;
   int64_t tokens = 0;
-  const int32_t* slots = nullptr;
+  SlotBlocks slots = {};
   /// Positions in the request. Only the checksum reads them.
-  const int32_t* token_numbers = nullptr;
+  SlotBlocks token_numbers = {};
   /// Tells this chunk from any other that could be in the same buffer.
   uint64_t nonce = 0;
   /// Both sides must agree on it.

@@ -30,7 +30,7 @@ __device__ __forceinline__ uint32_t unit_index(uint32_t step) {
 /// Calls `visit(address, at)` for each word of the unit at `offset` of a piece whose runs are not
 /// made of aligned units.
 template <class Word, class Visit>
-__device__ __forceinline__ void for_each_word(const PieceRows& piece, const int32_t* slots,
+__device__ __forceinline__ void for_each_word(const PieceRows& piece, const SlotBlocks& slots,
                                               uint32_t offset, const Visit& visit) {
 #pragma unroll 1
   for (uint32_t at = 0; at < kUnitBytes && offset + at < piece.bytes; at += sizeof(Word)) {
@@ -39,8 +39,9 @@ __device__ __forceinline__ void for_each_word(const PieceRows& piece, const int3
 }
 
 template <class Visit>
-__device__ __forceinline__ void for_each_widest_word(const PieceRows& piece, const int32_t* slots,
-                                                     uint32_t offset, const Visit& visit) {
+__device__ __forceinline__ void for_each_widest_word(const PieceRows& piece,
+                                                     const SlotBlocks& slots, uint32_t offset,
+                                                     const Visit& visit) {
   if (piece.word_bytes >= sizeof(uint32_t)) {
     for_each_word<uint32_t>(piece, slots, offset, visit);
   } else if (piece.word_bytes == sizeof(uint16_t)) {
@@ -50,8 +51,8 @@ __device__ __forceinline__ void for_each_widest_word(const PieceRows& piece, con
   }
 }
 
-inline __device__ __noinline__ uint4 gather_odd_unit(const PieceRows& piece, const int32_t* slots,
-                                                     uint32_t offset) {
+inline __device__ __noinline__ uint4 gather_odd_unit(const PieceRows& piece,
+                                                     const SlotBlocks& slots, uint32_t offset) {
   uint64_t low = 0;
   uint64_t high = 0;
   for_each_widest_word(piece, slots, offset, [&](const auto* address, uint32_t at) {
@@ -62,8 +63,9 @@ inline __device__ __noinline__ uint4 gather_odd_unit(const PieceRows& piece, con
   return make_uint4(low, low >> 32, high, high >> 32);
 }
 
-inline __device__ __noinline__ void scatter_odd_unit(const PieceRows& piece, const int32_t* slots,
-                                                     uint32_t offset, uint4 unit) {
+inline __device__ __noinline__ void scatter_odd_unit(const PieceRows& piece,
+                                                     const SlotBlocks& slots, uint32_t offset,
+                                                     uint4 unit) {
   const uint64_t low = uint64_t{unit.y} << 32 | unit.x;
   const uint64_t high = uint64_t{unit.w} << 32 | unit.z;
   for_each_widest_word(piece, slots, offset, [&](auto* address, uint32_t at) {
@@ -74,7 +76,7 @@ inline __device__ __noinline__ void scatter_odd_unit(const PieceRows& piece, con
 /// The rows' addresses for a lane's units. Past the end of the piece they repeat its last unit's,
 /// so that all four slots are fetched at once, with no branch between them.
 struct UnitAddresses {
-  __device__ __forceinline__ UnitAddresses(const Block& block, const int32_t* slots) {
+  __device__ __forceinline__ UnitAddresses(const Block& block, const SlotBlocks& slots) {
     const PieceRows piece = *block.piece;
 #pragma unroll
     for (uint32_t step = 0; step < kLaneUnits; ++step) {
@@ -89,7 +91,7 @@ struct UnitAddresses {
   bool exists[kLaneUnits];
 };
 
-__device__ __forceinline__ Units gather(const Block& block, const int32_t* slots) {
+__device__ __forceinline__ Units gather(const Block& block, const SlotBlocks& slots) {
   Units units = {};
   if (block.piece->word_bytes >= kUnitBytes) {
     const UnitAddresses addresses(block, slots);
@@ -108,7 +110,7 @@ __device__ __forceinline__ Units gather(const Block& block, const int32_t* slots
 }
 
 __device__ __forceinline__ void scatter(const Units& units, const Block& block,
-                                        const int32_t* slots) {
+                                        const SlotBlocks& slots) {
   if (block.piece->word_bytes >= kUnitBytes) {
     const UnitAddresses addresses(block, slots);
 #pragma unroll

@@ -6,6 +6,7 @@
 #include "core/cache/conversion.h"
 #include "gpu/device.h"
 #include "kernels/copy/planes.h"
+#include "kernels/index/slot_blocks.h"
 
 // The part of a RowCopy that changes its numbers on the way. Both back ends compute in float32 and
 // round to nearest even, so they give torch's bits. A NaN stays one.
@@ -20,11 +21,11 @@ struct ConvertedPair {
   int64_t head_elements() const { return planes.head_bytes / core::bytes_of(conversion.from); }
 };
 
-/// The slots are in memory that the back end can read. A null list is the identity.
+/// The slots are in memory that the back end can read.
 struct ConvertedRows {
   std::span<const ConvertedPair> pairs;
-  const int32_t* source_slots = nullptr;
-  const int32_t* destination_slots = nullptr;
+  SlotBlocks source_slots;
+  SlotBlocks destination_slots;
   int64_t tokens = 0;
 };
 

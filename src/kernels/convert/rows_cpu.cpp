@@ -51,8 +51,9 @@ void convert_run(const core::Conversion& how, const std::byte* from, std::byte* 
 
 void convert_pair(const ConvertedPair& pair, const ConvertedRows& rows) {
   const PlanePair& planes = pair.planes;
-  const auto row = [](const Plane& plane, int64_t page_size, const int32_t* slots, int64_t token) {
-    const int64_t slot = slots != nullptr ? slots[token] : token;
+  const auto row = [](const Plane& plane, int64_t page_size, const SlotBlocks& slots,
+                      int64_t token) {
+    const int64_t slot = slots[static_cast<uint32_t>(token)];
     return static_cast<std::byte*>(plane.base) + slot / page_size * plane.page_stride +
            slot % page_size * plane.token_stride;
   };

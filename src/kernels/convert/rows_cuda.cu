@@ -27,13 +27,13 @@ constexpr int kThreads = 128;
 constexpr int kBudgetedThreads = 1024;
 
 struct Side {
-  const int32_t* slots;
+  SlotBlocks slots;
   RowOffsets rows;
   int64_t head_stride;
   Number number;
 
   __device__ int64_t offset_of(uint32_t token, uint32_t head) const {
-    return rows[slots != nullptr ? slots[token] : static_cast<int32_t>(token)] + head * head_stride;
+    return rows[slots[token]] + head * head_stride;
   }
 };
 
@@ -207,7 +207,7 @@ auto shape_of(const ConvertedPair& pair) {
                     pair.conversion.to, has_units_of(pair, kWideUnit));
 }
 
-Side side_of(const Plane& plane, int64_t page_size, const int32_t* slots, Number number) {
+Side side_of(const Plane& plane, int64_t page_size, const SlotBlocks& slots, Number number) {
   const Planes planes{
       .page_size = page_size, .page_stride = plane.page_stride, .token_stride = plane.token_stride};
   return {slots, RowOffsets(planes), plane.head_stride, number};

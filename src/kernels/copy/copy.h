@@ -8,6 +8,7 @@
 #include "kernels/convert/rows.h"
 #include "kernels/copy/planes.h"
 #include "kernels/index/routes.h"
+#include "kernels/index/slot_blocks.h"
 #include "kvferry/device.h"
 
 namespace kvferry::kernels {
@@ -26,25 +27,15 @@ struct Copy {
 /// flag.h).
 void run(const Copy& copy, const gpu::Executor& executor);
 
-/// A list has the first slot of each block of so many consecutive ones. The first token lies
-/// `offset` into its block.
-struct SlotBlocks {
-  int32_t tokens = 1;
-  int32_t offset = 0;
-};
-
 /// For each pair and each `i < tokens`, the row at `source_slots[i]` goes to
-/// `destination_slots[i]`. A null list is the identity. Everything here is host memory; the slots
-/// have been checked, and the two sides do not overlap.
+/// `destination_slots[i]`. Everything here is host memory, and the two sides do not overlap.
 struct RowCopy {
   std::span<const PlanePair> pairs;
-  const int32_t* source_slots = nullptr;
-  const int32_t* destination_slots = nullptr;
+  SlotBlocks source_slots = {};
+  SlotBlocks destination_slots = {};
   int64_t tokens = 0;
   /// On the host: this core will not read the destination, however small it is.
   bool bypass_cache = false;
-  SlotBlocks source_blocks = {};
-  SlotBlocks destination_blocks = {};
   /// Further pairs, whose numbers change on the way.
   std::span<const ConvertedPair> converted = {};
 };

@@ -208,6 +208,21 @@ class RunList {
   size_t size_ = 0;
 };
 
+/// How many tokens, from this one on, have consecutive slots on both sides for certain.
+int64_t run_from(const BlockRoutes& routes, int32_t token) {
+  return std::min(routes.source.run_from(token), routes.destination.run_from(token));
+}
+int64_t run_from(const auto& /*routes*/, int32_t /*token*/) { return 1; }
+
+/// How many of so many rows, from this slot's on, follow each other in memory.
+int64_t adjacent_rows(const Planes& planes, int32_t slot, int64_t rows, int64_t row_bytes) {
+  if (rows == 1) return 1;
+  const int64_t step = planes.page_size == 1 ? planes.page_stride : planes.token_stride;
+  if (step != row_bytes) return 1;
+  if (planes.page_stride == planes.page_size * row_bytes) return rows;
+  return std::min(rows, planes.page_size - slot % planes.page_size);
+}
+
 template <class RouteSource>
 void copy_batch(const PlaneBatch& batch, const RouteSource& routes, int64_t tokens,
                 CopyPass copy_pass) {
@@ -217,10 +232,14 @@ void copy_batch(const PlaneBatch& batch, const RouteSource& routes, int64_t toke
   const RowOffsets destination_rows(batch.destination);
 
   RunList runs(batch, copy_pass);
-  for (int32_t token = 0; token < tokens; ++token) {
-    const Route route = routes(token);
+  for (int64_t token = 0, rows = 1; token < tokens; token += rows) {
+    const Route route = routes(static_cast<int32_t>(token));
+    rows = std::min(row.pieces == 1 ? run_from(routes, static_cast<int32_t>(token)) : 1,
+                    tokens - token);
     if (!route.moves()) continue;
-    Run run{source_rows[route.source], destination_rows[route.destination], row.piece_bytes};
+    rows = adjacent_rows(batch.source, route.source, rows, row.piece_bytes);
+    rows = adjacent_rows(batch.destination, route.destination, rows, row.piece_bytes);
+    Run run{source_rows[route.source], destination_rows[route.destination], rows * row.piece_bytes};
     for (uint32_t piece = 0; piece < row.pieces; ++piece) {
       runs.add(run);
       run.source += batch.source.head_stride;
@@ -228,6 +247,17 @@ void copy_batch(const PlaneBatch& batch, const RouteSource& routes, int64_t toke
     }
   }
   runs.flush();
+}
+
+void copy_batches(std::span<const PlaneBatch> batches, const auto& routes, int64_t tokens,
+                  Stores stores, InstructionSet instructions) {
+  const CopyPass copy_pass = stores == Stores::kStreaming ? choose<Stores::kStreaming>(instructions)
+                                                          : choose<Stores::kCached>(instructions);
+  for (const PlaneBatch& batch : batches) copy_batch(batch, routes, tokens, copy_pass);
+#if defined(__x86_64__)
+  // Streaming stores are not ordered by a release.
+  if (stores == Stores::kStreaming) _mm_sfence();
+#endif
 }
 
 }  // namespace
@@ -245,16 +275,15 @@ const std::vector<InstructionSet>& instruction_sets() {
 }
 
 void run(const Copy& copy, Stores stores, InstructionSet instructions) {
-  const CopyPass copy_pass = stores == Stores::kStreaming ? choose<Stores::kStreaming>(instructions)
-                                                          : choose<Stores::kCached>(instructions);
-  for (const PlaneBatch& batch : copy.batches) {
-    std::visit([&](const auto& routes) { copy_batch(batch, routes, copy.tokens, copy_pass); },
-               copy.routes);
-  }
-#if defined(__x86_64__)
-  // Streaming stores are not ordered by a release.
-  if (stores == Stores::kStreaming) _mm_sfence();
-#endif
+  std::visit(
+      [&](const auto& routes) {
+        copy_batches(copy.batches, routes, copy.tokens, stores, instructions);
+      },
+      copy.routes);
+}
+
+void run(const BlockCopy& copy, Stores stores, InstructionSet instructions) {
+  copy_batches(copy.batches, copy.routes, copy.tokens, stores, instructions);
 }
 
 }  // namespace kvferry::kernels::cpu

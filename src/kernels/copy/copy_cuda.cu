@@ -13,8 +13,10 @@ namespace {
 // one.
 template <class RouteSource>
 using SmallLaunch = Launch<RouteSource, 2, 1>;
-using LargeLaunch = Launch<ListedRoutes, 6, 336>;
-static_assert(sizeof(LargeLaunch) <= 4096, "the most that every toolkit allows a kernel");
+template <class RouteSource>
+using LargeLaunch = Launch<RouteSource, 6, 336>;
+static_assert(std::max(sizeof(LargeLaunch<ListedRoutes>), sizeof(LargeLaunch<BlockRoutes>)) <= 4096,
+              "the most that every toolkit allows a kernel");
 
 constexpr int kBlockThreads = 128;
 /// Up to here a block is one warp, which spreads a small copy over more multiprocessors.
@@ -103,8 +105,8 @@ class LaunchBuilder {
   int addresses_ = 0;
 };
 
-template <class Launch, class RouteSource>
-void launch(const Copy& copy, const RouteSource& routes, const gpu::Executor& executor) {
+template <class Launch, class AnyCopy, class RouteSource>
+void launch(const AnyCopy& copy, const RouteSource& routes, const gpu::Executor& executor) {
   LaunchBuilder<Launch> builder(routes, copy.tokens, executor);
   for (const PlaneBatch& batch : copy.batches) builder.add(batch);
   builder.send();
@@ -120,15 +122,20 @@ bool is_small(std::span<const PlaneBatch> batches) {
 }  // namespace
 
 void load_copy() {
-  load_kernel(copy_tiles<SmallLaunch<ListedRoutes>>);
-  load_kernel(copy_tiles<LargeLaunch>);
+  load_kernel(copy_tiles<SmallLaunch<BlockRoutes>>);
+  load_kernel(copy_tiles<LargeLaunch<BlockRoutes>>);
   out_of_range_flag(gpu::current());
+}
+
+void run(const BlockCopy& copy, const gpu::Executor& executor) {
+  is_small(copy.batches) ? launch<SmallLaunch<BlockRoutes>>(copy, copy.routes, executor)
+                         : launch<LargeLaunch<BlockRoutes>>(copy, copy.routes, executor);
 }
 
 void run(const Copy& copy, const gpu::Executor& executor) {
   if (const auto* listed = std::get_if<ListedRoutes>(&copy.routes);
       listed && !is_small(copy.batches)) {
-    launch<LargeLaunch>(copy, *listed, executor);
+    launch<LargeLaunch<ListedRoutes>>(copy, *listed, executor);
     return;
   }
   std::visit(

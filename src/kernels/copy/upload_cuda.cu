@@ -21,6 +21,7 @@ static_assert(sizeof(uint4) == kUploadUnitBytes);
 __global__ void __launch_bounds__(kBudgetedThreads)
     upload_units(const __grid_constant__ Upload upload) {
   await_earlier_kernels();
+  admit_next_kernel();
   for (uint32_t unit = blockIdx.x * blockDim.x + threadIdx.x; unit < upload.units;
        unit += gridDim.x * blockDim.x) {
     upload.on_gpu[unit] = __ldcv(upload.pinned + unit);  // the host has rewritten it

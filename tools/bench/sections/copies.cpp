@@ -54,7 +54,7 @@ class Copies {
       converted.push_back(
           {pair, {core::Number::kBfloat16, core::Number::kFloat8E4m3, 1, kFp8Scale}});
     }
-    kernels::RowCopy copy{.tokens = tokens_, .source_blocks = {page_size_}};
+    kernels::RowCopy copy{.tokens = tokens_};
     if (to_fp8) {
       copy.converted = converted;
     } else {
@@ -66,7 +66,7 @@ class Copies {
     for (int i = 0; i < kRequestsPerPool; ++i) paged_.fill(i, requests_[i]);
     for (int i = 0; i < kRequestsPerPool; ++i) {
       const std::vector<int32_t> starts = first_slots(requests_[i]);
-      copy.source_slots = starts.data();
+      copy.source_slots = {starts.data(), page_size_};
       seconds[i] = timed(copy);
       dense.verify(i, in_order);
     }
@@ -80,10 +80,8 @@ class Copies {
     for (int i = 0; i < kRequestsPerPool; ++i) {
       dense.fill(kRequestsPerPool + i, in_order);
       const std::vector<int32_t> starts = first_slots(requests_[i]);
-      seconds[i] = timed({.pairs = pairs,
-                          .destination_slots = starts.data(),
-                          .tokens = tokens_,
-                          .destination_blocks = {page_size_}});
+      seconds[i] = timed(
+          {.pairs = pairs, .destination_slots = {starts.data(), page_size_}, .tokens = tokens_});
     }
     for (int i = 0; i < kRequestsPerPool; ++i) paged_.verify(kRequestsPerPool + i, requests_[i]);
     return rate(seconds);
