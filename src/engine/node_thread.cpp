@@ -17,6 +17,10 @@ namespace action = core::action;
 /// The longest between two looks at something that cannot wake the loop, such as a GPU's event.
 constexpr core::Duration kLongestNap = 1ms;
 
+/// How long a node of a GPU stays awake after a sign that a transfer is about to move. Waking takes
+/// longer than a short transfer does.
+constexpr core::Duration kExpectingTime = 2ms;
+
 core::Time now() { return core::Time::clock::now(); }
 
 bool is_for_coordinator(const core::Action& action) {
@@ -91,6 +95,7 @@ void NodeThread::run() {
 Activity NodeThread::turn() {
   bool busy = loop_.poll();
   for (Command& command : mailbox_.take()) {
+    expect_work();
     obey(std::move(command));
     busy = true;
   }
@@ -120,7 +125,7 @@ void NodeThread::rest(Activity activity) {
   const core::Time time = now();
   if (activity == Activity::kBusy) last_busy_ = time;
   const core::Duration quiet = time - last_busy_;
-  if (quiet <= spin_time_) {
+  if (quiet <= spin_time_ || time < expecting_until_) {
     // So many chunks are under way only on many streams, whose threads have use for this core.
     if (activity != Activity::kBusy &&
         machine_.buffers_in_use() > core::StagingBuffers::kMaxPerChannel)
@@ -134,6 +139,10 @@ void NodeThread::rest(Activity activity) {
   if (activity == Activity::kWaiting)
     until = std::min(until, time + std::min(quiet / 4, kLongestNap));
   if (loop_.wait_until(until)) last_busy_ = now();
+}
+
+void NodeThread::expect_work() {
+  if (spin_time_ > 0us && node_.device.is_cuda()) expecting_until_ = now() + kExpectingTime;
 }
 
 // ---- From callers ----
@@ -249,6 +258,7 @@ void NodeThread::perform(core::Action& action, std::vector<action::End>& ends) {
 void NodeThread::end(action::End ending) {
   const std::shared_ptr<TransferState> transfer =
       std::move(transfers_.extract(ending.claim).mapped());
+  if (transfers_.empty()) expecting_until_ = {};
   fences_.forget(ending.claim);
   waiting_.erase(ending.claim);
   metrics_.outcomes.count(ending.failure);
@@ -269,6 +279,9 @@ net::Link::Callbacks NodeThread::callbacks_for(core::LinkId link) {
   return {[this, link](const core::Message& message) {
             // Or a sender would confirm what its peer has read of freed memory.
             if (const auto moved = find_moved(node_.caches)) machine().claims().fail_all(*moved);
+            if (std::holds_alternative<core::Bind>(message) ||
+                std::holds_alternative<core::Ready>(message))
+              expect_work();
             machine().links().on_message(link, message);
           },
           [this, link](const core::Failure& failure) { machine().links().on_down(link, failure); }};

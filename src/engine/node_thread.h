@@ -33,6 +33,7 @@ class NodeThread {
  private:
   transport::Activity turn();
   void rest(transport::Activity activity);
+  void expect_work();
   void admit(const std::shared_ptr<TransferState>& transfer);
   void obey(Command command);
   bool perform_actions();
@@ -63,6 +64,7 @@ class NodeThread {
   std::optional<metrics::Server> metrics_server_;
 
   core::Time last_busy_;
+  core::Time expecting_until_;
   core::Duration spin_time_;
 };
 

@@ -8,7 +8,8 @@
 namespace kvferry::bench {
 namespace {
 
-void time_hand_overs(Run& run, Results& results, const Scenario& scenario, const Batch& batch) {
+void time_hand_overs(Run& run, Results& results, const Scenario& scenario, const Batch& batch,
+                     bool after_sleep) {
   constexpr size_t kMostLatencyBatches = 40;
   const std::vector<Outcome> outcomes = run.repeat(batch, kMostLatencyBatches);
   const std::vector<double> latency_s = joined(outcomes, &Outcome::latency_s);
@@ -16,9 +17,9 @@ void time_hand_overs(Run& run, Results& results, const Scenario& scenario, const
   for (const Outcome& outcome : outcomes) cpu_s += outcome.cpu_s;
 
   const Measurement row = rate_row("", scenario, batch.tokens.front(), outcomes.back());
-  const bool judged = row.path == "mapped/gpu";
+  const bool judged = row.path == "mapped/gpu" && !after_sleep;
   const bool named = batch.names_sender;
-  const std::string label = named ? ", sender named" : "";
+  const std::string label = after_sleep ? ", named, asleep" : named ? ", sender named" : "";
   results.add(row.with("p50" + label, median(latency_s) * 1e6, "us",
                        only_if(judged, at_most(named ? 150 : 300))));
   results.add(row.with("p99" + label, percentile(latency_s, 0.99) * 1e6, "us",
@@ -65,8 +66,10 @@ void measure_calls(Run& run, Results& results) {
 
 void measure_latency(Run& run, Results& results) {
   constexpr int kRequests = 25;
-  // Long enough for the next reservation to be in place, and for both engines to fall asleep.
+  // Long enough for the next reservation to be in place; and for both nodes to fall asleep after
+  // it.
   constexpr double kLeastIntervalS = 0.002;
+  constexpr double kSleepS = 0.004;
   const Shape shape = run.main_shape();
   const int64_t tokens = std::min<int64_t>(run.tokens(shape, kRequests), 128);
   const double copy_us = Stopwatch(shape, tokens, run.machine.device).ceiling_seconds() * 1e6;
@@ -77,8 +80,10 @@ void measure_latency(Run& run, Results& results) {
     batch.interval_s = std::max(kLeastIntervalS, 2 * median(run.fleet.run(batch).latency_s));
     for (const bool named : {false, true}) {
       batch.names_sender = named;
-      time_hand_overs(run, results, scenario, batch);
+      time_hand_overs(run, results, scenario, batch, /*after_sleep=*/false);
     }
+    batch.interval_s += kSleepS;
+    if (run.on_gpu()) time_hand_overs(run, results, scenario, batch, /*after_sleep=*/true);
   }
   results.add({.name = run.on_gpu() ? "cudaMemcpyAsync alone" : "memcpy alone",
                .shape = shape.name,
