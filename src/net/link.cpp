@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "net/descriptors.h"
 #include "net/framing.h"
 #include "net/socket.h"
 
@@ -134,7 +135,7 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
         asio::buffer(reading_, 1), Socket::message_peek,
         [self = shared_from_this()](std::error_code error, size_t) {
           if (error) return self->lose(error);
-          if (self->closed_) return self->read();
+          if (self->closed_ || self->lacks_descriptors()) return self->read();
           if (self->reading_[0] == kTransportMark && self->callbacks_.on_transports_socket) {
             self->callbacks_.on_transports_socket(self->socket_);
             self->closed_ = true;
@@ -142,6 +143,16 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
           }
           self->checks_user_ ? self->check_user() : self->read();
         });
+  }
+
+  /// The last one is kept for telling those who come later.
+  bool lacks_descriptors() {
+    try {
+      if (!way_.dialled) require_descriptors(1, "a new connection");
+    } catch (const std::runtime_error& error) {
+      shortage_ = error.what();
+    }
+    return shortage_.has_value();
   }
 
   void check_user() {
@@ -200,6 +211,7 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
       while (!closed_) {
         const std::optional<core::Message> message = framing_.next(callbacks_.max_message_bytes);
         if (!message) break;
+        if (shortage_) throw TransferError(ErrorCode::kTransport, *shortage_);
         callbacks_.on_message(*message);
       }
       if (!flush_due_) write();  // the next step of a TLS handshake
@@ -225,6 +237,7 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
   Framing framing_;
   Way way_;
   bool checks_user_;
+  std::optional<std::string> shortage_;
   Callbacks callbacks_;
   std::shared_ptr<void> lingering_;
   std::vector<uint8_t> reading_ = std::vector<uint8_t>(kLeastReadBytes);

@@ -104,7 +104,10 @@ Address address_of(const tcp::endpoint& endpoint) {
 
 Acceptor::Acceptor(asio::io_context& context, const Address& resolved,
                    std::function<void(Socket)> on_socket)
-    : socket_(context.get_executor()), pause_(context), on_socket_(std::move(on_socket)) {
+    : socket_(context.get_executor()),
+      spare_(context.get_executor()),
+      pause_(context),
+      on_socket_(std::move(on_socket)) {
   tcp::endpoint endpoint(asio::ip::make_address(resolved.host), resolved.port);
   if (resolved.is_wildcard() && !socket_.create(tcp::v6())) {
     endpoint = {tcp::v6(), resolved.port};
@@ -124,6 +127,7 @@ Acceptor::Acceptor(asio::io_context& context, const Address& resolved,
 }
 
 void Acceptor::await() {
+  if (!spare_.is_open()) static_cast<void>(spare_.create(socket_.local_endpoint().protocol()));
   socket_.async_wait(Socket::wait_read, [this, alive = std::weak_ptr(alive_)](std::error_code) {
     if (!alive.expired()) accept();
   });
@@ -131,15 +135,23 @@ void Acceptor::await() {
 
 void Acceptor::accept() {
   Socket accepted(socket_.get_executor());
-  const std::error_code error = accepted.adopt(socket_.local_endpoint().protocol(), [&] {
-    return accept4(socket_.native_handle(), nullptr, nullptr, SOCK_CLOEXEC);
-  });
+  const auto take = [&] {
+    return accepted.adopt(socket_.local_endpoint().protocol(), [&] {
+      return accept4(socket_.native_handle(), nullptr, nullptr, SOCK_CLOEXEC);
+    });
+  };
+  std::error_code error = take();
+  if ((error.value() == EMFILE || error.value() == ENFILE) && spare_.is_open()) {
+    spare_.shut();
+    error = take();
+  }
   if (!error) on_socket_(std::move(accepted));
   if (error.value() == EAGAIN || error.value() == ECONNABORTED) return await();
-  if (error) log::warn("cannot accept a connection: {}", error.message());
+  if (error && error != last_error_) log::warn("cannot accept a connection: {}", error.message());
+  last_error_ = error;
   // Without descriptors, trying again at once would spin. And a crowd's handshakes are spread out,
   // so that the loop's other work never waits behind them all.
-  pause_.expires_after(std::chrono::microseconds(error ? 200'000 : 700));
+  pause_.expires_after(std::chrono::microseconds(error ? 20'000 : 700));
   pause_.async_wait([this, alive = std::weak_ptr(alive_)](std::error_code) {
     if (!alive.expired()) await();
   });

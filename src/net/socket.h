@@ -32,7 +32,8 @@ class Socket : public asio::ip::tcp::socket {
 Address address_of(const asio::ip::tcp::endpoint& endpoint);
 
 /// Accepts connections until it is destroyed. A wildcard of either family stands for both, since a
-/// name may resolve to either.
+/// name may resolve to either. When the process has no descriptor left, it still lets one in at a
+/// time, so that each can be told why it is not served.
 class Acceptor {
  public:
   /// `resolved` has a numeric host. Throws std::system_error.
@@ -46,7 +47,10 @@ class Acceptor {
   void accept();
 
   Socket socket_;
+  /// Holds the descriptor for that.
+  Socket spare_;
   asio::steady_timer pause_;
+  std::error_code last_error_;
   std::function<void(Socket)> on_socket_;
   /// For handlers that were queued before it went.
   std::shared_ptr<char> alive_ = std::make_shared<char>();

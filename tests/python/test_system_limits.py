@@ -9,7 +9,16 @@ from programs import needs_namespaces, run
 
 # The receiver forks before anything has a thread, and learns the address through a pipe.
 FAILS_WITH = """
-def fails_with(cause, at_sender=lambda: None, at_receiver=lambda: None, sender_takes="ucx"):
+import resource
+
+def leave_descriptors(count, held=[]):
+    time.sleep(0.2)  # until every node has reached the coordinator
+    resource.setrlimit(resource.RLIMIT_NOFILE, (200, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    error_of(lambda: [held.append(os.dup(0)) for _ in range(200)])
+    for _ in range(count):
+        os.close(held.pop())
+
+def fails_with(cause, at_sender=lambda: None, at_receiver=lambda: None, takes=("ucx", "ucx")):
     def check(transfer):
         error = error_of(lambda: transfer.wait(20))
         assert isinstance(error, kf.TransferError) and cause in str(error), error
@@ -17,15 +26,18 @@ def fails_with(cause, at_sender=lambda: None, at_receiver=lambda: None, sender_t
 
     def receive():
         at_receiver()
-        with start(kf.Receiver, os.read(reading, 100).decode(), transport="ucx") as receiver:
+        address = os.read(reading, 100).decode().strip()
+        with start(kf.Receiver, address, transport=takes[1]) as receiver:
+            os.read(reading, 1)
             check(receiver.receive("request", range(64), timeout=10))
 
     reading, writing = os.pipe()
     join = forked(receive)
-    with kf.Coordinator() as host, start(kf.Sender, host.address, transport=sender_takes) as sender:
+    with kf.Coordinator() as host, start(kf.Sender, host.address, transport=takes[0]) as sender:
+        os.write(writing, host.address.encode().ljust(100))
         outgoing = sender.send("request", range(64), timeout=10)
         at_sender()
-        os.write(writing, host.address.encode())
+        os.write(writing, b"!")
         check(outgoing)
         join()
 """
@@ -64,16 +76,24 @@ def test_a_range_of_ports_that_has_run_out_is_named():
     )
 
 
-@pytest.mark.parametrize(("left", "transport"), [(4, "ucx"), (12, "auto"), (24, "ucx")])
-def test_a_lack_of_descriptors_is_named(left, transport):
+@pytest.mark.parametrize(
+    ("left", "takes", "token"),
+    [
+        (0, ("auto", "auto"), ""),
+        (0, ("auto", "auto"), "secret"),
+        (1, ("mapped", "mapped"), ""),
+        (2, ("tcp", "tcp"), "secret"),
+        (5, ("tcp", "tcp"), ""),
+        (4, ("ucx", "ucx"), ""),
+        (12, ("auto", "ucx"), ""),
+        (24, ("ucx", "ucx"), ""),
+    ],
+)
+def test_a_senders_lack_of_descriptors_is_named(left, takes, token):
     run_pair(f"""
-        import resource
-        def limit():
-            time.sleep(0.2)  # until it has reached the coordinator
-            used = len(os.listdir("/proc/self/fd"))
-            hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-            resource.setrlimit(resource.RLIMIT_NOFILE, (used + {left}, hard))
-        fails_with("ulimit -n", limit, sender_takes="{transport}")
+        if "{token}":
+            os.environ["KVFERRY_TOKEN"] = "{token}"
+        fails_with("ulimit -n", lambda: leave_descriptors({left}), takes={takes})
     """)
 
 

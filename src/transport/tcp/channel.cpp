@@ -13,6 +13,7 @@
 
 #include "base/log.h"
 #include "base/thread.h"
+#include "net/descriptors.h"
 #include "transport/signals.h"
 #include "transport/tcp/bundle.h"
 
@@ -53,7 +54,7 @@ class TcpTransport final : public Transport {
       uint8_t mark = 0;
       Name name = {};
     };
-    if (arrivals_.use_count() > kMaxArrivals) return;
+    if (workers_.empty() || arrivals_.use_count() > kMaxArrivals) return;
     std::shared_ptr<Arrival> arrival;
     try {
       arrival = std::make_shared<Arrival>(Arrival{socket.moved_to(next_executor()), arrivals_});
@@ -72,13 +73,12 @@ class TcpTransport final : public Transport {
     });
   }
 
-  /// Threads start as they are needed. Throws std::system_error.
+  /// Further threads start as they are needed, and as the system allows.
   asio::any_io_executor next_executor() {
-    if (workers_.size() < thread_count_) {
-      std::list<Worker> fresh(1);
-      fresh.front().thread =
-          start_thread("kvferry tcp", [&worker = fresh.front()] { worker.run(); });
-      workers_.splice(workers_.begin(), fresh);
+    try {
+      if (++streams_made_ > workers_.size() && workers_.size() < thread_count_) add_worker();
+    } catch (const std::system_error& error) {
+      log::info("cannot start another thread for TCP: {}", error.what());
     }
     workers_.splice(workers_.end(), workers_, workers_.begin());
     return workers_.back().context.get_executor();
@@ -111,6 +111,12 @@ class TcpTransport final : public Transport {
     std::thread thread;
   };
 
+  void add_worker() {
+    std::list<Worker> fresh(1);
+    fresh.front().thread = start_thread("kvferry tcp", [&worker = fresh.front()] { worker.run(); });
+    workers_.splice(workers_.begin(), fresh);
+  }
+
   std::shared_ptr<Bundle> find(const Name& name) {
     const std::lock_guard lock(mutex_);
     const auto it = bundles_.find(name);
@@ -121,6 +127,7 @@ class TcpTransport final : public Transport {
   const size_t thread_count_ = choose_thread_count();
   const std::shared_ptr<void> arrivals_ = std::make_shared<char>();
   std::list<Worker> workers_;  // the next to be given a stream comes first
+  size_t streams_made_ = 0;
   std::mutex mutex_;
   std::map<Name, std::shared_ptr<Bundle>> bundles_;  // of the channels that are dialled
 };
@@ -217,6 +224,9 @@ class TcpChannel final : public Channel {
 };
 
 std::unique_ptr<Channel> TcpTransport::open(const ChannelSetup& setup, Outbox& outbox) {
+  // What fails here has its cause told to the peer, which a stream that is turned away has not.
+  net::require_descriptors(workers_.empty() ? 5 : 2, "a TCP channel");
+  if (workers_.empty()) add_worker();
   return std::make_unique<TcpChannel>(*this, setup,
                                       node_.hello.encrypt || setup.peer->hello.encrypt, outbox);
 }

@@ -2,17 +2,15 @@
 
 #include <fmt/core.h>
 #include <netinet/in.h>
-#include <sys/eventfd.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include <cerrno>
-#include <deque>
 #include <sstream>
 #include <stdexcept>
-#include <system_error>
 
+#include "net/descriptors.h"
 #include "transport/ucx/settings.h"
 
 namespace kvferry::transport {
@@ -21,40 +19,20 @@ namespace {
 /// A worker with every transport takes 16, and UCX opens others briefly.
 constexpr int kDescriptors = 32;
 
-struct Descriptor {
-  explicit Descriptor(int opened) : number(opened) {}
-  ~Descriptor() {
-    if (number >= 0) close(number);
-  }
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-
-  int number;
-};
-
 bool is_taken(uint16_t port) {
-  const Descriptor probe(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const int probe = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  if (probe < 0) return false;
   const sockaddr_in any{.sin_family = AF_INET, .sin_port = htons(port)};
   // It never listens, so nobody can connect.
-  return probe.number >= 0 &&
-         bind(probe.number, reinterpret_cast<const sockaddr*>(&any), sizeof any) != 0 &&
-         errno == EADDRINUSE;
+  const bool taken =
+      bind(probe, reinterpret_cast<const sockaddr*>(&any), sizeof any) != 0 && errno == EADDRINUSE;
+  close(probe);
+  return taken;
 }
 
 }  // namespace
 
-void require_descriptors() {
-  std::deque<Descriptor> held;
-  while (held.size() < kDescriptors) {
-    const int opened = eventfd(0, EFD_CLOEXEC);
-    if (opened < 0) {
-      throw std::runtime_error(
-          fmt::format("UCX needs {} free file descriptors and there are {} ({}); raise `ulimit -n`",
-                      kDescriptors, held.size(), std::generic_category().message(errno)));
-    }
-    held.emplace_back(opened);
-  }
-}
+void require_descriptors() { net::require_descriptors(kDescriptors, "UCX"); }
 
 void require_tcp_port() {
   const std::string range = ucx_variable("TCP_PORT_RANGE");
