@@ -93,9 +93,8 @@ void size_staging(Settings& settings, int64_t budget) {
     if (sizes.usual == 0 || (staging != Staging::kHost && !settings.device.is_cuda())) continue;
     if (staging != Staging::kNone) {
       size_buffers(settings.node, staging, sizes, budget);
-      // Eight streams each need a chunk on the wire, and the next ones gathered.
-      if (staging == Staging::kHost && budget == 0 && net::count_cores() > 8)
-        settings.node.buffers[staging] *= 2;
+      // Each of TCP's streams needs a chunk on the wire, and the next one granted.
+      if (staging == Staging::kHost && budget == 0) settings.node.buffers[staging] *= 2;
     } else {
       settings.node.hello.chunk_bytes[staging] = sizes.usual;
       settings.node.buffers[staging] = core::StagingBuffers::kMaxPerChannel;

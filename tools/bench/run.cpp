@@ -110,17 +110,20 @@ Measurement Run::rate(std::string name, const Scenario& scenario, int64_t tokens
   return rate_row(std::move(name), scenario, tokens, sustain(scenario, tokens));
 }
 
-Outcome Run::alone(const Scenario& scenario, int64_t tokens, int in_flight) {
-  const Batch batch{.tokens = {tokens}, .in_flight = in_flight};
-  fleet.deploy(scenario);
+Outcome Run::typical(const Batch& batch) {
   fleet.run(batch);
-  Outcome outcome = median_by_rate(repeat(batch, kMostBatches));
+  return median_by_rate(repeat(batch, kMostBatches));
+}
+
+Outcome Run::alone(const Scenario& scenario, int64_t tokens) {
+  fleet.deploy(scenario);
+  Outcome outcome = typical({.tokens = {tokens}});
   fleet.withdraw();
   return outcome;
 }
 
-double Run::bare_rate(const Scenario& scenario, int64_t tokens, int in_flight) {
-  return alone(scenario, tokens, in_flight).bytes_per_s() / 1e9;
+double Run::bare_rate(const Scenario& scenario, int64_t tokens) {
+  return alone(scenario, tokens).bytes_per_s() / 1e9;
 }
 
 Measurement::Baseline Run::ceiling(const Shape& shape, int64_t tokens) {

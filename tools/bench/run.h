@@ -72,10 +72,12 @@ struct Run {
   /// The same as a row, in GB/s.
   Measurement rate(std::string name, const Scenario& scenario, int64_t tokens);
 
+  /// On what is deployed: after one untimed run of the batch, the run with the median rate.
+  Outcome typical(const Batch& batch);
   /// Of several requests that each move alone, the one with the median rate.
-  Outcome alone(const Scenario& scenario, int64_t tokens, int in_flight = 1);
+  Outcome alone(const Scenario& scenario, int64_t tokens);
   /// The same for a yardstick, in GB/s.
-  double bare_rate(const Scenario& scenario, int64_t tokens, int in_flight = 1);
+  double bare_rate(const Scenario& scenario, int64_t tokens);
 
   /// The ceiling of a rate on this device: a plain copy of one request's bytes, in GB/s. On a GPU
   /// it is the best so far, because copies are a tenth slower for a while after large pools are

@@ -58,10 +58,12 @@ Measurement::Baseline sockets_ceiling(Run& run, int64_t most_tokens = kStandardT
   const int64_t tokens = std::min(kRequestsPerPool * run.tokens(kLlama8b), most_tokens);
   const Scenario scenario = one_buffer(run, Carrier::kSockets, Device::host(), tokens, kTcp);
   Measurement::Baseline best;
+  run.fleet.deploy(scenario);
   for (const int count : kSocketCounts) {
-    const double rate = run.bare_rate(scenario, tokens, count);
+    const double rate = run.typical({.tokens = {tokens}, .in_flight = count}).bytes_per_s() / 1e9;
     if (rate > best.value) best = {fmt::format("{} socket{}", count, count > 1 ? "s" : ""), rate};
   }
+  run.fleet.withdraw();
   return best;
 }
 
