@@ -60,10 +60,21 @@ TokenSet Blocks::present(int32_t first_token) const {
   constexpr uint32_t kWordTokens = TokenSet::kWordTokens;
   const uint32_t shift = first_token % kWordTokens;
   std::vector<uint64_t> words((shift + size_) / kWordTokens + 1);
-  for_each_block([&](int32_t position, Range slots) {
-    for (uint32_t bit = shift + position; bit < shift + position + slots.size(); ++bit)
-      words[bit / kWordTokens] |= uint64_t{1} << bit % kWordTokens;
-  });
+  if (block_tokens_ == 1) {  // as for any fine split: a word at a time, and without a branch
+    const std::span<const int32_t> slots = starts();
+    for (size_t position = 0, bit = shift; uint64_t & word : words) {
+      uint64_t bits = 0;
+      for (; bit < kWordTokens && position < slots.size(); ++bit)
+        bits |= static_cast<uint64_t>(slots[position++] >= 0) << bit;
+      word = bits;
+      bit = 0;
+    }
+  } else {
+    for_each_block([&](int32_t position, Range slots) {
+      for (uint32_t bit = shift + position; bit < shift + position + slots.size(); ++bit)
+        words[bit / kWordTokens] |= uint64_t{1} << bit % kWordTokens;
+    });
+  }
   return {static_cast<int32_t>(first_token / kWordTokens), std::move(words)};
 }
 
