@@ -1,4 +1,4 @@
-add_executable(fleet_member member_main.cpp narrowing.cpp)
+add_executable(fleet_member member_main.cpp)
 target_link_libraries(fleet_member PRIVATE kvferry_engine kvferry_test_support)
 if(KVFERRY_WITH_CUDA)
   target_compile_definitions(fleet_member PRIVATE KVFERRY_WITH_CUDA)

@@ -15,8 +15,8 @@
 #endif
 
 #include "fleet/commands.h"
-#include "fleet/narrowing.h"
 #include "kvferry/kvferry.h"
+#include "support/narrowing.h"
 #include "support/test_pool.h"
 
 namespace kvferry::test {
@@ -56,17 +56,6 @@ void quietly(Wait wait) {
 
 Model model_of(const Setup& setup) { return Model::gqa(kLayers, kHeads, setup.head_bytes); }
 
-KvCache cache_over(const TestPool& pool, const Setup& setup) {
-  CacheLayout layout = pool.cache().layout();
-  layout.cp_rank = setup.rank.cp_rank;
-  layout.cp_size = setup.rank.cp_size;
-  for (Part& part : layout.parts) {
-    for (int layer = 0; setup.converts && layer < kLayers; ++layer)
-      part.scales.push_back(Narrowing::scale_of(layer));
-  }
-  return KvCache(std::move(layout));
-}
-
 /// The pages of one request on one rank.
 struct Allotment {
   SlotLists taken;
@@ -89,7 +78,8 @@ class Node {
       : memory_(setup.memory),
         pool_(setup.converts ? Narrowing::narrowed(model_of(setup)) : model_of(setup), setup.rank,
               setup.memory, getpid()),
-        cache_(cache_over(pool_, setup)) {
+        cache_(setup.converts ? KvCache(Narrowing::scaled(pool_.cache().layout()))
+                              : pool_.cache()) {
     if (setup.converts) narrowing_.emplace(model_of(setup), setup.rank, setup.memory);
     Options options{.coordinator = setup.coordinators.str(),
                     .model = "fleet",

@@ -1,4 +1,4 @@
-#include "fleet/narrowing.h"
+#include "support/narrowing.h"
 
 #include <fmt/core.h>
 
@@ -51,6 +51,14 @@ Model Narrowing::narrowed(Model wide) {
     part.head_bytes /= 2;
   }
   return wide;
+}
+
+CacheLayout Narrowing::scaled(CacheLayout narrow) {
+  for (Part& part : narrow.parts) {
+    for (int layer = 0; layer < narrow.total_layers; ++layer)
+      part.scales.push_back(scale_of(layer));
+  }
+  return narrow;
 }
 
 std::string Narrowing::first_difference(const KvCache& cache, std::string_view request,

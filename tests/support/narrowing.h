@@ -13,6 +13,8 @@ class Narrowing {
   Narrowing(const Model& wide, const Rank& rank, Memory memory);
 
   static Model narrowed(Model wide);
+  /// `narrow` with the scales.
+  static CacheLayout scaled(CacheLayout narrow);
   static float scale_of(int layer) { return 0.75F * static_cast<float>(layer + 1); }
 
   /// Empty if those slots of `cache` hold the request's values, rounded; else names one that is

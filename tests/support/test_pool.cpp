@@ -117,6 +117,8 @@ void TestPool::describe(const Model& model) {
                        model.total_layers,
                        group.format,
                        std::make_shared<gpu::Buffer>(buffer_)};
+    layout.cp_rank = rank_.cp_rank;
+    layout.cp_size = rank_.cp_size;
     for (const ModelPart& part : group.parts) {
       const auto heads = static_cast<int>(rank_.heads(part.total_heads).size());
       Part made{part.name,        part.dtype,        part.head_bytes,  heads,

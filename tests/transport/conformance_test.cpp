@@ -3,10 +3,12 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <deque>
 #include <thread>
 
 #include "engine/instances.h"
 #include "support/gpu.h"
+#include "support/narrowing.h"
 #include "transport/partner.h"
 #include "transport/virtual_pool.h"
 
@@ -126,6 +128,62 @@ class Conformance : public testing::TestWithParam<Way> {
     end.move("afterwards", 4000);
   }
 
+  /// Two ranks that hold alternate tokens publish 300, and stream 200 of them.
+  void offer_from_context_ranks() {
+    std::deque<TestPool> pools;
+    std::deque<Sender> senders;
+    std::vector<Outgoing> offers;
+    std::vector<Outgoing> streams;
+    options.instance = "holder";
+    for (const int rank : {0, 1}) {
+      TestPool& pool =
+          pools.emplace_back(small_model(), Rank{.cp_rank = rank, .cp_size = 2}, memory);
+      SlotLists slots = pool.allocate(300);
+      std::vector<int32_t>& own = slots.at("kv");
+      for (size_t token = 1 - rank; token < own.size(); token += 2) own[token] = -1;
+      pool.fill("text", slots);
+      Sender& sender = senders.emplace_back(pool.cache(), options);
+      offers.push_back(sender.publish("standing", own));
+      streams.push_back(sender.open("stream", {.timeout = kPatience}));
+      streams.back().push(std::span<const int32_t>(own).first(200));
+      streams.back().finish({.num_tokens = int64_t{200}});
+    }
+    partner->meet();
+    for (const Outgoing& stream : streams) EXPECT_TRUE(is_done(stream));
+    for (const Outgoing& offer : offers) {
+      EXPECT_EQ(offer.state(), State::kPending);
+      offer.cancel(true);
+    }
+    for (const TestPool& pool : pools) EXPECT_TRUE(is_right_and_free(pool));
+  }
+
+  void take_from_context_ranks(const std::string& path) {
+    TestPool pool(options.convert ? Narrowing::narrowed(small_model()) : small_model(), {}, memory);
+    const KvCache cache =
+        options.convert ? KvCache(Narrowing::scaled(pool.cache().layout())) : pool.cache();
+    Narrowing narrowing(small_model(), {}, memory);
+    Receiver receiver(cache, options);
+    const auto check = [&](const Incoming& incoming, const SlotLists& slots, int tokens) {
+      ASSERT_TRUE(is_done(incoming));
+      EXPECT_EQ(incoming.report().path, path);
+      EXPECT_EQ(incoming.num_tokens().value().at("kv"), tokens);
+      const Portion portion{.end_token = tokens};
+      if (!options.convert) return pool.expect("text", slots, portion);
+      EXPECT_EQ(narrowing.first_difference(cache, "text", slots, portion), "");
+      pool.expect_anything(slots, portion);
+    };
+    for (const int tokens : {300, 77}) {
+      const SlotLists slots = pool.allocate(tokens);
+      check(receiver.fetch("standing", views_of(slots), {.timeout = kPatience}), slots, tokens);
+    }
+    const SlotLists room = pool.allocate(250);
+    check(receiver.receive("stream", views_of(room),
+                           {.timeout = kPatience, .min_tokens = int64_t{100}}),
+          room, 200);
+    EXPECT_TRUE(is_right_and_free(pool));
+    partner->meet();
+  }
+
   const Way& way = GetParam();
   const bool leads = Partner::leads();
   const Memory memory{.page_size = way.page_size,
@@ -200,6 +258,22 @@ TEST_P(Conformance, ChecksumsAndCompressionChangeNoByte) {
   const Report report = end.move("packed", 3000);
   EXPECT_NE(report.wire_bytes, report.payload_bytes);
   EXPECT_EQ(report.path, way.path == "mapped/gpu" ? "ucx/cuda_ipc" : way.path);
+}
+
+TEST_P(Conformance, ContextRanksServeFetchesAndAStreamThatEndsEarly) {
+  leads ? take_from_context_ranks(way.path) : offer_from_context_ranks();
+}
+
+TEST_P(Conformance, TheSameArriveAsFp8) {
+  options.convert = leads;
+  leads ? take_from_context_ranks(way.path) : offer_from_context_ranks();
+}
+
+TEST_P(Conformance, TheSameArriveAsFp8CheckedAndCompressed) {
+  options.convert = options.checksum = leads;
+  options.compression = "on";
+  leads ? take_from_context_ranks(way.path == "mapped/gpu" ? "ucx/cuda_ipc" : way.path)
+        : offer_from_context_ranks();
 }
 
 TEST_P(Conformance, CancelsAtAnyMomentLeaveReusedPagesAlone) {
