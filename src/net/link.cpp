@@ -11,6 +11,7 @@
 
 #include "net/descriptors.h"
 #include "net/framing.h"
+#include "net/peers_user.h"
 #include "net/socket.h"
 
 namespace kvferry::net {

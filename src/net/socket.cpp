@@ -2,65 +2,13 @@
 
 #include <asio/ip/v6_only.hpp>
 #include <fcntl.h>
-#include <fmt/core.h>
-
-#include <array>
-#include <cstring>
-#include <fstream>
-#include <mutex>
-#include <sstream>
 
 #include "base/fork.h"
 #include "base/log.h"
 
 namespace kvferry::net {
-namespace {
 
 using asio::ip::tcp;
-
-/// As /proc/net/tcp spells it, or tcp6. An IPv6 address has no spelling in the former.
-std::string spell(const Address& end, bool v6) {
-  const asio::ip::address host = asio::ip::make_address(end.host);
-  const asio::ip::address_v6 wide =
-      host.is_v6() ? host.to_v6() : make_address_v6(asio::ip::v4_mapped, host.to_v4());
-  std::array<uint32_t, 4> words{};
-  std::memcpy(words.data(), wide.to_bytes().data(), sizeof words);
-  std::string text;
-  for (size_t word = v6 || !wide.is_v4_mapped() ? 0 : 3; word < words.size(); ++word) {
-    text += fmt::format("{:08X}", words[word]);
-  }
-  return fmt::format("{}:{:04X}", text, end.port);
-}
-
-/// One of the kernel's tables of sockets, read after the call began. That takes milliseconds
-/// however few there are, so callers that wait together share one reading.
-std::shared_ptr<const std::string> read_sockets(bool v6) {
-  struct Reading {
-    std::mutex mutex;
-    std::chrono::steady_clock::time_point began;
-    std::shared_ptr<const std::string> text;
-  };
-  static std::array<Reading, 2>* readings = nullptr;
-  {
-    const std::lock_guard lock(fork_mutex());
-    if (readings == nullptr) {
-      readings = new std::array<Reading, 2>;
-      on_fork([] { std::construct_at(readings); });
-    }
-  }
-  const auto called = std::chrono::steady_clock::now();
-  Reading& reading = (*readings)[v6 ? 1 : 0];
-  const std::lock_guard lock(reading.mutex);
-  if (!reading.text || reading.began <= called) {
-    reading.began = std::chrono::steady_clock::now();
-    std::ostringstream text;
-    text << std::ifstream(v6 ? "/proc/net/tcp6" : "/proc/net/tcp").rdbuf();
-    reading.text = std::make_shared<const std::string>(std::move(text).str());
-  }
-  return reading.text;
-}
-
-}  // namespace
 
 std::error_code Socket::adopt(tcp protocol, const std::function<int()>& open) {
   shut();
@@ -155,23 +103,6 @@ void Acceptor::accept() {
   pause_.async_wait([this, alive = std::weak_ptr(alive_)](std::error_code) {
     if (!alive.expired()) await();
   });
-}
-
-std::optional<uid_t> find_peers_user(const Address& own, const Address& theirs) {
-  // Twice, because the kernel may skip a line when another socket closes during the read.
-  for (const bool v6 : {false, true, false, true}) {
-    const std::string ends = fmt::format(" {} {} ", spell(theirs, v6), spell(own, v6));
-    const std::shared_ptr<const std::string> table = read_sockets(v6);
-    for (size_t at = table->find(ends); at != std::string::npos; at = table->find(ends, at + 1)) {
-      std::istringstream fields(table->substr(at + ends.size(), table->find('\n', at) - at));
-      std::string other;
-      uid_t user = 0;
-      uint64_t inode = 0;
-      fields >> other >> other >> other >> other >> user >> other >> inode;
-      if (inode != 0) return user;  // a socket that nobody holds reads as root's
-    }
-  }
-  return std::nullopt;
 }
 
 }  // namespace kvferry::net

@@ -6,7 +6,6 @@
 
 #include <functional>
 #include <memory>
-#include <optional>
 
 #include "net/address.h"
 
@@ -55,9 +54,5 @@ class Acceptor {
   /// For handlers that were queued before it went.
   std::shared_ptr<char> alive_ = std::make_shared<char>();
 };
-
-/// Who owns the other end of a connection within this machine. Empty if that end has closed. It
-/// reads the kernel's whole table, which takes milliseconds.
-std::optional<uid_t> find_peers_user(const Address& own, const Address& theirs);
 
 }  // namespace kvferry::net
