@@ -25,3 +25,6 @@ if(KVFERRY_WITH_CUDA AND KVFERRY_NCCL_INCLUDE)
 else()
   target_sources(kvferry_transport PRIVATE nccl/without_nccl.cpp)
 endif()
+
+# Asio and FlatBuffers take longer to compile than the files that include them.
+set_target_properties(kvferry_transport PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)

@@ -25,4 +25,6 @@ BodyUnion decode(std::string_view bytes) {
   return std::move(envelope.body);
 }
 
+void refuse() { throw std::runtime_error("the peer sent a signal out of turn"); }
+
 }  // namespace kvferry::transport::signal

@@ -20,4 +20,7 @@ std::string encode(Native body) {
 /// Throws std::runtime_error unless the bytes are a signal.
 BodyUnion decode(std::string_view bytes);
 
+/// Throws std::runtime_error, for a signal that is not the one that was due.
+[[noreturn]] void refuse();
+
 }  // namespace kvferry::transport::signal

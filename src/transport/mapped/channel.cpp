@@ -56,10 +56,6 @@ bool is_ready(const std::future<Result>& future) {
   return future.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
 }
 
-[[noreturn]] void refuse_signal() {
-  throw std::runtime_error("the peer sent a signal out of turn");
-}
-
 class MappedSender final : public Channel {
  public:
   MappedSender(const NodeResources& node, bool reads_pool, Outbox& outbox)
@@ -73,7 +69,7 @@ class MappedSender final : public Channel {
       outbox_.paths = paths_of(body.AsMapAnswer()->reads_pages, reads_pool_);
       return;
     }
-    if (body.AsChunkFreed() == nullptr) refuse_signal();
+    if (body.AsChunkFreed() == nullptr) signal::refuse();
     lent_.answer(ChunkId{body.AsChunkFreed()->chunk}, true);
   }
 
@@ -152,7 +148,7 @@ class MappedReceiver final : public Channel {
       return;
     }
     if (reads_pages_ && body.AsChunkInPages() != nullptr) return read(*body.AsChunkInPages());
-    if (!staging_ || body.AsChunkReady() == nullptr) refuse_signal();
+    if (!staging_ || body.AsChunkReady() == nullptr) signal::refuse();
     on_ready(*body.AsChunkReady());
   }
 

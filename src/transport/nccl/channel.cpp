@@ -78,7 +78,7 @@ class NcclChannel final : public Channel {
     } else if (sends_ && body.AsChunkFreed() != nullptr) {
       unposted_.answer(ChunkId{body.AsChunkFreed()->chunk}, true);
     } else {
-      throw std::runtime_error("the peer sent a signal out of turn");
+      signal::refuse();
     }
   }
 

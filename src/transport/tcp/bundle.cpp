@@ -21,13 +21,6 @@ using asio::use_awaitable;
 /// A peer that closes its streams says why on the control link, which should be heard first.
 constexpr std::chrono::milliseconds kFaultDelay{100};
 
-/// Comes before each chunk, in little-endian order.
-struct Header {
-  core::ChunkId id{};
-  uint32_t bytes = 0;
-  uint32_t packed = 0;
-};
-
 /// Stands in for the rest of a chunk that has been withdrawn. What is sent from it is zeros.
 std::span<std::byte> filler(bool sends) {
   thread_local std::array<std::vector<std::byte>, 2> fillers;
@@ -66,6 +59,13 @@ class Bundle::Stream : public std::enable_shared_from_this<Stream> {
   }
 
  private:
+  /// Comes before each chunk, in little-endian order.
+  struct Header {
+    core::ChunkId id{};
+    uint32_t bytes = 0;
+    uint32_t packed = 0;
+  };
+
   awaitable<void> connect(const net::Address& address, const Name& name) {
     const asio::ip::tcp::endpoint endpoint(asio::ip::make_address(address.host), address.port);
     if (const std::error_code error = connection_.socket().create(endpoint.protocol()))

@@ -166,7 +166,7 @@ class TcpChannel final : public Channel {
     const signal::TcpOfferT* const offer = body.AsTcpOffer();
     if (bundle_ || offer == nullptr || offer->name.size() != sizeof(Name) ||
         offer->key.size() != net::TlsKey::kBytes) {
-      throw std::runtime_error("the peer sent a signal out of turn");
+      signal::refuse();
     }
     std::ranges::copy(offer->name, setup_.name.begin());
     setup_.key = offer->key;

@@ -23,10 +23,6 @@ namespace {
 using core::Staging;
 using signal::UcxRoute;
 
-[[noreturn]] void refuse_signal() {
-  throw std::runtime_error("the peer sent a signal out of turn");
-}
-
 template <typename Item>
 void move_to_end(std::vector<Item>& from, std::vector<Item>& to) {
   std::ranges::move(from, std::back_inserter(to));
@@ -54,7 +50,7 @@ class UcxChannel final : public Channel {
     if (const auto* const offer = body.AsUcxOffer(); offer != nullptr && !sends) {
       if (!chosen_ && !offer_) plan(*offer);
     } else if (const auto* const attempt = body.AsUcxTry(); attempt != nullptr && sends) {
-      if (chosen_) refuse_signal();
+      if (chosen_) signal::refuse();
       begin(end_of(attempt->route), {setup_.interface, attempt->same_machine});
     } else if (const auto* const refusal = body.AsUcxRefusal(); refusal != nullptr && !sends) {
       End& end = end_of(refusal->route);
@@ -65,7 +61,7 @@ class UcxChannel final : public Channel {
     } else {
       const bool for_messages = body.AsUcxAddress() != nullptr || body.AsUcxWake() != nullptr;
       End& end = end_of(for_messages ? UcxRoute::Messages : UcxRoute::Rdma);
-      if (!end.begun || end.early_signals.size() > 1) refuse_signal();
+      if (!end.begun || end.early_signals.size() > 1) signal::refuse();
       if (end.preparing) {
         end.early_signals.emplace_back(bytes);
       } else if (!end.stopped) {
@@ -130,7 +126,7 @@ class UcxChannel final : public Channel {
   }
 
   End& end_of(UcxRoute route) {
-    if (route > UcxRoute::MAX) refuse_signal();
+    if (route > UcxRoute::MAX) signal::refuse();
     return ends_.at(static_cast<size_t>(route));
   }
 
@@ -139,7 +135,7 @@ class UcxChannel final : public Channel {
   // ---- One route ----
 
   void begin(End& end, UcxRoutes::MessageRequest request) {
-    if (std::exchange(end.begun, true)) refuse_signal();
+    if (std::exchange(end.begun, true)) signal::refuse();
     guard(end, [&] {
       end.preparing = end.route == UcxRoute::Rdma ? routes_.prepare_rdma()
                                                   : routes_.prepare_messages(std::move(request));
@@ -303,7 +299,7 @@ class UcxChannel final : public Channel {
   }
 
   void adopt(const signal::UcxChoiceT& choice) {
-    if (std::exchange(chosen_, true)) refuse_signal();
+    if (std::exchange(chosen_, true)) signal::refuse();
     std::vector<core::Path> paths;
     for (const auto& path : choice.paths) {
       const Staging staging = path->on_gpu ? Staging::kGpu : Staging::kHost;
@@ -311,7 +307,7 @@ class UcxChannel final : public Channel {
       // It has failed here meanwhile.
       if (end.stopped) throw std::runtime_error(notes_);
       if (!end.channel || path->max_sms < 0 || routes_.node().staging[staging].size() == 0)
-        refuse_signal();
+        signal::refuse();
       carriers_[staging] = &end;
       paths.push_back(
           {.name = path->name, .staging = staging, .local = path->local, .max_sms = path->max_sms});

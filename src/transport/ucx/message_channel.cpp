@@ -76,7 +76,7 @@ class MessageChannel final : public Channel {
     if (body.AsUcxWake() != nullptr) return;
     const signal::UcxAddressT* const peer = body.AsUcxAddress();
     if (peer == nullptr || peer->address.empty() || endpoint_ != nullptr) {
-      throw std::runtime_error("the peer sent a signal out of turn");
+      signal::refuse();
     }
     // Connecting already writes into the peer's shared memory.
     if (same_machine_) require_same(shared_memory_sizes(), peer->shared_memory_sizes);

@@ -12,8 +12,8 @@ namespace kvferry::transport {
 namespace {
 
 /// A fleet that arrives at once must not wait for the same failure once for each peer.
-constexpr core::Duration kShortestRest = std::chrono::seconds(5);
-constexpr core::Duration kLongestRest = std::chrono::seconds(80);
+constexpr core::Duration kShortestRailRest = std::chrono::seconds(5);
+constexpr core::Duration kLongestRailRest = std::chrono::seconds(80);
 /// What a rail's workers pin besides the staging, generously.
 constexpr uint64_t kWorkerBytes = uint64_t{32} << 20;
 
@@ -70,7 +70,7 @@ const RailSet::Attempt& RailSet::start(const RdmaPort& port) {
   } catch (const std::runtime_error& error) {
     // UCX's words have addresses in them, which would make each failure look new.
     if (fresh) attempt.failure = fmt::format("{}{}", remedies(), error.what());
-    attempt.rest = std::clamp(2 * attempt.rest, kShortestRest, kLongestRest);
+    attempt.rest = std::clamp(2 * attempt.rest, kShortestRailRest, kLongestRailRest);
     attempt.next_time = core::Time::clock::now() + attempt.rest;
   }
   return attempt;

@@ -28,10 +28,6 @@ constexpr core::Duration kLeastProofTime = std::chrono::seconds(2);
 constexpr core::Duration kShortestRest = std::chrono::seconds(1);
 constexpr core::Duration kLongestRest = std::chrono::seconds(16);
 
-[[noreturn]] void refuse_signal() {
-  throw std::runtime_error("the peer sent a signal out of turn");
-}
-
 std::string gpu_shortfall_of(const std::vector<Rail*>& rails) {
   const auto reaches = [](const Rail* rail) { return rail->reaches(Staging::kGpu); };
   return std::ranges::any_of(rails, reaches) ? "" : rails.front()->gpu_shortfall();
@@ -59,7 +55,7 @@ class RdmaSender final : public Channel {
 
   void on_signal(std::string_view bytes) override {
     const signal::BodyUnion body = signal::decode(bytes);
-    if (body.AsChunkFreed() == nullptr) refuse_signal();
+    if (body.AsChunkFreed() == nullptr) signal::refuse();
     lent_.answer(ChunkId{body.AsChunkFreed()->chunk}, true);
   }
 
@@ -115,7 +111,7 @@ class RdmaReceiver final : public Channel {
   void on_signal(std::string_view bytes) override {
     signal::BodyUnion body = signal::decode(bytes);
     if (body.AsUcxRails() != nullptr) return meet(std::move(*body.AsUcxRails()));
-    if (!opened_ || body.AsChunkReady() == nullptr) refuse_signal();
+    if (!opened_ || body.AsChunkReady() == nullptr) signal::refuse();
     on_ready(*body.AsChunkReady());
   }
 
