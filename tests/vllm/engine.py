@@ -51,6 +51,7 @@ class Shape:
     pp: int = 1
     dcp: int = 1
     interleave: int = 1
+    dp_index: int = 0
     block_size: int = 16
     kernel_block_size: int | None = None
     layout: str = "LBNHC"
@@ -128,6 +129,7 @@ def new_config(model_config, shape, role, port, extra):
     config.parallel_config.pipeline_parallel_size = shape.pp
     config.parallel_config.decode_context_parallel_size = shape.dcp
     config.parallel_config.cp_kv_cache_interleave_size = shape.interleave
+    config.parallel_config.data_parallel_index = shape.dp_index
     config.cache_config.kv_cache_layout = shape.layout
     config.cache_config.cache_dtype = shape.cache_dtype
     if shape.model.endswith("mamba"):

@@ -57,6 +57,7 @@ class Call:
 class ScriptedServer(contextlib.AbstractContextManager):
     def __init__(self):
         self.takes_first_token = True
+        self.standing = set()
         self.calls, self.releases, self.questions = (queue.Queue() for _ in range(3))
         owner = self
 
@@ -68,8 +69,10 @@ class ScriptedServer(contextlib.AbstractContextManager):
 
             def do_POST(self):
                 call = Call(self, json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-                if call.params == {"describe": True}:
+                if (call.params or {}).get("describe"):
                     params = {"takes_first_token": owner.takes_first_token}
+                    if call.params.get("remote_request_id") in owner.standing:
+                        params["standing"] = True
                     call.answer({"kv_transfer_params": params})
                     owner.questions.put(call)
                 elif call.body.get("use_beam_search"):

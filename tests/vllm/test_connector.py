@@ -306,7 +306,8 @@ def test_a_load_error_follows_the_policy(start, model, policy, computed):
     params = prefill(p)
     run(p, until=lambda: p.idle)
     assert decode(p, d, params) == computed
-    assert outcomes(d) == {"receive_timeout": 2}
+    # So short a time may not be enough to reach the coordinator.
+    assert outcomes(d) in ({"receive_timeout": 2}, {"receive_unreachable": 2})
 
 
 def test_the_loss_of_one_prefill_rank_fails_the_load_on_all(start):
@@ -319,8 +320,9 @@ def test_the_loss_of_one_prefill_rank_fails_the_load_on_all(start):
 
 @pytest.mark.parametrize("hosts_coordinator", [True, False])
 @pytest.mark.parametrize("have_met", [True, False])
+@pytest.mark.parametrize("in_turn", [True, False])
 def test_a_load_from_a_dead_server_does_not_wait_for_its_timeout(
-    start, hosts_coordinator, have_met
+    start, hosts_coordinator, have_met, in_turn
 ):
     with kf.Coordinator() as coordinator:
         extra = {"timeout": 600} | (
@@ -329,7 +331,12 @@ def test_a_load_from_a_dead_server_does_not_wait_for_its_timeout(
         p, d = start("kv_producer", extra), start("kv_consumer", extra, policy="recompute")
         if have_met:
             assert hand_over(p, d, range(50), name=0) == 1
-        params = prefill(p)
+        if in_turn:
+            params = prefill(p)
+        else:
+            params = {"do_remote_prefill": True, "transfer_id": "a"}
+            p.add("p", PROMPT, {"do_remote_decode": True, "transfer_id": "a"})
+            run(p, until=lambda: "p" in p.replies)
         later = time.monotonic() + 0.2
         run(p, until=lambda: time.monotonic() > later)
         p.close()

@@ -8,6 +8,7 @@ import pytest
 import torch
 from vllm.v1.engine import FinishReason
 
+import kvferry as kf
 from engine import PROMPT, call_both, computed_by, outcomes, overlap, run
 from kvferry.vllm import _offers
 
@@ -67,6 +68,22 @@ def test_a_layer_arrives_before_the_next_is_computed(start):
     assert computed_by(d, p) == 1
 
 
+def test_a_receiver_that_reads_the_pool_itself_gets_fewer_pushes(start, monkeypatch):
+    monkeypatch.setattr(_offers, "_DIRECT_PATH", "mapped/host")
+    p, d = start("kv_producer"), start("kv_consumer")
+    assert overlap(p, d, range(50), name=0) == 1
+    run(p, until=lambda: p.idle)
+    pushes, push = [], kf.Outgoing.push
+
+    def noting(transfer, slots, first, layers, **options):
+        pushes.append(list(layers))
+        push(transfer, slots, first, layers, **options)
+
+    monkeypatch.setattr(kf.Outgoing, "push", noting)
+    assert overlap(p, d, PROMPT[: CHUNK + 1]) == 1
+    assert pushes == [[0, 1, 2], [3]]
+
+
 def test_the_load_ends_with_no_step_after_the_one_that_wrote_its_blocks(start):
     p, d = start("kv_producer"), start("kv_consumer")
     call_both(p, d, PROMPT[:CHUNK])
@@ -90,19 +107,19 @@ def test_prompts_may_share_prefixes_on_either_side(start, model):
 
 
 @pytest.mark.parametrize(
-    ("model", "tokens"),
-    [({}, 2), ({"model": "mamba"}, 1), ({"backend": "SOME_NEW_BACKEND"}, 1)],
+    ("model", "tokens", "sampled"),
+    [({}, 2, 7), ({"model": "mamba"}, 1, None), ({"backend": "SOME_NEW_BACKEND"}, 1, 7)],
     ids=str,
 )
 def test_prefill_goes_past_its_first_token_only_if_that_leaves_the_offer_alone(
-    start, model, tokens
+    start, model, tokens, sampled
 ):
     p, d = start("kv_producer", **model), start("kv_consumer", **model)
     request = p.add("p", PROMPT, {"do_remote_decode": True, "transfer_id": "a"}, max_tokens=2)
     d.add("d", PROMPT, {"do_remote_prefill": True, "transfer_id": "a"}, max_tokens=3)
     assert computed_by(d, p) == 1
     assert request.num_output_tokens == tokens
-    assert p.replies["p"].kv_transfer_params["sampled_token"] == 7
+    assert p.replies["p"].kv_transfer_params.get("sampled_token") == sampled
 
 
 @pytest.mark.parametrize("prefix_caching", [True, False])

@@ -1,4 +1,4 @@
-"""`kvferry proxy` in front of scripted servers. test_servers.py has it in front of real ones."""
+"""`kvferry proxy` in front of scripted servers. tests/vllm/real has it in front of real ones."""
 
 import contextlib
 import http.client
@@ -116,8 +116,9 @@ def test_both_servers_are_called_at_once_under_a_name_that_no_client_chooses(sta
         prefill, decode = p.next_call(), d.next_call()
         names.add(name := prefill.params["transfer_id"])
         roles = {"do_remote_decode": True, "do_remote_prefill": False}
-        assert prefill.params == roles | {"transfer_id": name}
-        assert decode.params == {k: not v for k, v in roles.items()} | {"transfer_id": name}
+        both = {"transfer_id": name, "standing": True}
+        assert prefill.params == roles | both
+        assert decode.params == {k: not v for k, v in roles.items()} | both | {"choices": 3}
         for call, lengths in ((prefill, {"max_tokens": 1}), (decode, {"max_tokens": 9, "n": 3})):
             del call.body["kv_transfer_params"]
             assert call.body == {"prompt": "a", "vllm_xargs": {}, **lengths}
@@ -126,8 +127,9 @@ def test_both_servers_are_called_at_once_under_a_name_that_no_client_chooses(sta
         prefill.answer({})
         decode.answer(text("b"))
         assert client.answer() == (200, text("b"))
+        # Only the proxy knows when the last of several choices has loaded.
+        assert d.releases.get(timeout=WAIT_S)["transfer_id"] == name
     assert len(names - {"mine"}) == 2
-    assert d.releases.empty()
 
 
 def test_in_turn_the_decode_server_gets_the_prefill_replys_parameters(start, p, d):
@@ -137,6 +139,7 @@ def test_in_turn_the_decode_server_gets_the_prefill_replys_parameters(start, p, 
     assert decode.params == OFFER
     decode.answer(text("b"))
     assert client.answer() == (200, text("b"))
+    assert d.releases.empty()
 
 
 def test_several_prompts_go_to_the_decode_server_alone(start, p, d):
@@ -202,7 +205,7 @@ def test_the_next_turn_of_a_session_is_told_of_the_last_and_no_client_is(start, 
 
 
 def test_the_first_token_comes_before_the_decode_server_has_one_and_only_once(early):
-    client, prefill, decode = early(max_tokens=9, min_tokens=5)
+    client, prefill, decode = early(max_tokens=9, min_tokens=5, stop="one more")
     assert (prefill.body["max_tokens"], prefill.body["min_tokens"]) == (2, 2)
     assert prefill.body["seed"] == decode.body["seed"]
     decode.accept()
@@ -211,6 +214,20 @@ def test_the_first_token_comes_before_the_decode_server_has_one_and_only_once(ea
     end_prefill(prefill)
     decode.send(text("one"), text(" two"), text("", "stop")).finish()
     assert client.rest() == [text(" two"), text("", "stop")]
+
+
+def only_token(words, **params):
+    return text(words, "length") | {"kv_transfer_params": params, "system_fingerprint": "last"}
+
+
+def test_prefill_ends_with_its_first_token_if_nothing_could_hold_that_back(early):
+    client, prefill, decode = early(max_tokens=9, min_tokens=5)
+    assert (prefill.body["max_tokens"], prefill.body["min_tokens"]) == (1, 1)
+    decode.accept()
+    prefill.accept().send(only_token("one", sampled_token=11)).finish()
+    assert client.event() == text("one")
+    decode.send(text("one"), text(" two")).finish()
+    assert client.rest() == [text(" two")]
 
 
 def test_a_clients_seed_is_kept_and_a_greedy_request_gets_none(early):
@@ -247,11 +264,13 @@ def test_an_event_of_several_tokens_loses_only_the_first(early):
 @pytest.mark.parametrize(
     "first",
     [
-        text("one", "length"),
+        text("one", "stop") | {"kv_transfer_params": {"sampled_token": 11}},
+        only_token("one"),
+        only_token("\ufffd", sampled_token=11),
         text(""),
         {"choices": [{"delta": {"content": "a", "tool_calls": [1]}}]},
     ],
-    ids=["last", "empty", "tool call"],
+    ids=["last", "of a cut prompt", "part of a character", "empty", "tool call"],
 )
 def test_an_event_that_the_decode_server_might_not_repeat_is_not_sent(early, first):
     client, prefill, decode = early()
@@ -357,6 +376,24 @@ def test_a_failed_load_is_tried_again_on_another_server_but_not_for_ever(start, 
     assert client.answer() == (500, {"error": {"code": 500, "attempt": 2}})
 
 
+@pytest.mark.parametrize("stands", [True, False])
+@pytest.mark.parametrize("options", [[], ["--in-turn"]], ids=str)
+def test_a_retry_takes_the_same_offer_if_it_stands(start, stack, p, d, options, stands):
+    other, offer = stack.enter_context(ScriptedServer()), OFFER | {"standing": True}
+    p.standing = {"offer"} if stands else set()
+    client = Client(start(*options, decode=[d.url, other.url]), prompt="a")
+    p.next_call().answer({"kv_transfer_params": offer})
+    d.next_call().die()
+    if not stands:
+        p.next_call().answer({"kv_transfer_params": OFFER})
+    again = other.next_call()
+    assert again.params == (offer | {"retry": True} if stands else OFFER)
+    again.answer(text("b"))
+    assert client.answer() == (200, text("b"))
+    assert p.calls.empty()
+    assert other.releases.empty() if stands else other.releases.get(timeout=WAIT_S)
+
+
 def test_a_stream_that_breaks_off_ends_in_an_error_and_no_part_of_an_event(early):
     client, _, decode = early()
     decode.accept().send(text("own")).send_text('data: {"choi')
@@ -371,7 +408,7 @@ def test_a_client_that_hangs_up_is_gone_from_both_servers_and_its_offer_is_relea
     client.connection.close()
     assert prefill.is_hung_up_on()
     assert decode.is_hung_up_on()
-    assert d.releases.get(timeout=WAIT_S) == decode.params
+    assert d.releases.get(timeout=WAIT_S) == decode.params | {"release": True}
 
 
 def test_a_bad_body_and_a_dead_server_get_errors_that_say_so(start, dead):

@@ -9,6 +9,7 @@ import aiohttp
 from kvferry.proxy._fleet import Failure
 
 _DATA, _END = b"data: ", b"\n\n"
+_OF_THE_LAST = ("kv_transfer_params", "system_fingerprint")
 
 
 class Event:
@@ -39,6 +40,20 @@ class Event:
         """It has text, no tool call, whose id each server draws anew, and is not the last."""
         ends = self._choice.get("finish_reason") is not None
         return bool(self._texts()) and not self._delta.get("tool_calls") and not ends
+
+    def going_on(self) -> "Event":
+        """The event of a prefill that its length has ended, as a longer stream would have it.
+
+        An event that may not be that stays as it is: its token is for a part of the prompt, or is a
+        part of a character.
+        """
+        whole = "sampled_token" in (self.data.get("kv_transfer_params") or {})
+        broken = any(text.endswith("\ufffd") for text in self._texts().values())
+        if self._choice.get("finish_reason") != "length" or broken or not whole:
+            return self
+        data = {key: value for key, value in self.data.items() if key not in _OF_THE_LAST}
+        data["choices"] = [self._choice | {"finish_reason": None}]
+        return Event.of(json.dumps(data).encode())
 
     def raise_if_error(self) -> None:
         if isinstance(error := self.data.get("error"), dict):

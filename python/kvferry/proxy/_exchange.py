@@ -12,7 +12,7 @@ import logging
 import re
 import secrets
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 from aiohttp import web
@@ -36,6 +36,12 @@ class _HungUp(Exception):
     """The client has gone. aiohttp's own error for that would pass for a server's fault."""
 
 
+class _Offer(NamedTuple):
+    server: Server
+    params: dict[str, Any]
+    """Of that prefill server's reply."""
+
+
 class Exchange:
     def __init__(self, fleet: Fleet, request: Request, client: web.Request) -> None:
         self._fleet = fleet
@@ -43,7 +49,7 @@ class Exchange:
         self._client = client
         self._failed: set[Server] = set()
         self._response: web.StreamResponse | None = None
-        self._prefilling: asyncio.Task[dict[str, Any] | None] | None = None
+        self._prefilling: asyncio.Task[_Offer] | None = None
         self._unclaimed: dict[str, Any] | None = None
         """The parameters of an offer that no decode server is known to have taken."""
         self._sent_early: Event | None = None
@@ -66,11 +72,14 @@ class Exchange:
             self._abandon()
 
     async def _try_servers(self, in_turn: bool) -> None:
+        standing: dict[str, Any] | None = None
         for attempt in range(1, 1 + _ATTEMPTS):
             try:
                 if not self._request.is_one_prompt:
                     # One offer is for one prompt.
                     return await self._decode(None)
+                if standing is not None:
+                    return await self._take(standing | {"retry": True})
                 if attempt > 1:
                     # So the request holds no blocks on one server while it waits for the other.
                     return await self._in_turn({})
@@ -83,21 +92,31 @@ class Exchange:
                     raise
                 _log.warning("Request %r failed: %s", self._request.headers["X-Request-Id"], error)
                 failure = error
+            if attempt == _ATTEMPTS:
+                break
+            offer = await self._offer()
             if self._sent_early is not None and self._first_token is None:
-                self._first_token = await self._sampled_token()
+                self._first_token = offer.params.get("sampled_token") if offer else None
                 if self._first_token is None:
                     break
-            self._abandon()
+            standing = offer.params if offer and await self._stands(offer) else None
+            if standing is None:
+                self._abandon()
         raise failure
 
     async def _in_turn(self, history: dict[str, Any]) -> None:
-        self._unclaimed = await self._prefill(history, None)
+        self._prefilling = asyncio.create_task(self._prefill(history, None))
+        await self._take((await self._prefilling).params)
+
+    async def _take(self, params: dict[str, Any]) -> None:
+        self._unclaimed = params or None
         forced = {} if self._first_token is None else {"first_token": self._first_token}
-        await self._decode((self._unclaimed or {}) | forced or None)
+        await self._decode(params | forced or None)
 
     async def _at_once(self, history: dict[str, Any]) -> None:
         name = {"transfer_id": secrets.token_hex(16)}
         self._unclaimed = {"do_remote_prefill": True, "do_remote_decode": False, **name}
+        self._unclaimed["standing"] = True
         early = None
         if self._request.may_start_early:
             self._ask_decode_servers()
@@ -119,26 +138,29 @@ class Exchange:
 
     async def _prefill(
         self, params: dict[str, Any], early: "asyncio.Future[list[Event]] | None"
-    ) -> dict[str, Any] | None:
-        """Returns the reply's parameters, and gives `early` the first events if they will do."""
+    ) -> _Offer:
+        """Gives `early` the first events, if they will do."""
         request, fleet = self._request, self._fleet
         body = request.for_prefill(params, streams=early is not None)
         async with fleet.call(
             fleet.prefill, self._failed, request.path, request.headers, body, load=request.size
-        ) as (_, reply):
+        ) as (server, reply):
             if early is None:
-                return _params_in(await reply.read())
+                return _Offer(server, _params_in(await reply.read()))
             stream = Stream(reply)
             head = await stream.head()
+            event = head[-1]
+            if request.early_tokens == 1:
+                head[-1] = event.going_on()
             if head[-1].is_plain_text:
                 early.set_result(head)
-            event, found = head[-1], None
+            found: dict[str, Any] = {}
             while b"[DONE]" not in event.raw[:12]:
                 event.raise_if_error()
                 found = event.data.get("kv_transfer_params") or found
                 event = await stream.next()
             await reply.read()
-            return found
+            return _Offer(server, found)
 
     async def _decode(
         self, params: dict[str, Any] | None, early: "asyncio.Future[list[Event]] | None" = None
@@ -153,12 +175,12 @@ class Exchange:
             if reply.content_type != "text/event-stream":
                 body = self._without_history(await reply.read())
                 self._response = web.Response(body=body, content_type=reply.content_type)
-                self._unclaimed = None
+                self._note_claim()
                 return
             stream = Stream(reply)
             head = await self._head_of(stream, early if server.takes_first_token else None)
             head[-1].raise_if_error()
-            self._unclaimed = None
+            self._note_claim()
             if self._sent_early is None:
                 first = b"".join(event.raw for event in head)
             elif (rest := head[-1].after(self._sent_early)) is not None:
@@ -172,6 +194,11 @@ class Exchange:
             await self._write(self._without_history(first))
             async for events in stream.rest():
                 await self._write(self._without_history(events))
+
+    def _note_claim(self) -> None:
+        """Choices that data parallelism has spread cannot tell when the last has loaded."""
+        if not (self._request.has_choices and (self._unclaimed or {}).get("standing")):
+            self._unclaimed = None
 
     def _without_history(self, text: bytes) -> bytes:
         """Keeps a reply's parameters for the next turn. A quote within a string is escaped."""
@@ -199,12 +226,20 @@ class Exchange:
         finally:
             reading.cancel()
 
-    async def _sampled_token(self) -> int | None:
-        """It comes with the end of the prefill server's reply."""
-        assert self._prefilling is not None
+    async def _offer(self) -> _Offer | None:
+        """Waits for the end of the prefill server's reply."""
         with contextlib.suppress(Failure):
-            return (await self._prefilling or {}).get("sampled_token")
+            return await self._prefilling if self._prefilling else None
         return None
+
+    async def _stands(self, offer: _Offer) -> bool:
+        """A decode server may have released it, or its own server may have died since."""
+        if self._unclaimed is not None and offer.params.get("standing"):
+            question = {"describe": True, "remote_request_id": offer.params["remote_request_id"]}
+            with contextlib.suppress(Failure):
+                reply = await self._errand([offer.server], {"prompt": [0]}, question)
+                return bool(_params_in(reply).get("standing"))
+        return False
 
     async def _write(self, events: bytes) -> None:
         try:
@@ -233,7 +268,7 @@ class Exchange:
         """
         body = {"prompt": [0], "stream": True, "use_beam_search": True}
         with contextlib.suppress(Failure):
-            await self._errand(self._fleet.decode, body, params)
+            await self._errand(self._fleet.decode, body, params | {"release": True})
 
     def _ask_decode_servers(self) -> None:
         now = time.monotonic()
@@ -249,7 +284,7 @@ class Exchange:
             # This client's key may be wrong.
             server.next_question = time.monotonic() + 1
             return
-        takes = bool((_params_in(reply) or {}).get("takes_first_token"))
+        takes = bool(_params_in(reply).get("takes_first_token"))
         if not takes and server.takes_first_token is None:
             _log.info("First tokens come sooner if %s has --enable-trace-replay", server.url)
         server.takes_first_token = takes
@@ -263,9 +298,9 @@ class Exchange:
             return bytes(await reply.read())
 
 
-def _params_in(reply: bytes) -> dict[str, Any] | None:
+def _params_in(reply: bytes) -> dict[str, Any]:
     try:
         params = json.loads(reply).get("kv_transfer_params")
     except (ValueError, AttributeError):
         raise Failure(502, error_body(502, "a server's reply is no JSON object")) from None
-    return params if isinstance(params, dict) else None
+    return params if isinstance(params, dict) else {}

@@ -37,17 +37,22 @@ class Request:
 
         prompts = _count(body.get("prompt")) + _count(body.get("prompt_embeds"))
         self.is_one_prompt = prompts <= 1 and not body.get("use_beam_search")
+        self.has_choices = self._own.get("n") not in (None, 1)
         self.may_start_early = (
             self._own.get("stream") is True
-            and self._own.get("n") in (None, 1)
+            and not self.has_choices
             and all(self._own.get(key) not in (0, 1) for key in _LENGTHS)
             and not body.get("echo")
             and body.get("prompt_logprobs") is None
         )
         """Whether the prefill server can give the reply's first event."""
+        # A stream that goes on holds back what may become a stop string or a parser's marker. One
+        # that ends with its first token would not.
+        self.early_tokens = 2 if body.get("stop") or path != "/v1/completions" else 1
+        """How many tokens the prefill server generates for that."""
         self.session: bytes | None = None
         """Names the chat that this is a turn of, among those of the client's key."""
-        if body.get("session_id") and self.is_one_prompt and self._own.get("n") in (None, 1):
+        if body.get("session_id") and self.is_one_prompt and not self.has_choices:
             name = json.dumps([self.headers.get("Authorization"), body["session_id"]])
             self.session = hashlib.sha256(name.encode()).digest()
         self._samples = body.get("temperature") != 0
@@ -64,15 +69,17 @@ class Request:
     def for_prefill(self, params: dict[str, Any], streams: bool) -> bytes:
         own: dict[str, Any] = {"max_tokens": 1}
         if streams:
-            # A stream that goes on holds back what may become a stop string, a character or a tool
-            # call. One that ends with its first token would not.
-            own = self._own | {key: 2 for key in _LENGTHS if key in self._own} | {"max_tokens": 2}
+            count = self.early_tokens
+            own = self._own | {key: count for key in _LENGTHS if key in self._own}
+            own["max_tokens"] = count
             if isinstance(least := own.get("min_tokens"), int):
-                own["min_tokens"] = min(least, 2)
-        params = {"do_remote_decode": True, "do_remote_prefill": False, **params}
+                own["min_tokens"] = min(least, count)
+        params = {"do_remote_decode": True, "do_remote_prefill": False, "standing": True, **params}
         return self._body(own, params)
 
     def for_decode(self, params: dict[str, Any] | None) -> bytes:
+        if params and params.get("standing") and self.has_choices:
+            params = params | {"choices": self._own["n"]}
         if self.session is not None:
             params = (params or {}) | {"keep_history": True}
         return self._body(self._own, params)

@@ -131,6 +131,8 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
         return _Metadata(self._scheduler.take_orders(scheduler_output))
 
     def update_connector_output(self, connector_output: Any) -> None:
+        for request_id in connector_output.failed_recving:
+            self._scheduler.arrivals.on_failed(request_id)
         if (meta := connector_output.kv_connector_worker_meta) is not None:
             self._scheduler.on_news(meta.news)
 

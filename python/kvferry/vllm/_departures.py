@@ -24,6 +24,7 @@ class _Offer:
     awaited: bool
     """The router has named it, so a decode server may be waiting."""
     streams: bool
+    stands: bool
     ranks_left: int
     computed: int = 0
     closed: bool = False
@@ -70,6 +71,10 @@ class Departures:
     def will_free_blocks(self) -> bool:
         return any(offer.request.is_finished() for offer in self._open.values())
 
+    def stands(self, transfer_id: str | None) -> bool:
+        offer = self._open.get(transfer_id or "")
+        return bool(offer and offer.stands and offer.closed and offer.ranks_left == self._ranks)
+
     def admit(self, request: Any) -> None:
         routed = _ticket.routed_id(request.kv_transfer_params)
         # The choices of `n` > 1 all carry one id.
@@ -86,6 +91,7 @@ class Departures:
             num_tokens,
             awaited=routed is not None,
             streams=routed is not None and self._may_stream,
+            stands=_ticket.asks(request.kv_transfer_params, "standing"),
             ranks_left=self._ranks,
         )
 
@@ -118,7 +124,7 @@ class Departures:
                     groups = list(self._kinds)
                     orders.written.append(self._push(offer, offer.num_tokens, groups, True, orders))
             elif offer.awaited:
-                orders.cancels.append(offer.transfer_id)
+                orders.cancels += _ticket.open_ids(offer.transfer_id, offer.stands)
         if not prefilled:
             return None
         params = _ticket.params_for_decode(
@@ -128,8 +134,12 @@ class Departures:
             self._tp_size,
             self._settings.hosts_coordinator,
         )
-        # Not as `first_token`, which a router that passes these on would have forced.
-        return params | {"sampled_token": request.output_token_ids[0]}
+        if offer.stands and offer.closed:
+            params["standing"] = True
+        if not self._stops_early:
+            # Not as `first_token`, which a router that passes these on would have forced.
+            params["sampled_token"] = request.output_token_ids[0]
+        return params
 
     def on_ended(self, transfer_id: str) -> None:
         offer = self._open[transfer_id]
@@ -149,7 +159,7 @@ class Departures:
         if (now := time.monotonic()) >= offer.next_extension:
             offer.next_extension = now + self._settings.extension_interval_s
             if offer.awaited:
-                orders.extensions.append(offer.transfer_id)
+                orders.extensions += _ticket.open_ids(offer.transfer_id, offer.stands)
 
         table = self._manager.get_blocks(request.request_id)
         new = {
@@ -168,6 +178,7 @@ class Departures:
             opens,
             self._prompts.digests(request, offer.num_tokens) if closes else (),
             adapter_path(request),
+            offer.stands,
         )
 
 

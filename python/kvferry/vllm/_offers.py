@@ -7,18 +7,30 @@ from typing import Any
 import torch
 
 import kvferry as kf
+from kvferry.vllm import _ticket
 from kvferry.vllm._layout import Group
 from kvferry.vllm._orders import Push
 
 # A push costs the model's thread some tens of microseconds, so a short chunk's layers go together.
 _LEAST_ROWS_OF_A_PUSH = 2048
+# A receiver that reads the pool itself is several times as fast as prefill, so it keeps up if each
+# push leaves a quarter of the layers. If it shares the GPU, every push interrupts the model.
+_DIRECT_PATH, _DIRECT_READY_TO_LEFT = "mapped/gpu", 3
+# Its hold ends it long before.
+_STANDING_S = 86400.0
 
 
 @dataclasses.dataclass
 class _Offer:
-    transfer: kf.Outgoing
+    """Its blocks are in use until all of its transfers have ended."""
+
+    transfer_id: str
     pushed: dict[int, int]
     """Slots, by group."""
+    hand_over: kf.Outgoing | None = None
+    hold: kf.Outgoing | None = None
+    standing: kf.Outgoing | None = None
+    transfers_left: int = 0
     refusal: Exception | None = None
 
 
@@ -58,9 +70,15 @@ class Offers:
         if gpu is not None:
             # Of another priority, so that torch's pool does not hand out one that vLLM uses.
             self._idle_stream = torch.cuda.Stream(gpu, priority=-1)  # type: ignore[no-untyped-call]
+        # By the id of the offer, and of each of its transfers.
         self._pending: dict[str, _Offer] = {}
+        self._owners: dict[str, _Offer] = {}
         self._stretches: list[_Stretch] = []
-        self.never_opened: list[tuple[str, Exception]] = []
+        self._ready_to_left = 0
+        self.refused: list[tuple[str, Exception]] = []
+        """Transfers that never began."""
+        self.ended: list[str] = []
+        """Offers whose blocks are free."""
 
     def __bool__(self) -> bool:
         return bool(self._pending)
@@ -70,25 +88,13 @@ class Offers:
             # The model's stream may hold a later step already, which this need not wait for.
             for stretch in self._begin(push):
                 self._send(stretch, list(stretch.layers_left), self._idle_stream)
-            self._close(push)
+            self._close(push, self._idle_stream)
         self._stretches = [stretch for push in writing for stretch in self._begin(push)]
 
     def publish(self, push: Push, seconds: float) -> None:
-        slots = {
-            str(index): group.slots(push.blocks[index], push.num_tokens, range(push.num_tokens))
-            for index, group in self._groups.items()
-        }
-        try:
-            transfer = self._sender.publish(
-                push.transfer_id,
-                slots,
-                timeout=seconds,
-                payload=self._payload_of(push),
-                stream=self._idle_stream,
-            )
-            self._pending[push.transfer_id] = _Offer(transfer, {})
-        except (ValueError, RuntimeError) as error:
-            self.never_opened.append((push.transfer_id, error))
+        offer = self._pending[push.transfer_id] = _Offer(push.transfer_id, {})
+        self._publish(offer, push.transfer_id, push, seconds, self._idle_stream)
+        self._end_if_unused(offer)
 
     def after_layer(self, name: str) -> None:
         if not self._stretches or (place := self._places.get(name)) is None:
@@ -98,8 +104,9 @@ class Offers:
             if stretch.group == group and number in stretch.layers_left:
                 stretch.layers_left.remove(number)
                 stretch.layers_ready.append(number)
-                rows = len(stretch.slots) * len(stretch.layers_ready)
-                if rows >= _LEAST_ROWS_OF_A_PUSH or not stretch.layers_left:
+                ready, left = len(stretch.layers_ready), len(stretch.layers_left)
+                enough = len(stretch.slots) * ready >= _LEAST_ROWS_OF_A_PUSH
+                if not left or (enough and ready >= self._ready_to_left * left):
                     self._send(stretch, stretch.layers_ready)
                     stretch.layers_ready = []
 
@@ -111,9 +118,23 @@ class Offers:
         for push in writing:
             self._close(push)
 
-    def forget(self, transfer_id: str) -> Exception | None:
-        """Call it when the transfer has ended. Gives the cause, if this side gave up."""
-        return self._pending.pop(transfer_id).refusal
+    def on_ended(self, transfer: kf.Outgoing) -> tuple[bool, Exception | None]:
+        """Gives whether it was a hand-over, and the cause if this side gave that up."""
+        offer = self._owners.pop(transfer.request_id)
+        offer.transfers_left -= 1
+        self._end_if_unused(offer)
+        if transfer is offer.hold:
+            offer.hold = None
+            if offer.standing is not None:
+                offer.standing.cancel()
+            if offer.hand_over is not None and transfer.state is kf.State.CANCELLED:
+                offer.hand_over.cancel()
+        if transfer is not offer.hand_over:
+            return False, None
+        offer.hand_over = None
+        if path := transfer.report.path:
+            self._ready_to_left = _DIRECT_READY_TO_LEFT if path == _DIRECT_PATH else 0
+        return True, offer.refusal
 
     def _begin(self, push: Push) -> Iterator[_Stretch]:
         if push.opens:
@@ -128,33 +149,74 @@ class Offers:
                 yield _Stretch(offer, index, first, slots[first:stop], set(group.layer_numbers))
 
     def _open(self, push: Push) -> None:
+        offer = _Offer(push.transfer_id, dict.fromkeys(self._groups, 0))
+        self._pending[push.transfer_id] = offer
         counts = {str(i): g.settled(push.num_tokens, True) for i, g in self._groups.items()}
-        try:
-            transfer = self._sender.open(
-                push.transfer_id, counts, timeout=self._timeout_s, payload=kf.LATER
-            )
-            self._pending[push.transfer_id] = _Offer(transfer, dict.fromkeys(self._groups, 0))
-        except (ValueError, RuntimeError) as error:
-            self._sender.cancel(push.transfer_id)
-            self.never_opened.append((push.transfer_id, error))
+
+        def stream(transfer_id: str) -> kf.Outgoing | None:
+            try:
+                transfer = self._sender.open(
+                    transfer_id, counts, timeout=self._timeout_s, payload=kf.LATER
+                )
+            except (ValueError, RuntimeError) as error:
+                self._sender.cancel(transfer_id)
+                self.refused.append((transfer_id, error))
+                return None
+            return self._adopt(offer, transfer)
+
+        offer.hand_over = stream(push.transfer_id)
+        if push.stands and offer.hand_over is not None:
+            offer.hold = stream(_ticket.hold_id(push.transfer_id))
+        self._end_if_unused(offer)
 
     def _send(self, stretch: _Stretch, layers: list[int], stream: Any = None) -> None:
-        if layers:
+        if layers and (transfer := stretch.offer.hand_over) is not None:
             try:
-                stretch.offer.transfer.push(
+                transfer.push(
                     stretch.slots, stretch.first, layers, group=str(stretch.group), stream=stream
                 )
             except (ValueError, RuntimeError) as error:
                 _give_up(stretch.offer, error)
 
-    def _close(self, push: Push) -> None:
-        if push.closes and (offer := self._pending.get(push.transfer_id)):
+    def _close(self, push: Push, stream: Any = None) -> None:
+        if not push.closes or (offer := self._pending.get(push.transfer_id)) is None:
+            return
+        if offer.hand_over is not None:
             try:
-                offer.transfer.finish(self._payload_of(push))
+                offer.hand_over.finish(self._payload_of(push))
             except (ValueError, RuntimeError) as error:
                 _give_up(offer, error)
+        if offer.hold is not None:
+            self._publish(offer, _ticket.standing_id(push.transfer_id), push, _STANDING_S, stream)
+
+    def _publish(self, offer: _Offer, name: str, push: Push, seconds: float, stream: Any) -> None:
+        slots = {
+            str(index): group.slots(push.blocks[index], push.num_tokens, range(push.num_tokens))
+            for index, group in self._groups.items()
+        }
+        try:
+            transfer = self._sender.publish(
+                name, slots, timeout=seconds, payload=self._payload_of(push), stream=stream
+            )
+            offer.standing = self._adopt(offer, transfer)
+        except (ValueError, RuntimeError) as error:
+            self.refused.append((name, error))
+            if offer.hold is not None:
+                offer.hold.cancel()
+
+    def _adopt(self, offer: _Offer, transfer: kf.Outgoing) -> kf.Outgoing:
+        self._owners[transfer.request_id] = offer
+        offer.transfers_left += 1
+        return transfer
+
+    def _end_if_unused(self, offer: _Offer) -> None:
+        if not offer.transfers_left:
+            del self._pending[offer.transfer_id]
+            self.ended.append(offer.transfer_id)
 
 
 def _give_up(offer: _Offer, error: Exception) -> None:
     offer.refusal = offer.refusal or error
-    offer.transfer.cancel()
+    for transfer in (offer.hand_over, offer.hold):
+        if transfer is not None:
+            transfer.cancel()

@@ -19,6 +19,8 @@ class Push:
     digests: tuple[bytes, ...] = ()
     """Of the prompt, with the offer's last push."""
     adapter_path: str | None = None
+    stands: bool = False
+    """Once it is whole, it is a standing offer as well."""
 
     @property
     def closes(self) -> bool:
@@ -40,7 +42,9 @@ class Load:
     sender: str | None = None
     sender_hosts_coordinator: bool = False
     fetches: bool = False
-    """It reads the start of a standing offer."""
+    """It reads a standing offer, or the start of one."""
+    awaits_prefill: bool = False
+    """That offer may not have been made yet."""
 
 
 @dataclasses.dataclass

@@ -21,7 +21,7 @@ class SchedulerSide:
         self._vocabulary = config.model_config.get_vocab_size()
         self._prompts = Prompts(config)
         self._orders = Orders()
-        self.arrivals = Arrivals(cache_config, settings, self._prompts)
+        self.arrivals = Arrivals(config, cache_config, settings, self._prompts)
         self.departures = Departures(config, cache_config, settings, self._prompts, manager)
         self._histories = Histories(config, cache_config, manager)
         self._drafts = config.speculative_config is not None
@@ -62,6 +62,8 @@ class SchedulerSide:
         self._prompts.media.forget(request)
         if _ticket.asks(request.kv_transfer_params, "describe"):
             params["takes_first_token"] = self._forces_tokens
+            if self.departures.stands(_ticket.transfer_id_in(request.kv_transfer_params)):
+                params["standing"] = True
         if self._keeps_history_of(request) and (
             history := self._histories.publish(request, self._orders)
         ):

@@ -33,6 +33,24 @@ def _transfer_id(name: str, unique: str) -> str:
     return f"{legible}.kvferry-{unique}"
 
 
+def standing_id(transfer_id: str) -> str:
+    """Names the standing offer of a hand-over's blocks, for other choices and for retries."""
+    return f"{transfer_id}.standing"
+
+
+def hold_id(transfer_id: str) -> str:
+    """Names an empty hand-over, with which that standing offer ends.
+
+    No taker can extend or withdraw a standing offer, but any can do so to a hand-over.
+    """
+    return f"{transfer_id}.hold"
+
+
+def open_ids(transfer_id: str, stands: bool) -> list[str]:
+    """What to extend to keep an offer, or to cancel to end it."""
+    return [transfer_id, hold_id(transfer_id)] if stands else [transfer_id]
+
+
 def asks(params: object, flag: str) -> bool:
     return isinstance(params, dict) and bool(params.get(flag))
 
@@ -46,6 +64,11 @@ def sender_in(params: dict[str, Any]) -> str | None:
     """The name of an instance, which is no address."""
     value = params.get("remote_engine_id")
     return value if isinstance(value, str) and _INSTANCE.fullmatch(value) else None
+
+
+def choices_in(params: dict[str, Any]) -> int:
+    value = params.get("choices")
+    return value if type(value) is int and value > 0 else 1
 
 
 def first_token_in(params: object, vocabulary: int) -> int | None:

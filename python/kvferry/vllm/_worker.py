@@ -48,6 +48,7 @@ class _Loading:
     expected_payload: bytes
     started: float
     sender_lost: bool = False
+    met_coordinator: bool = False
 
     def accepts(self, payload: bytes | None) -> bool:
         return not self.load.tokens or _ticket.agree(self.expected_payload, payload)
@@ -83,10 +84,9 @@ class WorkerSide:
         self._clears_blocks = clears_blocks
         # By transfer id.
         self._loads: dict[str, _Loading] = {}
-        self._standing: set[str] = set()
         self._probe: kf.Incoming | None = None
+        self._probe_ends = 0.0
         self._loaded = Loaded()
-        self._ended_offers: list[str] = []
         self._reported_adapters: set[str] = set()
         self._records: list[Record] = []
 
@@ -105,7 +105,6 @@ class WorkerSide:
         if self._offers is not None:
             self._offers.before_step(orders.written, orders.writing)
             for push in orders.standing:
-                self._standing.add(push.transfer_id)
                 self._offers.publish(push, self._history_s)
 
     def after_layer(self, name: str) -> None:
@@ -137,13 +136,12 @@ class WorkerSide:
         return loaded
 
     def take_news(self) -> News:
-        while self._offers is not None and self._offers.never_opened:
-            transfer_id, error = self._offers.never_opened.pop()
-            self._standing.discard(transfer_id)
-            self._note(transfer_id, Record("send", "refused"), error)
-            self._ended_offers.append(transfer_id)
-        news = News(self._ended_offers, self._adapters.unknown - self._reported_adapters)
-        self._ended_offers = []
+        news = News(unknown_adapters=self._adapters.unknown - self._reported_adapters)
+        if (offers := self._offers) is not None:
+            while offers.refused:
+                transfer_id, error = offers.refused.pop()
+                self._note(transfer_id, Record("send", "refused"), error)
+            news.ended_offers, offers.ended = offers.ended, []
         self._reported_adapters |= news.unknown_adapters
         return news
 
@@ -158,6 +156,9 @@ class WorkerSide:
 
     def _start(self, load: Load) -> None:
         assert self._receiver is not None
+        if load.transfer_id in self._loads:
+            cause = "an aborted request's load of the same offer has not ended yet"
+            return self._report(load, Record("receive", "refused"), cause)
         if self._clears_blocks:
             for index, group in self._groups.items():
                 group.clear_last_block(load.blocks[index], load.tokens)
@@ -168,7 +169,9 @@ class WorkerSide:
                 for index, group in self._groups.items()
             }
             if load.fetches:
-                seconds = min(self._timeout_s, _FETCH_S + len(load.tokens) * _FETCH_S_PER_TOKEN)
+                seconds = self._timeout_s
+                if not load.awaits_prefill:
+                    seconds = min(seconds, _FETCH_S + len(load.tokens) * _FETCH_S_PER_TOKEN)
                 self._receiver.fetch(load.transfer_id, slots, timeout=seconds)
             else:
                 self._receiver.receive(
@@ -181,14 +184,13 @@ class WorkerSide:
 
     def _end_offer(self, transfer: kf.Outgoing) -> None:
         assert self._offers is not None
-        record = _record("send", transfer)
-        if refusal := self._offers.forget(transfer.request_id):
-            record = record._replace(outcome="refused")
-        if transfer.request_id in self._standing:
-            self._standing.remove(transfer.request_id)  # its timeout is its proper end
-        else:
+        # A standing offer's cancel or timeout is its proper end.
+        was_hand_over, refusal = self._offers.on_ended(transfer)
+        if was_hand_over:
+            record = _record("send", transfer)
+            if refusal:
+                record = record._replace(outcome="refused")
             self._note(transfer.request_id, record, refusal or transfer.error)
-        self._ended_offers.append(transfer.request_id)
 
     def _end_load(self, transfer: kf.Incoming) -> None:
         loading = self._loads.pop(transfer.request_id)
@@ -196,7 +198,7 @@ class WorkerSide:
         error: object = transfer.error
         if error is not None and loading.sender_lost:
             record = record._replace(outcome=kf.ErrorCode.PEER_LOST.value)
-            error = "the prefill server is gone, and with it the coordinator"
+            error = "the coordinator is gone, as when the prefill server that hosts it has died"
         elif error is None and not loading.accepts(transfer.payload):
             record = record._replace(outcome="mismatch")
             error = "the prefill server was given another prompt, adapter or media"
@@ -208,25 +210,33 @@ class WorkerSide:
         A reservation that wants nothing, of an id that nobody has, ends by saying whether the
         coordinator was there.
         """
-        if self._probe is None and self._receiver and self._suspects(_PROBE_AFTER_S):
+        slow_before = time.monotonic() - _PROBE_AFTER_S
+        if self._probe is None and self._receiver and self._suspects(slow_before):
             nothing = {str(index): [-1] for index in self._groups}
             probe_id = f"kvferry-probe-{secrets.token_hex(16)}"
             self._probe = self._receiver.receive(probe_id, nothing, timeout=_PROBE_S)
+            self._probe_ends = time.monotonic() + _PROBE_S
 
     def _end_probe(self, probe: kf.Incoming) -> None:
         self._probe = None
-        if probe.error is not None and probe.error.code is kf.ErrorCode.UNREACHABLE:
-            # A probe may have ended long ago, unseen while there was no load.
-            for loading in self._suspects(_PROBE_S):
+        gone = probe.error is not None and probe.error.code is kf.ErrorCode.UNREACHABLE
+        # A probe may have ended long ago, unseen while there was no load.
+        for loading in self._suspects(self._probe_ends):
+            loading.met_coordinator = not gone
+            if gone:
                 loading.sender_lost = True
                 self._node.cancel(loading.load.transfer_id)
 
-    def _suspects(self, age_s: float) -> list[_Loading]:
-        before = time.monotonic() - age_s
+    def _suspects(self, before: float) -> list[_Loading]:
+        """The loads begun by then that have no future if the coordinator is gone."""
         return [
             loading
             for loading in self._loads.values()
-            if loading.load.sender_hosts_coordinator and loading.started <= before
+            if loading.started <= before
+            and (
+                loading.load.sender_hosts_coordinator
+                or (loading.load.sender is None and not loading.met_coordinator)
+            )
         ]
 
     def _report(self, load: Load, record: Record, error: object) -> None:
