@@ -164,7 +164,8 @@ async def compare(setups: list[Setup], options: argparse.Namespace) -> bool:
         clients = [Client(session, setup) for setup in setups]
         starts = [asyncio.wait_for(client.wait_until_up(), options.patience) for client in clients]
         await asyncio.gather(*starts, return_exceptions=True)
-        cells = [(c, n, load) for load in (False, True) for c in clients for n in options.lengths]
+        # Rows that are compared follow each other, as a GPU's clock drifts with its temperature.
+        cells = [(c, n, load) for load in (False, True) for n in options.lengths for c in clients]
         for client, length, loaded in cells:
             if (name := client.setup.name) in failed:
                 continue

@@ -6,6 +6,7 @@ size of the GPU's L2 cache. But a 7B shape takes 1 GB, so nine servers fit on on
 
 import zlib
 from typing import Any
+from unittest import mock
 
 import torch
 from vllm.platforms import current_platform
@@ -29,6 +30,11 @@ class Worker(_Worker):
         for name, parameter in self.get_model().named_parameters():
             if name.endswith("weight"):
                 _fill(name, parameter.data)
+
+    def determine_available_memory(self) -> int:
+        # It would compile the sampler's kernels for half a minute, and all requests are greedy.
+        with mock.patch.object(self.model_runner, "_dummy_sampler_run", create=True):
+            return int(super().determine_available_memory())
 
 
 def _fill(name: str, weight: torch.Tensor) -> None:

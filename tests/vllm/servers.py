@@ -16,14 +16,15 @@ import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
-_HERE = pathlib.Path(__file__).parent
+# Servers import the connectors and the worker of the tests from there.
+_PLUGINS = pathlib.Path(__file__).parent / "real"
 PROXY = ("-m", "kvferry", "proxy")
 # Taken before any test has run, since vLLM's configuration writes to the environment.
 _ENVIRONMENT = os.environ | {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
-    "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_HERE)])),
+    "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_PLUGINS)])),
     "PYTHONUNBUFFERED": "1",
     "VLLM_BATCH_INVARIANT": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -43,9 +44,10 @@ def free_port():
 
 
 class Server(contextlib.AbstractContextManager):
-    def __init__(self, log_path, arguments, environment=None):
-        self.port = free_port()
+    def __init__(self, log_path, arguments, environment=None, port=None):
+        self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
+        self.was_up = False
         self._log_path = log_path
         with log_path.open("w") as log:
             self._process = subprocess.Popen(
@@ -78,6 +80,7 @@ class Server(contextlib.AbstractContextManager):
         while self._process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError):
                 self.call("/version")  # any answer will do
+                self.was_up = True
                 return
             time.sleep(0.1)
         raise AssertionError(f"the server did not start:\n{self.log()[-8000:]}")
@@ -121,26 +124,3 @@ class Server(contextlib.AbstractContextManager):
             for sample in family.samples
             if sample.name == f"vllm:{name}" and labels.items() <= sample.labels.items()
         )
-
-
-class Site:
-    """Servers that start side by side. Looking one up by its name waits until it answers."""
-
-    def __init__(self, log_folder):
-        self._log_folder = log_folder
-        self._servers = {}
-
-    def start(self, name, arguments, environment=None):
-        self._servers[name] = Server(self._log_folder / f"{name}.log", arguments, environment)
-
-    def url_of(self, name):
-        return self._servers[name].url
-
-    def __getitem__(self, name):
-        self._servers[name].wait_until_up()
-        return self._servers[name]
-
-    def close(self):
-        with contextlib.ExitStack() as stack:
-            for server in self._servers.values():
-                stack.push(server).stop()

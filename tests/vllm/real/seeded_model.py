@@ -43,10 +43,21 @@ _MATRICES = {
 }
 
 
-def write(folder, seed):
+def write(folder, seed, kv_heads=_KV_HEADS):
+    write_config(folder, num_key_value_heads=kv_heads)
+    weights = {
+        name: tensor[: kv_heads * _HEAD_SIZE] if "k_proj" in name or "v_proj" in name else tensor
+        for name, tensor in _weights(seed).items()
+    }
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+def write_config(folder, **changes):
+    """A model without weights, for `--load-format dummy`. A change to None removes a key."""
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(_CONFIG))
-    safetensors.torch.save_file(_weights(seed), folder / "model.safetensors")
+    config = {k: v for k, v in (_CONFIG | changes).items() if changes.get(k, k) is not None}
+    (folder / "config.json").write_text(json.dumps(config))
     _write_tokenizer(folder)
     return folder
 
