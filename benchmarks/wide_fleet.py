@@ -6,6 +6,7 @@ The sender, the warm receiver and the crowd are three processes, on loopback. Ev
 
 import argparse
 import multiprocessing
+import os
 import random
 import resource
 import statistics
@@ -88,13 +89,17 @@ def describe(case: str, spans: list[tuple[float, float]]) -> None:
 
 def measure(transport: str, arrivals: int, waves: int) -> None:
     context = multiprocessing.get_context("spawn")
+    # A real crowd is on other machines. This one keeps to a quarter of the cores.
+    cores = sorted(os.sched_getaffinity(0))
+    theirs = cores[: len(cores) // 4]
+    os.sched_setaffinity(0, cores[len(theirs) :])
     with (
         kf.Coordinator() as coordinator,
         kf.Sender(
             new_cache(bytearray(CONTENT)), coordinator.address, "wide", transport=transport
         ) as sender,
         ProcessPoolExecutor(1, context) as warm,
-        ProcessPoolExecutor(1, context) as crowd,
+        ProcessPoolExecutor(1, context, os.sched_setaffinity, (0, theirs or cores)) as crowd,
     ):
 
         def offer(name: str, count: int, tokens: int = TOKENS) -> list[str]:
