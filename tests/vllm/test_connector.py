@@ -5,6 +5,7 @@ tokens a server computed itself. The `start` fixture checks that every block com
 """
 
 import json
+import logging
 import random
 import socket
 import time
@@ -341,6 +342,14 @@ def test_a_load_from_a_dead_server_does_not_wait_for_its_timeout(
         run(p, until=lambda: time.monotonic() > later)
         p.close()
         assert decode(d, d, params) == len(PROMPT)
+
+
+def test_a_server_that_is_ready_before_the_coordinators_warns_of_nothing(start, log):
+    log.set_level(logging.INFO, "vllm.kvferry")
+    d = start("kv_consumer")
+    run(d, until=lambda: "cannot reach the coordinator" in log.text)
+    assert hand_over(start("kv_producer"), d, [1, 2, 3]) == 1
+    assert {record.levelname for record in log.records if "kvferry" in record.name} == {"INFO"}
 
 
 def test_a_slow_load_is_not_taken_for_a_dead_server(start):

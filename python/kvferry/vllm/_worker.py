@@ -79,6 +79,7 @@ class WorkerSide:
         """
         self._groups = groups
         self._adapters = adapters
+        self._coordinator = settings.options["coordinator"]
         self._timeout_s = settings.timeout_s
         self._history_s = settings.history_s
         self._clears_blocks = clears_blocks
@@ -91,6 +92,7 @@ class WorkerSide:
         self._records: list[Record] = []
 
         caches = {str(index): group.cache for index, group in groups.items()}
+        logging.getLogger("kvferry").addFilter(_is_a_fault)
         kind = kf.Sender if not settings.receives else kf.Node if settings.sends else kf.Receiver
         self._node = node = kind(caches, model=model, **settings.options_of_node(rank))
         self._receiver = None if isinstance(node, kf.Sender) else node
@@ -198,7 +200,10 @@ class WorkerSide:
         error: object = transfer.error
         if error is not None and loading.sender_lost:
             record = record._replace(outcome=kf.ErrorCode.PEER_LOST.value)
-            error = "the coordinator is gone, as when the prefill server that hosts it has died"
+            error = (
+                f"the coordinator is gone from {self._coordinator}, as when the prefill server "
+                "that hosts it has died"
+            )
         elif error is None and not loading.accepts(transfer.payload):
             record = record._replace(outcome="mismatch")
             error = "the prefill server was given another prompt, adapter or media"
@@ -251,6 +256,14 @@ class WorkerSide:
         if error is not None:
             level = logging.DEBUG if record.outcome == "cancelled" else logging.WARNING
             _log.log(level, "Could not %s request %r: %s", record.direction, name, error)
+
+
+def _is_a_fault(record: logging.LogRecord) -> bool:
+    """Servers start minutes apart, so one may well be ready before the coordinator's is."""
+    if (message := record.getMessage()).endswith("and keeps trying"):
+        _log.info("%s", message)
+        return False
+    return True
 
 
 def _record(direction: str, transfer: kf.Outgoing | kf.Incoming) -> Record:

@@ -11,7 +11,8 @@ from seeded_model import TOKEN_BYTES
 
 # Within a block, past a window, and past a prefill chunk and the indexer's choice.
 LENGTHS = (18, 65, 500, 1026, 3000)
-FP8 = "--kv-cache-dtype=fp8"
+# FlashAttention 4, which vLLM would choose, needs the CuTe DSL.
+FP8 = ["--kv-cache-dtype=fp8", '--attention-config={"flash_attn_version": 3}']
 _MLA = {
     "architectures": ["DeepseekV2ForCausalLM"],
     "model_type": "deepseek_v2",
@@ -73,7 +74,7 @@ _DELTA_NET = {
 }
 # Changes to the dense model, options of both servers, and how many caches a server has.
 MODELS = {
-    "fp8": ({}, [FP8], 4),
+    "fp8": ({}, FP8, 4),
     "window": (_WINDOW, [], 4),
     "mla": (_MLA, [], 2),
     "sparse-mla": (_SPARSE_MLA, [], 4),
@@ -124,7 +125,7 @@ def test_the_decode_server_gets_the_prefill_servers_cache(own_site, prompt, name
 
 def test_a_bfloat16_prefill_converted_to_fp8_comes_close_to_a_local_one(own_site, prompt):
     own_site.model = seeded_model.write_config(own_site.folder / "model")
-    proxy, prefill, decode = start_pair(own_site, prompt, [], [FP8], convert=True)
+    proxy, prefill, decode = start_pair(own_site, prompt, [], FP8, convert=True)
     with counting(decode) as counts:
         check_close_hand_overs(proxy, decode, [prompt(n) for n in LENGTHS], tolerance=0.5)
     assert counts["bytes"] == counts["loaded"] * TOKEN_BYTES // 2

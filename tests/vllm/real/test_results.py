@@ -21,7 +21,8 @@ def test_a_pair_gives_a_single_servers_result_at_any_length(site, prompt, decode
 
 
 def test_a_healthy_start_warns_of_nothing_and_the_metrics_name_the_path(site, prompt):
-    assert "coordinator" not in site["prefill"].log()
+    for line in (site["prefill"].log() + site["decode"].log()).splitlines():
+        assert "coordinator" not in line or " INFO " in line
     check_hand_overs(site, [prompt(100)])
     path = "mapped/gpu" if current_platform.is_cuda() else "mapped/host"
     assert site["decode"].metric("kvferry_bytes_total", path=path) > 0
