@@ -18,6 +18,7 @@ struct CoordinatorOptions {
   std::string token = {};
   bool insecure = false;
   std::string metrics = {};
+  std::string token_file = {};
 };
 
 /// Pairs offers with reservations and records who holds which pages, on a thread of its own. No

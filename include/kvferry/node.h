@@ -26,6 +26,9 @@ class KVFERRY_API Node : public Sender, public Receiver {
 
   using Sender::cancel;
   using Sender::close;
+  /// One for both halves.
+  using Sender::descriptor;
+  using Sender::drain;
   using Sender::extend;
 
  private:

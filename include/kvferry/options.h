@@ -37,12 +37,12 @@ struct Options {
   /// Lossless. "on" if either side asks; else "off" if either does; "auto" compresses where the
   /// link proves slower than the codec.
   std::string compression = "auto";
-  /// Authenticates and encrypts the control links. All nodes and the coordinator need the same.
-  /// Left empty, it is KVFERRY_TOKEN, or what the file named by KVFERRY_TOKEN_FILE holds.
+  /// Authenticates and encrypts the control links, whose two ends need one in common. Without this
+  /// or `token_file`, it is KVFERRY_TOKEN, or else the file is KVFERRY_TOKEN_FILE.
   std::string token = {};
   /// Without a token, lets in other users and allows listening beyond loopback.
   bool insecure = false;
-  /// Where to serve /metrics and /healthz over HTTP, to anyone who can reach it. Empty is nowhere.
+  /// Where to serve /metrics, /healthz and /readyz, to anyone who can reach it. Empty is nowhere.
   std::string metrics = {};
   /// Where peers are to dial, if not at `listen`, as behind NAT. Port 0 stands for `listen`'s.
   std::string advertise = {};
@@ -51,6 +51,8 @@ struct Options {
   /// As a receiver, take other dtypes and scales than the cache's own, among bfloat16, float16 and
   /// FP8.
   bool convert = false;
+  /// In place of `token`: a file of tokens, one a line, which is read again when it changes.
+  std::string token_file = {};
 };
 
 }  // namespace kvferry

@@ -73,12 +73,20 @@ class KVFERRY_API Receiver {
   /// all are kept. That one throws std::runtime_error if it comes too late for an end never seen.
   std::vector<Incoming> poll();
 
+  /// A descriptor for epoll and the like, which is readable while `poll` has something to return.
+  /// Neither read nor close it. From the first call on, all ends are kept for `poll`.
+  int descriptor();
+
   /// Cancels a request on all ranks, even before this one has reserved slots for it.
   void cancel(std::string_view request_id);
 
   /// Moves the request's deadline on all ranks to at least `duration` from now, which keeps an
   /// offer alive while this side waits for free slots.
   void extend(std::string_view request_id, Seconds duration);
+
+  /// Shows as draining and starts no more transfers, from now on. Waits up to `timeout` for the
+  /// pending ones, cancels none, and says whether all have ended.
+  bool drain(Seconds timeout);
 
   /// Lets pending transfers run for up to `drain`, cancels the rest and stops. When it returns, no
   /// slot is claimed. Later calls that start a transfer throw std::invalid_argument.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -33,7 +34,7 @@ using SlotGroups = std::map<std::string, Slots>;
 /// A number of tokens: one figure for every group, or one per group name.
 using TokenCounts = std::variant<int64_t, std::map<std::string, int64_t>>;
 
-/// What a transfer moved on this rank.
+/// What a transfer has moved on this rank. Bytes count once they are in the receiver's pages.
 struct Report {
   /// What carried the bytes, such as "ucx/tcp"; several are joined by "+". Empty if none moved.
   std::string path = {};
@@ -41,8 +42,15 @@ struct Report {
   int64_t payload_bytes = 0;
   /// Bytes given to the transport, padding included.
   int64_t wire_bytes = 0;
-  /// From the call that started the transfer to its end.
+  /// From the call that started the transfer to its end, or to now.
   double seconds = 0;
+  /// The other side's instance, once it is known. Of a standing offer or a fetch, the latest.
+  std::string peer = {};
+  /// The part of `seconds` in which there was nothing to move: the other side had not come, or all
+  /// that was pushed had landed. The rest is the path's, with the queue for it.
+  double waiting_seconds = 0;
+  /// The transfer has ended, so these figures are its last.
+  bool ended = false;
 };
 
 /// One rank's part in the hand-over of one request. Copies refer to the same transfer, and keep
@@ -53,7 +61,7 @@ class KVFERRY_API Transfer {
   State state() const;
   /// Set once the transfer has failed or been cancelled.
   std::optional<TransferError> error() const;
-  /// Empty until the transfer has ended.
+  /// Live while the transfer is pending.
   Report report() const;
 
   /// Returns when the transfer is done. Throws TransferError on the other ends, and TimeoutError if
@@ -63,6 +71,12 @@ class KVFERRY_API Transfer {
   /// Ends the transfer on all ranks, unless it has ended here. With `wait`, returns when the slots
   /// are free, which takes no answer from any peer.
   void cancel(bool wait = false) const;
+
+  /// Calls `callback` once when the transfer has ended, in whatever state: before returning if it
+  /// has already, and otherwise on the node's thread, where no other transfer moves meanwhile.
+  /// There it may start, read, cancel and drop anything, but a call that would wait throws
+  /// std::invalid_argument. What it throws there is logged.
+  void on_end(std::function<void()> callback) const;
 
   friend bool operator==(const Transfer& a, const Transfer& b) { return a.shared_ == b.shared_; }
 

@@ -1,5 +1,6 @@
 """Nodes and the coordinator."""
 
+import os
 import time
 import weakref
 from collections.abc import Mapping, Sequence
@@ -22,8 +23,9 @@ from kvferry._transfer import LATER, Groups, Incoming, Later, Outgoing, Transfer
 
 _ANY_LOOPBACK_PORT = "127.0.0.1:0"
 _DEFAULT_TIMEOUT_S = 30.0
-_DRAIN_STEP_S = 0.005
+_DRAIN_STEP_S = 0.05
 
+_Path = str | os.PathLike[str]
 _TransferT = TypeVar("_TransferT", bound=Transfer)
 _KindT = TypeVar("_KindT", bound=Transfer)
 _Self = TypeVar("_Self", bound="_Closing")
@@ -31,6 +33,10 @@ _Self = TypeVar("_Self", bound="_Closing")
 
 def _optional(name: str, value: str | None) -> str:
     return "" if value is None else text(name, value)
+
+
+def _path(name: str, value: _Path | None) -> str:
+    return _optional(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
 
 
 def _addresses(coordinator: str | Sequence[str]) -> str:
@@ -58,7 +64,7 @@ class Coordinator(_Closing):
 
     Args:
         listen: `host:port` or `[v6]:port`. Port 0 takes a free one.
-        token, insecure, metrics: As for a sender or receiver.
+        token, token_file, insecure, metrics: As for a sender or receiver.
     """
 
     def __init__(
@@ -66,6 +72,7 @@ class Coordinator(_Closing):
         listen: str = _ANY_LOOPBACK_PORT,
         *,
         token: str | None = None,
+        token_file: _Path | None = None,
         insecure: bool = False,
         metrics: str | None = None,
     ) -> None:
@@ -75,6 +82,7 @@ class Coordinator(_Closing):
             _optional("token", token),
             flag("insecure", insecure),
             _optional("metrics", metrics),
+            _path("token_file", token_file),
         )
         self._lifetime = Lifetime(self._handle)
 
@@ -101,6 +109,7 @@ class _Node(_Closing, Generic[_TransferT]):
         checksum: bool = False,
         compression: str = "auto",
         token: str | None = None,
+        token_file: _Path | None = None,
         encrypt: bool = True,
         convert: bool = False,
         insecure: bool = False,
@@ -122,13 +131,14 @@ class _Node(_Closing, Generic[_TransferT]):
             checksum: Checks every chunk from page to page. On if either side asks.
             compression: Lossless. "on" if either side asks; else "off" if either does; "auto"
                 compresses where the link proves slower than the codec.
-            token: Authenticates and encrypts the control links. By default KVFERRY_TOKEN, or what
-                the file named by KVFERRY_TOKEN_FILE holds.
+            token: Authenticates and encrypts the control links. By default KVFERRY_TOKEN.
+            token_file: In its place, a file of tokens, one a line, which is read again when it
+                changes. By default KVFERRY_TOKEN_FILE.
             encrypt: With a token, whether "tcp" encrypts cache bytes too. On unless both say no.
             convert: Receive other dtypes and scales than the cache's own, among bfloat16, float16
                 and FP8.
             insecure: Without a token, lets in other users and allows listening beyond loopback.
-            metrics: Where to serve /metrics and /healthz over HTTP, to anyone who can reach it.
+            metrics: Where to serve /metrics, /healthz and /readyz, to anyone who can reach it.
         """
         self._groups = Groups(cache)
         sends, receives = isinstance(self, _Sending), isinstance(self, _Receiving)
@@ -153,6 +163,7 @@ class _Node(_Closing, Generic[_TransferT]):
             checksum=flag("checksum", checksum),
             compression=text("compression", compression),
             token=_optional("token", token),
+            token_file=_path("token_file", token_file),
             insecure=flag("insecure", insecure),
             metrics=_optional("metrics", metrics),
         )
@@ -178,6 +189,15 @@ class _Node(_Closing, Generic[_TransferT]):
                 for kind, native in ended
             ]
 
+    def fileno(self) -> int:
+        """For `select` and the like: it is readable while `poll` has something to return.
+
+        Neither read nor close it. From the first call on, all ends are kept for `poll`.
+        """
+        with self._unreported.lock:
+            self._unreported.begin_polling()
+            return self._handle.descriptor()
+
     def cancel(self, request_id: str) -> None:
         """Cancels a request on all ranks, even before this one has slots for it."""
         self._handle.cancel(text("request_id", request_id))
@@ -186,16 +206,28 @@ class _Node(_Closing, Generic[_TransferT]):
         """Moves a request's deadline on all ranks to at least `seconds` from now."""
         self._handle.extend(text("request_id", request_id), duration("seconds", seconds))
 
+    def drain(self, timeout: float = 0.0) -> bool:
+        """Shows as draining and starts no more transfers, from now on.
+
+        Waits up to `timeout` seconds for the pending ones, cancels none, and says whether all have
+        ended.
+        """
+        deadline = time.monotonic() + duration("timeout", timeout)
+        # In steps, so that Ctrl-C gets through.
+        while (left := deadline - time.monotonic()) > _DRAIN_STEP_S:
+            if self._handle.drain(_DRAIN_STEP_S):
+                return True
+        return self._handle.drain(max(left, 0.0))
+
     def close(self, drain: float = 0.0) -> None:
         """Lets pending transfers run for up to `drain` seconds, cancels the rest and stops.
 
         When it returns, no slot is claimed.
         """
-        deadline = time.monotonic() + duration("drain", drain)
+        seconds = duration("drain", drain)
         try:
-            # Here and not in the engine, so that Ctrl-C gets through.
-            while time.monotonic() < deadline and self._handle.is_draining():
-                time.sleep(_DRAIN_STEP_S)
+            if seconds > 0:
+                self.drain(seconds)
         finally:
             self._handle.close()
             _log.flush()

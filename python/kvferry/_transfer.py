@@ -59,7 +59,7 @@ class TransferError(RuntimeError):
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """What a transfer moved on this rank."""
+    """What a transfer has moved on this rank. Bytes count once they are in the receiver's pages."""
 
     path: str
     """What carried the bytes, such as "ucx/tcp". Empty if none moved."""
@@ -68,7 +68,13 @@ class Report:
     wire_bytes: int
     """Bytes given to the transport, padding included."""
     seconds: float
-    """From the call that started the transfer to its end."""
+    """From the call that started the transfer to its end, or to now."""
+    peer: str = ""
+    """The other side's instance, once it is known. Of a standing offer or a fetch, the latest."""
+    waiting_seconds: float = 0.0
+    """The part of `seconds` in which there was nothing to move. The rest is the path's."""
+    ended: bool = False
+    """The transfer has ended, so these figures are its last."""
 
 
 class Later(enum.Enum):
@@ -135,7 +141,7 @@ class Unreported:
 
     def _weigh(self, native: _native.Transfer) -> None:
         # Not by `state`, which would tell the engine that the caller has seen the end.
-        if not Report(*native.report).seconds:
+        if not Report(*native.report).ended:
             self._pending.move_to_end(native)
             return
         size = self._BYTES_OF_AN_END + len(getattr(native, "payload", None) or b"")
@@ -184,7 +190,7 @@ class Transfer:
 
     @property
     def report(self) -> Report:
-        """Empty until the transfer has ended."""
+        """Live while the transfer is pending."""
         return Report(*self._handle.report)
 
     def wait(self, timeout: float | None = None) -> None:

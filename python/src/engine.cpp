@@ -8,10 +8,10 @@
 
 #include <functional>
 #include <list>
+#include <optional>
 #include <utility>
 
 #include "bindings.h"
-#include "engine/hooks.h"
 #include "kvferry/kvferry.h"
 #include "slot_list.h"
 
@@ -92,7 +92,8 @@ void bind_transfer(nb::module_& module) {
                    [](const Transfer& self) {
                      const Report report = self.report();
                      return nb::make_tuple(report.path, report.payload_bytes, report.wire_bytes,
-                                           report.seconds);
+                                           report.seconds, report.peer, report.waiting_seconds,
+                                           report.ended);
                    })
       .def(
           "wait",
@@ -151,7 +152,7 @@ void make_options(Options* self, std::string coordinator, std::string model, std
                   std::string transport, std::string listen, double lease, int64_t staging_bytes,
                   int max_sms, bool checksum, std::string compression, std::string token,
                   bool insecure, std::string metrics, std::string advertise, bool encrypt,
-                  bool convert) {
+                  bool convert, std::string token_file) {
   new (self) Options{.coordinator = std::move(coordinator),
                      .model = std::move(model),
                      .instance = std::move(instance),
@@ -167,52 +168,66 @@ void make_options(Options* self, std::string coordinator, std::string model, std
                      .metrics = std::move(metrics),
                      .advertise = std::move(advertise),
                      .encrypt = encrypt,
-                     .convert = convert};
+                     .convert = convert,
+                     .token_file = std::move(token_file)};
 }
 
-void make_node(Node* self, bool sends, bool receives, const CacheGroups& caches,
-               const Options& options) {
-  const core::Role role = !receives ? core::Role::kSender
-                          : sends   ? core::Role::kBoth
-                                    : core::Role::kReceiver;
-  new (self) Node(engine::Access::node(role, caches, options));
-}
+/// A Sender, a Receiver, or the two halves of a Node.
+struct Halves {
+  Halves(bool sends, bool receives, const CacheGroups& caches, const Options& options) {
+    if (sends && receives) {
+      const Node node(caches, options);
+      sender.emplace(node);
+      receiver.emplace(node);
+    } else if (sends) {
+      sender.emplace(caches, options);
+    } else {
+      receiver.emplace(caches, options);
+    }
+  }
 
-/// Refuses new transfers, and says whether any is pending.
-bool is_draining(const Node& self) {
-  engine::TransferTable& table = engine::Access::engine_of(self).table();
-  table.close();
-  return !table.pending().empty();
-}
+  /// For the calls that both have.
+  template <typename Call>
+  auto either(const Call& call) {
+    return sender ? call(*sender) : call(receiver.value());
+  }
 
-Outgoing start_send(Node& self, std::string_view request_id, nb::handle slots, double timeout,
+  std::optional<Sender> sender;
+  std::optional<Receiver> receiver;
+};
+
+Outgoing start_send(Halves& self, std::string_view request_id, nb::handle slots, double timeout,
                     uintptr_t stream, const std::optional<nb::bytes>& payload) {
   const SendOptions options{
       .timeout = Seconds(timeout), .stream = to_stream(stream), .payload = from_bytes(payload)};
-  return with_slots(slots, [&](const auto& s) { return self.send(request_id, s, options); });
+  return with_slots(
+      slots, [&](const auto& s) { return self.sender.value().send(request_id, s, options); });
 }
 
-Outgoing start_publish(Node& self, std::string_view id, nb::handle slots, double timeout,
+Outgoing start_publish(Halves& self, std::string_view id, nb::handle slots, double timeout,
                        uintptr_t stream, const std::optional<nb::bytes>& payload) {
   const PublishOptions options{Seconds(timeout), to_stream(stream), from_bytes(payload)};
-  return with_slots(slots, [&](const auto& s) { return self.publish(id, s, options); });
+  return with_slots(slots,
+                    [&](const auto& s) { return self.sender.value().publish(id, s, options); });
 }
 
-Incoming start_fetch(Node& self, std::string_view id, nb::handle slots, TokenCounts skip_tokens,
+Incoming start_fetch(Halves& self, std::string_view id, nb::handle slots, TokenCounts skip_tokens,
                      double timeout, uintptr_t stream) {
   const FetchOptions options{std::move(skip_tokens), Seconds(timeout), to_stream(stream)};
-  return with_slots(slots, [&](const auto& s) { return self.fetch(id, s, options); });
+  return with_slots(slots,
+                    [&](const auto& s) { return self.receiver.value().fetch(id, s, options); });
 }
 
-Outgoing start_open(Node& self, std::string_view request_id, std::optional<TokenCounts> num_tokens,
-                    double timeout, const std::optional<nb::bytes>& payload, bool payload_later) {
-  return self.open(request_id, {.num_tokens = std::move(num_tokens),
-                                .timeout = Seconds(timeout),
-                                .payload = from_bytes(payload),
-                                .payload_later = payload_later});
+Outgoing start_open(Halves& self, std::string_view request_id,
+                    std::optional<TokenCounts> num_tokens, double timeout,
+                    const std::optional<nb::bytes>& payload, bool payload_later) {
+  return self.sender.value().open(request_id, {.num_tokens = std::move(num_tokens),
+                                               .timeout = Seconds(timeout),
+                                               .payload = from_bytes(payload),
+                                               .payload_later = payload_later});
 }
 
-Incoming start_receive(Node& self, std::string_view request_id, nb::handle slots,
+Incoming start_receive(Halves& self, std::string_view request_id, nb::handle slots,
                        TokenCounts skip_tokens, double timeout, uintptr_t stream,
                        std::string sender, std::optional<TokenCounts> min_tokens) {
   const ReceiveOptions options{.skip_tokens = std::move(skip_tokens),
@@ -220,7 +235,8 @@ Incoming start_receive(Node& self, std::string_view request_id, nb::handle slots
                                .stream = to_stream(stream),
                                .sender = std::move(sender),
                                .min_tokens = std::move(min_tokens)};
-  return with_slots(slots, [&](const auto& s) { return self.receive(request_id, s, options); });
+  return with_slots(
+      slots, [&](const auto& s) { return self.receiver.value().receive(request_id, s, options); });
 }
 
 void translate_timeout(const std::exception_ptr& thrown, void* /*unused*/) {
@@ -243,10 +259,12 @@ void bind_engine(nb::module_& module) {
   nb::class_<Options>(module, "Options")
       .def("__init__", &make_options, "coordinator"_a, "model"_a, "instance"_a, "transport"_a,
            "listen"_a, "lease"_a, "staging_bytes"_a, "max_sms"_a, "checksum"_a, "compression"_a,
-           "token"_a, "insecure"_a, "metrics"_a, "advertise"_a, "encrypt"_a, "convert"_a);
+           "token"_a, "insecure"_a, "metrics"_a, "advertise"_a, "encrypt"_a, "convert"_a,
+           "token_file"_a);
 
-  nb::class_<Node>(module, "Node")
-      .def("__init__", &make_node, "sends"_a, "receives"_a, "caches"_a, "options"_a, Blocking())
+  nb::class_<Halves>(module, "Node")
+      .def(nb::init<bool, bool, const CacheGroups&, const Options&>(), "sends"_a, "receives"_a,
+           "caches"_a, "options"_a, Blocking())
       .def("send", &start_send, "request_id"_a, "slots"_a.none(), "timeout"_a, "stream"_a,
            "payload"_a.none())
       .def("open", &start_open, "request_id"_a, "num_tokens"_a.none(), "timeout"_a,
@@ -258,34 +276,46 @@ void bind_engine(nb::module_& module) {
       .def("fetch", &start_fetch, "id"_a, "slots"_a.none(), "skip_tokens"_a, "timeout"_a,
            "stream"_a)
       .def("poll",
-           [](Node& self) {
-             const Node::Ended ended = self.poll();
-             return nb::make_tuple(ended.outgoing, ended.incoming);
+           [](Halves& self) {
+             const auto outgoing = self.sender ? self.sender->poll() : std::vector<Outgoing>();
+             return nb::make_tuple(outgoing,
+                                   self.receiver ? self.receiver->poll() : std::vector<Incoming>());
            })
       .def(
-          "cancel", [](Node& self, std::string_view id) { self.cancel(id); }, "request_id"_a)
+          "cancel",
+          [](Halves& self, std::string_view id) {
+            self.either([&](auto& half) { half.cancel(id); });
+          },
+          "request_id"_a)
       .def(
           "extend",
-          [](Node& self, std::string_view id, double seconds) {
-            self.extend(id, Seconds(seconds));
+          [](Halves& self, std::string_view id, double seconds) {
+            self.either([&](auto& half) { half.extend(id, Seconds(seconds)); });
           },
           "request_id"_a, "seconds"_a)
-      .def("is_draining", &is_draining)
+      .def("descriptor",
+           [](Halves& self) { return self.either([](auto& half) { return half.descriptor(); }); })
       .def(
-          "close", [](Node& self) { self.close(); }, Blocking())
-      .def_prop_ro("still_lends_pools", [](const Node& self) {
-        return engine::Access::engine_of(self).still_lends_pools();
+          "drain",
+          [](Halves& self, double timeout) {
+            return self.either([&](auto& half) { return half.drain(Seconds(timeout)); });
+          },
+          "timeout"_a, Blocking())
+      .def(
+          "close", [](Halves& self) { self.either([](auto& half) { half.close(); }); }, Blocking())
+      .def_prop_ro("still_lends_pools", [](const Halves& self) {
+        return self.sender && self.sender->still_lends_pools();
       });
 
   nb::class_<Coordinator>(module, "Coordinator")
       .def(
           "__init__",
           [](Coordinator* self, std::string listen, std::string token, bool insecure,
-             std::string metrics) {
-            new (self)
-                Coordinator({std::move(listen), std::move(token), insecure, std::move(metrics)});
+             std::string metrics, std::string token_file) {
+            new (self) Coordinator({std::move(listen), std::move(token), insecure,
+                                    std::move(metrics), std::move(token_file)});
           },
-          "listen"_a, "token"_a, "insecure"_a, "metrics"_a, Blocking())
+          "listen"_a, "token"_a, "insecure"_a, "metrics"_a, "token_file"_a, Blocking())
       .def_prop_ro("address", &Coordinator::address)
       .def("close", &Coordinator::close, Blocking());
 

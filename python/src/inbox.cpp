@@ -15,9 +15,8 @@
 #include <system_error>
 #include <utility>
 
-#include "base/log_sink.h"
 #include "bindings.h"
-#include "engine/hooks.h"
+#include "kvferry/log.h"
 #include "kvferry/transfer.h"
 
 namespace kvferry::python {
@@ -78,9 +77,9 @@ constexpr size_t kMaxWaitingLines = 10'000;
 /// Never freed: engine threads may log while the process exits.
 std::atomic<Inbox<Line>*> log_inbox = nullptr;
 
-void put_line(log::Level level, std::string text) {
+void put_line(LogLevel level, std::string_view text) {
   const Seconds now = std::chrono::system_clock::now().time_since_epoch();
-  log_inbox.load()->put({static_cast<int>(level), now.count(), std::move(text)});
+  log_inbox.load()->put({static_cast<int>(level), now.count(), std::string(text)});
 }
 
 }  // namespace
@@ -93,7 +92,7 @@ void bind_inboxes(nb::module_& module) {
       .def(
           "watch",
           [](const Ends& self, const Transfer& transfer, uint64_t key) {
-            engine::when_ended(transfer, [inbox = self.inbox, key] { inbox->put(key); });
+            transfer.on_end([inbox = self.inbox, key] { inbox->put(key); });
           },
           "transfer"_a, "key"_a);
 
@@ -105,7 +104,7 @@ void bind_inboxes(nb::module_& module) {
       },
       "Makes this process's inbox for the log. It comes before the next two.");
   module.def(
-      "redirect_log", [](int least) { log::redirect(put_line, static_cast<log::Level>(least)); },
+      "redirect_log", [](int least) { set_log_sink(put_line, static_cast<LogLevel>(least)); },
       "least"_a);
   module.def("take_log", [] { return log_inbox.load()->take(); });
 }

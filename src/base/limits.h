@@ -33,10 +33,15 @@ inline constexpr int32_t kMaxChunkTokens = 16384;
 inline constexpr int64_t kMinChunkBytes = 4096;
 inline constexpr int64_t kMaxChunkBytes = int64_t{1} << 30;
 
+/// What the coordinator is told of one transfer is cut to this.
+inline constexpr int64_t kMaxReportedBytes = int64_t{1} << 42;
+
 /// Pending transfers of one node.
 inline constexpr size_t kMaxPendingTransfers = size_t{1} << 16;
 /// A fetch gives up when so many have failed it.
 inline constexpr size_t kMaxFailedHolders = 64;
+/// In one token file.
+inline constexpr size_t kMaxFileTokens = 8;
 inline constexpr size_t kMaxConnections = size_t{1} << 14;
 
 inline constexpr std::chrono::milliseconds kMinLease{10};

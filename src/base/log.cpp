@@ -1,19 +1,25 @@
 #include "base/log.h"
 
+#include <pthread.h>
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_sinks.h>
 
 #include <atomic>
 #include <cstdlib>
 #include <memory>
+#include <mutex>
+#include <utility>
 
-#include "base/log_sink.h"
 #include "base/text.h"
 
 namespace kvferry::log {
 namespace {
 
-std::atomic<Sink> redirected = nullptr;
+// The sink is never destroyed at exit, when engine threads may still log.
+std::mutex sink_mutex;
+LogSink* sink = nullptr;
+/// The sink's least level, or -1 without one.
+std::atomic<int> sink_level = -1;
 
 spdlog::level::level_enum translate(Level level) {
   switch (level) {
@@ -49,16 +55,32 @@ spdlog::logger& logger() {
 
 }  // namespace
 
-bool enabled(Level level) { return logger().should_log(translate(level)); }
-
-void write(Level level, std::string_view line) {
-  if (const Sink sink = redirected) return sink(level, printable(line));
-  logger().log(translate(level), printable(line));
+bool enabled(Level level) {
+  const int least = sink_level.load(std::memory_order_relaxed);
+  return least >= 0 ? static_cast<int>(level) >= least : logger().should_log(translate(level));
 }
 
-void redirect(Sink sink, Level least) {
-  redirected = sink;
-  logger().set_level(translate(least));
+void write(Level level, std::string_view line) {
+  const std::string text = printable(line);
+  if (sink_level >= 0) {
+    const std::lock_guard lock(sink_mutex);
+    try {
+      if (sink != nullptr) return (*sink)(level, text);
+    } catch (...) {
+      return;  // there is nowhere left to say so
+    }
+  }
+  logger().log(translate(level), text);
 }
 
 }  // namespace kvferry::log
+
+void kvferry::set_log_sink(LogSink sink, LogLevel least) {
+  // A forked child lacks the thread that may have been in the sink.
+  [[maybe_unused]] static const int kRegistered =
+      pthread_atfork(nullptr, nullptr, [] { std::construct_at(&log::sink_mutex); });
+  std::unique_ptr<LogSink> other = sink ? std::make_unique<LogSink>(std::move(sink)) : nullptr;
+  const std::lock_guard lock(log::sink_mutex);
+  log::sink_level = other ? static_cast<int>(least) : -1;
+  other.reset(std::exchange(log::sink, other.release()));
+}

@@ -2,17 +2,18 @@
 
 #include <fmt/core.h>
 
-#include <cstdint>
 #include <string_view>
+
+#include "kvferry/log.h"
 
 namespace kvferry::log {
 
-enum class Level : uint8_t { kDebug, kInfo, kWarn, kError };
+using Level = LogLevel;
 
-/// The level is KVFERRY_LOG's: debug, info, warn (the default), error or off.
+/// Without a sink, the level is KVFERRY_LOG's: debug, info, warn (the default), error or off.
 bool enabled(Level level);
 
-/// One line on standard error. Users' text in it is made printable.
+/// One line, to the sink or to standard error. Users' text in it is made printable.
 void write(Level level, std::string_view line);
 
 template <typename... Args>

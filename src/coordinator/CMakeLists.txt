@@ -4,6 +4,6 @@ kvferry_layer(coordinator SOURCES client.cpp metrics.cpp query.cpp server.cpp US
 # its headers are slow to compile.
 kvferry_layer(election
   SOURCES election.cpp etcd.cpp
-  USES kvferry_net
+  USES kvferry_coordinator
   PRIVATE third_party::curl third_party::json OpenSSL::Crypto)
 target_compile_options(kvferry_election PRIVATE -O0)

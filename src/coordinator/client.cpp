@@ -30,8 +30,12 @@ std::string completed(const std::string& address, const net::Address& machine) {
 }  // namespace
 
 Client::Client(net::EventLoop& loop, std::vector<net::Address> addresses, net::Key key,
-               core::NodeMachine& node)
-    : loop_(loop), addresses_(std::move(addresses)), key_(std::move(key)), node_(node) {
+               core::NodeMachine& node, Observer observer)
+    : loop_(loop),
+      addresses_(std::move(addresses)),
+      key_(std::move(key)),
+      node_(node),
+      observer_(std::move(observer)) {
   dial();
 }
 
@@ -67,7 +71,9 @@ void Client::on_message(const core::Message& message) {
     timer_ = core::Time::max();
     pause_ = {};
     failed_dials_ = 0;
+    muted_dials_ = 0;
     warned_ = false;
+    observer_(std::nullopt);
     node_.claims().on_coordinator_up();
   }
   if (const auto* const pair = std::get_if<core::Pair>(&message)) {
@@ -90,6 +96,13 @@ void Client::on_down(const core::Failure& failure) {
   // Trying again will not help these, so transfers need not wait for their deadlines.
   const bool refused = failure.code == ErrorCode::kRefused || failure.code == ErrorCode::kMismatch;
   const std::string& name = node_.hello().shard.name();
+  if (refused || muted_dials_ == 0) {
+    observer_(core::Failure{refused ? ErrorCode::kRefused : ErrorCode::kUnreachable,
+                            "the coordinator at " + reason});
+    muted_dials_ = refused ? addresses_.size() - 1 : 0;
+  } else {
+    --muted_dials_;
+  }
   if (refused) {
     const std::string message =
         fmt::format("{} was refused by the coordinator at {}", name, reason);
@@ -100,10 +113,17 @@ void Client::on_down(const core::Failure& failure) {
   } else if (++failed_dials_ == kDialsBeforeWarning * addresses_.size()) {
     log::warn("{} cannot reach the coordinator at {}, and keeps trying", name, reason);
   }
-  reconnect();
+  move_on();
 }
 
 void Client::reconnect() {
+  observer_(core::Failure{ErrorCode::kUnreachable,
+                          fmt::format("the coordinator at {}: silent for a whole lease",
+                                      addresses_[current_].to_string())});
+  move_on();
+}
+
+void Client::move_on() {
   link_.reset();
   welcomed_ = false;
   current_ = (current_ + 1) % addresses_.size();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -13,13 +14,16 @@ namespace kvferry::coordinator {
 /// belongs to the node's thread.
 class Client {
  public:
+  /// Gets why the node has no coordinator, as kRefused or kUnreachable, or nothing when it has one.
+  using Observer = std::function<void(const std::optional<core::Failure>&)>;
+
   Client(net::EventLoop& loop, std::vector<net::Address> addresses, net::Key key,
-         core::NodeMachine& node);
+         core::NodeMachine& node, Observer observer);
   Client(const Client&) = delete;
   Client& operator=(const Client&) = delete;
 
   void send(const core::Message& message);
-  /// Gives the link up and tries the next address.
+  /// Gives a silent link up and tries the next address.
   void reconnect();
   /// Gives the link up for good.
   void stop();
@@ -29,6 +33,7 @@ class Client {
 
  private:
   void dial();
+  void move_on();
   void greet();
   void on_message(const core::Message& message);
   void on_down(const core::Failure& failure);
@@ -37,10 +42,13 @@ class Client {
   std::vector<net::Address> addresses_;
   net::Key key_;
   core::NodeMachine& node_;
+  Observer observer_;
 
   std::optional<net::Link> link_;
   size_t current_ = 0;
   size_t failed_dials_ = 0;
+  /// A standby's closed port says less than the leader's refusal, so this many are not passed on.
+  size_t muted_dials_ = 0;
   bool welcomed_ = false;
   bool warned_ = false;
   core::Duration pause_{};

@@ -2,45 +2,58 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "coordinator/etcd.h"
 #include "kvferry/options.h"
+#include "net/token.h"
 
 namespace kvferry::coordinator {
 
-/// One candidate's part in an election. The leader is whoever's lease holds the election's key in
-/// etcd. One thread uses it.
+/// One candidate's part in an election. Whoever's lease holds the election's key in etcd leads, and
+/// goes on until it learns of another: two at once can keep nodes from meeting, but do no harm. One
+/// thread uses it.
 ///
-/// A leader counts its lease from before it asked for the renewal, and gives up a fifth early, so
-/// it has stopped before etcd lets another start. No clock is compared.
+/// A leader that is cut off from etcd cannot learn it there, so its successors tell it. Only one
+/// that holds the lease speaks, and only one that does not listens. A leader counts its lease from
+/// before it asked for the renewal, and a fifth short, so no clock is compared.
 class Election {
  public:
-  /// `address` is stored under the key, for operators. Throws as Etcd does, and for a bad name.
-  Election(const EtcdCluster& cluster, const std::string& name, std::string address, Seconds lease);
+  /// `address` is where it would listen. Throws as Etcd does, and for a bad name.
+  Election(const EtcdCluster& cluster, std::string name, std::string address, Seconds lease);
   /// Gives the place up, so that a standby need not wait for the lease. Stop serving first.
   ~Election();
   Election(const Election&) = delete;
   Election& operator=(const Election&) = delete;
 
-  /// Takes the place if it is vacant, or keeps it. In a leader it returns by the end of its term,
-  /// however etcd behaves.
+  /// Takes the place if it is vacant, or keeps it.
   void campaign();
+  /// Tells those that led before and may still serve, if that is due. It takes a fifth of the lease
+  /// at most.
+  void depose_predecessors(const net::Key& key);
+  void on_deposed() { leads_ = leads_ && holds_lease(); }
 
-  bool leads() const { return core::Time::clock::now() < term_end_; }
+  bool leads() const { return leads_; }
+  bool holds_lease() const { return core::Time::clock::now() < term_end_; }
   /// When to call `campaign` again.
   core::Time next_timer() const { return next_timer_; }
 
  private:
-  core::Time seek_term(core::Time deadline);
+  void seek_term();
+  void meet_predecessors();
 
-  std::string key_;
+  std::string name_;
   std::string address_;
   std::chrono::seconds duration_;
   Etcd etcd_;
   std::optional<Etcd::LeaseId> lease_;  // kept while it may hold the key
+  bool leads_ = false;
+  /// Those that have yet to hear of this term. Unset until they have been looked up.
+  std::optional<std::vector<std::string>> predecessors_;
   core::Time term_end_;
   core::Time next_timer_;
   core::Time next_warning_;
+  core::Time next_deposal_;
 };
 
 }  // namespace kvferry::coordinator

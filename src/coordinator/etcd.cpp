@@ -60,17 +60,34 @@ std::string base64(const std::string& text) {
   return coded;
 }
 
+std::string from_base64(const std::string& coded) {
+  std::string text(coded.size(), '\0');
+  const int bytes = EVP_DecodeBlock(reinterpret_cast<unsigned char*>(text.data()),
+                                    reinterpret_cast<const unsigned char*>(coded.data()),
+                                    static_cast<int>(coded.size()));
+  text.resize(std::max<ptrdiff_t>(bytes - std::ranges::count(coded, '='), 0));
+  return text;
+}
+
 /// Every answer of etcd's has a header, and that of a streaming call is wrapped in "result". The
 /// gateway writes 64-bit numbers as strings, and leaves out those that are 0.
-std::optional<int64_t> number_at(std::string_view body, const json::json_pointer& place) {
+std::optional<std::string> value_at(std::string_view body, const json::json_pointer& place) {
   try {
     const json whole = json::parse(body);
     const json answer = whole.value("result", whole);
     answer.at("header");
     if (place.empty() || !answer.contains(place.parent_pointer())) return std::nullopt;
-    return std::stoll(answer.value(place, "0"));
+    return answer.value(place, "");
   } catch (const std::exception&) {
     throw EtcdError("it answered " + quote(body.substr(0, kMaxQuotedBytes)));
+  }
+}
+
+int64_t number_of(const std::optional<std::string>& value) {
+  try {
+    return value.value_or("").empty() ? 0 : std::stoll(*value);
+  } catch (const std::logic_error&) {
+    throw EtcdError(quote(value->substr(0, kMaxQuotedBytes)) + " in its answer is no number");
   }
 }
 
@@ -119,14 +136,14 @@ std::string Etcd::post(const std::string& url, const std::string& body, core::Du
   return answer;
 }
 
-std::optional<int64_t> Etcd::call(const char* method, const std::string& body, const char* pointer,
-                                  core::Time deadline) {
+std::optional<std::string> Etcd::call(const char* method, const std::string& body,
+                                      const char* pointer, core::Time deadline) {
   std::string troubles;
   for (size_t tried = 0; tried < members_.size() && now() < deadline; ++tried) {
     const std::string& member = members_[current_];
     try {
       const core::Duration timeout = std::min(deadline - now(), patience_);
-      return number_at(post(member + "/v3/" + method, body, timeout), json::json_pointer(pointer));
+      return value_at(post(member + "/v3/" + method, body, timeout), json::json_pointer(pointer));
     } catch (const EtcdError& error) {
       troubles += fmt::format("{}{}: {}", tried > 0 ? "; " : "", member, error.what());
       current_ = (current_ + 1) % members_.size();
@@ -137,14 +154,14 @@ std::optional<int64_t> Etcd::call(const char* method, const std::string& body, c
 
 Etcd::LeaseId Etcd::grant(std::chrono::seconds duration, core::Time deadline) {
   const std::string body = fmt::format(R"({{"TTL":"{}"}})", duration.count());
-  const int64_t id = call("lease/grant", body, "/ID", deadline).value_or(0);
+  const int64_t id = number_of(call("lease/grant", body, "/ID", deadline));
   if (id == 0) throw EtcdError("it granted no lease");
   return LeaseId{id};
 }
 
 std::chrono::seconds Etcd::renew(LeaseId lease, core::Time deadline) {
   constexpr int64_t kMostSeconds = 1 << 20;  // keeps sums of times in range
-  const int64_t seconds = call("lease/keepalive", naming(lease), "/TTL", deadline).value_or(0);
+  const int64_t seconds = number_of(call("lease/keepalive", naming(lease), "/TTL", deadline));
   return std::chrono::seconds(std::clamp<int64_t>(seconds, 0, kMostSeconds));
 }
 
@@ -154,8 +171,8 @@ void Etcd::revoke(LeaseId lease, core::Time deadline) {
 
 std::optional<Etcd::LeaseId> Etcd::lease_of(const std::string& key, core::Time deadline) {
   const std::string body = fmt::format(R"({{"key":"{}"}})", base64(key));
-  const std::optional<int64_t> id = call("kv/range", body, "/kvs/0/lease", deadline);
-  return id ? std::optional(LeaseId{*id}) : std::nullopt;
+  const std::optional<std::string> id = call("kv/range", body, "/kvs/0/lease", deadline);
+  return id ? std::optional(LeaseId{number_of(id)}) : std::nullopt;
 }
 
 void Etcd::create(const std::string& key, const std::string& value, LeaseId lease,
@@ -165,6 +182,24 @@ void Etcd::create(const std::string& key, const std::string& value, LeaseId leas
                   R"("success":[{{"request_put":{{"key":"{0}","value":"{1}","lease":"{2}"}}}}]}})",
                   base64(key), base64(value), static_cast<int64_t>(lease));
   call("kv/txn", body, "", deadline);
+}
+
+std::string Etcd::get(const std::string& key, core::Time deadline) {
+  const std::string body = fmt::format(R"({{"key":"{}"}})", base64(key));
+  return from_base64(call("kv/range", body, "/kvs/0/value", deadline).value_or(""));
+}
+
+void Etcd::put(const std::string& key, const std::string& value, core::Time deadline) {
+  call("kv/put", fmt::format(R"({{"key":"{}","value":"{}"}})", base64(key), base64(value)), "",
+       deadline);
+}
+
+std::string Etcd::own_host() const {
+  const char* host = nullptr;
+  const CURLcode result = KVFERRY_CURL(curl_easy_getinfo)(curl_.get(), CURLINFO_LOCAL_IP, &host);
+  if (result != CURLE_OK || host == nullptr)
+    throw EtcdError("libcurl does not know its own address");
+  return host;
 }
 
 }  // namespace kvferry::coordinator

@@ -49,11 +49,19 @@ class Etcd {
   /// Does nothing if the key exists.
   void create(const std::string& key, const std::string& value, LeaseId lease, core::Time deadline);
 
+  /// Empty if there is no such key.
+  std::string get(const std::string& key, core::Time deadline);
+  /// For good.
+  void put(const std::string& key, const std::string& value, core::Time deadline);
+
+  /// The address from which the last call was made.
+  std::string own_host() const;
+
  private:
   std::string post(const std::string& url, const std::string& body, core::Duration timeout);
-  /// The number at `pointer` in the answer, if there is one.
-  std::optional<int64_t> call(const char* method, const std::string& body, const char* pointer,
-                              core::Time deadline);
+  /// The value at `pointer` in the answer, which is empty where only what holds it is there.
+  std::optional<std::string> call(const char* method, const std::string& body, const char* pointer,
+                                  core::Time deadline);
 
   std::vector<std::string> members_;
   size_t current_ = 0;  // the last that answered

@@ -3,29 +3,29 @@
 #include <mutex>
 #include <string>
 
-#include "core/protocol/status.h"
-#include "metrics/outcome_counts.h"
+#include "core/protocol/coordinator_machine.h"
 #include "metrics/server.h"
 
 namespace kvferry::coordinator {
 
-/// The coordinator's /metrics and /healthz. Its functions belong to the coordinator's thread.
+/// The coordinator's HTTP pages. Its functions belong to the coordinator's thread.
 class Metrics {
  public:
-  explicit Metrics(const std::string& address) : server_(address, [this] { return page(); }) {}
+  explicit Metrics(const std::string& address)
+      : server_(address, [this](bool /*stalled*/) { return page(); }) {}
 
-  void count(const std::optional<core::Failure>& outcome) { outcomes_.count(outcome); }
   /// Due at `next_timer`. It is also the sign of life.
-  void refresh(core::Time now, std::vector<core::NodeStatus> nodes);
+  void refresh(core::Time now, const core::CoordinatorMachine& machine, bool unconfirmed);
   core::Time next_timer() const { return next_refresh_; }
 
  private:
   std::string page() const;
 
   core::Time next_refresh_;
-  metrics::OutcomeCounts outcomes_;
   mutable std::mutex mutex_;
-  std::vector<core::NodeStatus> nodes_;
+  core::Status roll_;
+  std::array<int64_t, core::CoordinatorMachine::kOutcomeKinds> outcomes_{};
+  bool unconfirmed_ = false;
   metrics::Server server_;
 };
 

@@ -10,12 +10,13 @@
 
 namespace kvferry::coordinator {
 
-core::Status query_status(const std::string& addresses,
-                          const std::optional<std::string>& request_id, Seconds timeout,
-                          const std::string& token) {
+core::Status query_status(const std::string& addresses, const core::Query& query, Seconds timeout,
+                          const std::string& token, const std::string& token_file) {
   const auto candidates = net::Address::parse_list(addresses, "the coordinator's address");
-  if (request_id) core::check_name("the request id", *request_id);
-  const net::Key key = net::find_key(token, /*insecure=*/true);  // it has nothing to give away
+  core::check_name("the request id", query.request.value_or(""));
+  core::check_name("the node's name", query.node.value_or(""));
+  // It has nothing to give away.
+  const net::Key key = net::find_key(token, /*insecure=*/true, token_file);
   const core::Time deadline =
       core::Time::clock::now() + std::chrono::duration_cast<core::Duration>(timeout);
 
@@ -34,7 +35,7 @@ core::Status query_status(const std::string& addresses,
     };
     links.push_back(
         net::Link::dial(loop, candidates[index], key, {on_message, note, kMaxStatusBytes}));
-    links.back().send(core::Query{request_id});
+    links.back().send(query);
   }
   while (!status && std::ranges::count(troubles, "") > 0 && core::Time::clock::now() < deadline) {
     loop.wait_until(deadline);
@@ -49,6 +50,33 @@ core::Status query_status(const std::string& addresses,
                              troubles[index].empty() ? silence : troubles[index]);
   }
   throw std::runtime_error(complaint);
+}
+
+std::vector<std::string> depose(const std::vector<std::string>& addresses,
+                                const std::string& election, const net::Key& key,
+                                core::Duration timeout) {
+  const core::Time deadline = core::Time::clock::now() + timeout;
+  std::vector<std::string> left = addresses;
+  size_t ended = 0;
+  net::EventLoop loop;
+  std::list<net::Link> links;
+  for (const std::string& address : addresses) {
+    // A coordinator hangs up when it has read it, and one that refuses is of another fleet.
+    const auto on_down = [&](const core::Failure& failure) {
+      ++ended;
+      if (failure.code != ErrorCode::kPeerLost || failure.message == net::Link::kHungUp)
+        std::erase(left, address);
+    };
+    try {
+      links.push_back(net::Link::dial(loop, net::Address::parse(address, "a leader's address"), key,
+                                      {[](const core::Message&) {}, on_down}));
+      links.back().send(core::Depose{election});
+    } catch (const std::invalid_argument&) {
+      std::erase(left, address);
+    }
+  }
+  while (ended < links.size() && core::Time::clock::now() < deadline) loop.wait_until(deadline);
+  return left;
 }
 
 }  // namespace kvferry::coordinator

@@ -1,18 +1,26 @@
 #pragma once
 
-#include <optional>
 #include <string>
+#include <vector>
 
-#include "core/protocol/status.h"
+#include "core/protocol/messages.h"
 #include "kvferry/options.h"
+#include "net/token.h"
+
+// What those who are not nodes have to say to a coordinator.
 
 namespace kvferry::coordinator {
 
-/// Asks for the coordinator's table, or for one request of it. `addresses` and `token` are as in
-/// Options. Throws std::invalid_argument for a malformed address, and std::runtime_error if none
-/// answers within `timeout`.
-core::Status query_status(const std::string& addresses,
-                          const std::optional<std::string>& request_id, Seconds timeout,
-                          const std::string& token = {});
+/// Asks for the coordinator's table. `addresses` and the token are as in Options. Throws
+/// std::invalid_argument for a malformed address, and std::runtime_error if none answers within
+/// `timeout`.
+core::Status query_status(const std::string& addresses, const core::Query& query, Seconds timeout,
+                          const std::string& token = {}, const std::string& token_file = {});
+
+/// Tells earlier leaders of an election that there is a new one. Returns those that may not have
+/// heard it within `timeout`.
+std::vector<std::string> depose(const std::vector<std::string>& addresses,
+                                const std::string& election, const net::Key& key,
+                                core::Duration timeout);
 
 }  // namespace kvferry::coordinator

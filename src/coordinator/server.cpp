@@ -28,11 +28,13 @@ core::Time now() { return core::Time::clock::now(); }
 
 }  // namespace
 
-/// All but `stop` belongs to the server's thread.
+/// All but `stop` and the two flags belongs to the server's thread.
 class Server::Service {
  public:
-  Service(const net::Address& address, const net::Key& key, const std::string& metrics)
-      : listener_(loop_, address, key, [this](net::Link link) { accept(std::move(link)); }) {
+  Service(const net::Address& address, const net::Key& key, const std::string& metrics,
+          std::string election)
+      : election_(std::move(election)),
+        listener_(loop_, address, key, [this](net::Link link) { accept(std::move(link)); }) {
     if (!metrics.empty()) metrics_.emplace(metrics);
   }
 
@@ -58,39 +60,45 @@ class Server::Service {
     loop_.wake();
   }
 
+  std::atomic<bool> deposed = false;
+  std::atomic<bool> unconfirmed = false;
+
  private:
   void accept(net::Link accepted) {
     const LinkId id{++links_accepted_};
     net::Link& link = links_.emplace(id, std::move(accepted)).first->second;
-    link.start({[this, id](const core::Message& message) { on_message(id, message); },
-                [this, id](const core::Failure& failure) { on_down(id, failure); }});
+    const std::string& host = link.way().remote.host;  // set by `start`, and as lasting as the link
+    link.start({[this, id, &host](const core::Message& message) { on_message(id, message, host); },
+                [this, id, &host](const core::Failure& failure) { on_down(id, failure, host); }});
     if (links_.size() > kMaxConnections) {
-      link.send(core::Refusal{
-          {ErrorCode::kRefused,
-           fmt::format("it has reached its limit of {} connections", kMaxConnections)}});
-      links_.erase(id);
+      const core::Failure failure{
+          ErrorCode::kRefused,
+          fmt::format("it has reached its limit of {} connections", kMaxConnections)};
+      link.send(core::Refusal{failure});
+      on_down(id, failure, host);
     } else {
       greetings_.emplace_back(now() + kGreetingTime, id);
     }
   }
 
-  void on_message(LinkId id, const core::Message& message) {
+  void on_message(LinkId id, const core::Message& message, const std::string& host) {
     const core::Time time = now();
     machine_.set_time(time);
-    machine_.on_message(id, message);
+    machine_.on_message(id, message, host);
     if (may_spin_ && std::holds_alternative<core::Claim>(message)) {
       if (time < last_claim_ + kSpinTime) awake_until_ = time + kSpinTime;
       last_claim_ = time;
     }
-    const auto* const outcome = std::get_if<core::Outcome>(&message);
-    if (metrics_ && outcome != nullptr) metrics_->count(outcome->failure);
+    const auto* const word = std::get_if<core::Depose>(&message);
+    if (word != nullptr && word->election == election_) deposed = true;
   }
 
-  void on_down(LinkId id, const core::Failure& failure) {
+  void on_down(LinkId id, const core::Failure& failure, const std::string& host) {
     if (failure.code != ErrorCode::kPeerLost) {
-      log::info("the coordinator dropped a connection: {}", failure.message);
+      log::info("the coordinator dropped a connection from {}: {}", host, failure.message);
     }
     machine_.set_time(now());
+    if (failure.code == ErrorCode::kRefused) machine_.on_refused(host, failure.message);
     machine_.on_link_down(id, failure.message);
     links_.erase(id);
   }
@@ -105,8 +113,7 @@ class Server::Service {
     const core::Time time = now();
     machine_.set_time(time);
     machine_.on_timer();
-    if (metrics_ && time >= metrics_->next_timer())
-      metrics_->refresh(time, machine_.status("").nodes);
+    if (metrics_ && time >= metrics_->next_timer()) metrics_->refresh(time, machine_, unconfirmed);
     for (; !greetings_.empty() && greetings_.front().first <= time; greetings_.pop_front()) {
       if (!machine_.is_member(greetings_.front().second)) links_.erase(greetings_.front().second);
     }
@@ -124,6 +131,7 @@ class Server::Service {
     }
   }
 
+  const std::string election_;
   net::EventLoop loop_;
   core::CoordinatorMachine machine_;
   std::unordered_map<LinkId, net::Link> links_;
@@ -137,11 +145,12 @@ class Server::Service {
   std::atomic<bool> stopping_ = false;
 };
 
-Server::Server(const CoordinatorOptions& options) : process_(getpid()) {
+Server::Server(const CoordinatorOptions& options, const std::string& election)
+    : process_(getpid()) {
   const net::Address given = net::Address::parse(options.listen, "listen");
-  const net::Key key = net::find_key(options.token, options.insecure);
+  const net::Key key = net::find_key(options.token, options.insecure, options.token_file);
   const net::Address address = net::choose_listen_address(given, key);
-  service_ = std::make_unique<Service>(address, key, options.metrics);
+  service_ = std::make_unique<Service>(address, key, options.metrics, election);
   net::Address reached = service_->address();
   if (given.stands_for(address)) reached.host = given.host;
   address_ = reached.to_string();
@@ -156,6 +165,10 @@ Server::Server(const CoordinatorOptions& options) : process_(getpid()) {
 }
 
 Server::~Server() { close(); }
+
+bool Server::take_deposed() { return service_->deposed.exchange(false); }
+
+void Server::set_unconfirmed(bool unconfirmed) { service_->unconfirmed = unconfirmed; }
 
 void Server::close() {
   if (getpid() != process_) return;

@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include "base/fork.h"
 #include "base/log.h"
 #include "base/require.h"
 #include "base/thread.h"
@@ -11,6 +10,27 @@
 #include "kvferry/node.h"
 
 namespace kvferry::engine {
+namespace {
+
+thread_local bool is_node_thread = false;
+
+/// A forked child has none of an engine's threads, and a node's thread cannot wait for one.
+void destroy(Engine* engine, int process) {
+  if (getpid() != process) return;
+  if (!is_node_thread) return delete engine;
+  try {
+    start_thread("kvferry close", [engine] { delete engine; }).detach();
+  } catch (const std::exception& error) {
+    log::warn("a node that a callback has dropped cannot be closed: {}", error.what());
+  }
+}
+
+}  // namespace
+
+void check_may_wait(std::string_view call) {
+  KVFERRY_REQUIRE(!is_node_thread, "{} cannot wait in a callback, which runs on a node's thread",
+                  call);
+}
 
 /// For pools that a receiver may still have mapped. Nothing is left that could learn of its end.
 void Engine::keep_caches_for_good() {
@@ -23,7 +43,8 @@ void Engine::keep_caches_for_good() {
 
 std::shared_ptr<Engine> Engine::start(core::Role role, CacheGroups caches, const Options& options,
                                       const Tap& tap) {
-  return make_fork_safe<Engine>(Settings(role, std::move(caches), options), tap);
+  return {new Engine(Settings(role, std::move(caches), options), tap),
+          [process = getpid()](Engine* engine) { destroy(engine, process); }};
 }
 
 Engine::Engine(Settings settings, const Tap& tap)
@@ -41,6 +62,7 @@ Engine::Engine(Settings settings, const Tap& tap)
 
 void Engine::serve(const Tap& tap, std::promise<void> started) {
   const std::string name = settings_.node.hello.shard.name();
+  is_node_thread = true;
   bool running = false;
   try {
     const gpu::DeviceScope scope(settings_.device);
@@ -99,8 +121,18 @@ void Engine::extend(std::string_view request, Seconds duration) {
   post(command::Extend{std::string(request), checked_duration("the extension", duration)});
 }
 
+bool Engine::drain(Seconds timeout) {
+  check_process();
+  const core::Duration duration = checked_duration("timeout", timeout);
+  if (duration > core::Duration::zero()) check_may_wait("drain");
+  table_.close();
+  post(command::Drain{});
+  return table_.wait_until_empty(duration);
+}
+
 void Engine::close(Seconds drain) {
   if (getpid() != process_) return;
+  check_may_wait("close");
   const core::Duration duration = checked_duration("drain", drain);
   table_.close();
   post(command::Close{duration});

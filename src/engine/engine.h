@@ -15,8 +15,10 @@ namespace kvferry::engine {
 
 using transport::Tap;
 
-/// A node as its callers share it: a thread, and the ways to reach it. Safe to use
-/// from any thread but that one.
+/// Throws std::invalid_argument on any node's thread, which is to say in a callback.
+void check_may_wait(std::string_view call);
+
+/// A node as its callers share it: a thread, and the ways to reach it. Safe to use from any thread.
 class Engine {
  public:
   static std::shared_ptr<Engine> start(core::Role role, CacheGroups caches, const Options& options,
@@ -44,6 +46,7 @@ class Engine {
 
   void cancel(std::string_view request);
   void extend(std::string_view request, Seconds duration);
+  bool drain(Seconds timeout);
   void close(Seconds drain);
   /// After closing: a receiver was not seen to unmap the caches, so they are kept for good.
   bool still_lends_pools() const { return still_lends_pools_; }

@@ -55,15 +55,17 @@ struct Extend {
   core::Duration duration{};
 };
 
+struct Drain {};
+
 struct Close {
   core::Duration drain{};
 };
 
 }  // namespace command
 
-using Command =
-    std::variant<command::Open, command::Push, command::Finish, command::Reserve,
-                 command::CancelClaim, command::CancelRequest, command::Extend, command::Close>;
+using Command = std::variant<command::Open, command::Push, command::Finish, command::Reserve,
+                             command::CancelClaim, command::CancelRequest, command::Extend,
+                             command::Drain, command::Close>;
 
 /// Takes commands from any thread to the node's, in order.
 class Mailbox {

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "gpu/trace.h"
+#include "net/keyring.h"
 
 namespace kvferry::engine {
 namespace {
@@ -13,14 +14,37 @@ constexpr std::array kRangeNames{"kvferry waiting", "kvferry gather", "kvferry w
 
 }  // namespace
 
-std::string Metrics::page(const Settings& settings) const {
+void Readiness::set_draining() {
+  const std::lock_guard lock(mutex_);
+  draining_ = true;
+}
+
+void Readiness::set_trouble(const std::optional<core::Failure>& trouble) {
+  const std::lock_guard lock(mutex_);
+  trouble_ = trouble;
+}
+
+Readiness::Verdict Readiness::verdict() const {
+  const std::lock_guard lock(mutex_);
+  if (draining_) return {"draining", "draining: this node starts no more transfers"};
+  if (!trouble_) return {"ready"};
+  const std::string_view state = to_string(trouble_->code);
+  return {state, fmt::format("{}: {}", state, trouble_->message)};
+}
+
+std::string Metrics::page(const Settings& settings, const TransferTable& table,
+                          bool stalled) const {
   const core::NodeConfig& node = settings.node;
   metrics::Page page;
   page.family("node_info", "Always 1; the label names this rank.")
       .value("name", node.hello.shard.name(), 1);
-  page.family("payload_bytes_total", "Bytes of the cache in transfers that have ended.")
-      .value(payload_bytes);
-  page.family("wire_bytes_total", "What those bytes took on the wire.").value(wire_bytes);
+  page.family("node_state", "1 for the state that /readyz gives.");
+  const std::string_view current = stalled ? "stalled" : readiness.verdict().state;
+  for (const std::string_view state : {"ready", "draining", "refused", "unreachable", "stalled"})
+    page.value("state", state, state == current ? 1 : 0);
+  page.family("tokens", "How many tokens this node accepts.")
+      .value(settings.key.tls ? static_cast<double>(settings.key.tls->keys().size()) : 0);
+  traffic.write(page, table);
   page.family("chunks_total", "Chunks gathered or scattered.").value(chunks);
   page.family("path_fallbacks_total",
               "Times that a path from a sender had a fault, and one that works was found.")
@@ -29,7 +53,6 @@ std::string Metrics::page(const Settings& settings) const {
   for (size_t stage = 0; stage < kStageNames.size(); ++stage) {
     page.value("stage", kStageNames[stage], stage_seconds[stage]);
   }
-  outcomes.write(page);
   page.family("pending_transfers", "Transfers that have not ended.").value(pending_transfers);
   page.family("staging_slots", "Chunks that there is room for.")
       .value(std::accumulate(node.buffers.begin(), node.buffers.end(), 0));

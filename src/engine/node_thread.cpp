@@ -65,15 +65,20 @@ NodeThread::NodeThread(const Settings& settings, Mailbox& mailbox, TransferTable
       channels_(loop_, node_, start_transports(settings, node_, tap), machine_.channels(),
                 metrics_),
       copies_(loop_, node_, machine_, channels_, metrics_),
-      coordinator_(loop_, settings.coordinators, settings.key, machine_),
+      coordinator_(loop_, settings.coordinators, settings.key, machine_,
+                   [this](const std::optional<core::Failure>& trouble) {
+                     metrics_.readiness.set_trouble(trouble);
+                   }),
       fences_([this](core::ClaimId claim, const std::string& error) {
         machine().claims().fail(claim,
                                 {ErrorCode::kTransport, node_.hello.shard.name() + ": " + error});
       }),
       spin_time_(choose_spin_time(settings.device)) {
   if (!settings.metrics.empty()) {
-    metrics_server_.emplace(settings.metrics,
-                            [this, &settings] { return metrics_.page(settings); });
+    metrics_server_.emplace(
+        settings.metrics,
+        [this, &settings](bool stalled) { return metrics_.page(settings, table_, stalled); },
+        [this] { return metrics_.readiness.verdict().reason; });
   }
   mailbox_.attach(&loop_);
 }
@@ -186,9 +191,18 @@ void NodeThread::obey(Command command) {
                  [&](command::Extend& extend) {
                    machine().claims().extend(extend.request, extend.duration);
                  },
-                 [&](command::Close& close) { machine().close(close.drain); },
+                 [&](command::Drain&) { begin_draining(); },
+                 [&](command::Close& close) {
+                   begin_draining();
+                   machine().close(close.drain);
+                 },
              },
              command);
+}
+
+void NodeThread::begin_draining() {
+  metrics_.readiness.set_draining();
+  machine().claims().announce_draining();
 }
 
 // ---- From the machine ----
@@ -249,10 +263,17 @@ void NodeThread::perform(core::Action& action, std::vector<action::End>& ends) {
           [&](action::LayersArrived& arrived) {
             transfers_.at(arrived.claim)->on_layers(arrived.layers);
           },
+          [&](action::Progress& progress) { on_progress(progress); },
           [&](action::End& ending) { ends.push_back(std::move(ending)); },
           [&](auto& for_channel) { channels_.perform(for_channel); },
       },
       action);
+}
+
+void NodeThread::on_progress(action::Progress& progress) {
+  TransferState& transfer = *transfers_.at(progress.claim);
+  if (metrics_server_) metrics_.traffic.on_progress(transfer.role(), progress, now());
+  transfer.on_progress(std::move(progress.report), progress.moving);
 }
 
 void NodeThread::end(action::End ending) {
@@ -261,9 +282,8 @@ void NodeThread::end(action::End ending) {
   if (transfers_.empty()) expecting_until_ = {};
   fences_.forget(ending.claim);
   waiting_.erase(ending.claim);
-  metrics_.outcomes.count(ending.failure);
-  metrics_.payload_bytes += static_cast<double>(ending.report.payload_bytes);
-  metrics_.wire_bytes += static_cast<double>(ending.report.wire_bytes);
+  if (metrics_server_ && !transfer->is_published())
+    metrics_.traffic.on_end(transfer->role(), ending, now());
   if (ending.failure) {
     log::info("request {}: {}", quote(transfer->request()), ending.failure->message);
   } else if (log::enabled(log::Level::kDebug)) {

@@ -38,6 +38,8 @@ class NodeThread {
   void obey(Command command);
   bool perform_actions();
   void perform(core::Action& action, std::vector<core::action::End>& ends);
+  void begin_draining();
+  void on_progress(core::action::Progress& progress);
   void end(core::action::End end);
   /// With its clock set.
   core::NodeMachine& machine();

@@ -87,6 +87,10 @@ void Receiver::extend(std::string_view request_id, Seconds duration) {
   engine_->extend(request_id, duration);
 }
 
+int Receiver::descriptor() { return engine_->table().descriptor(); }
+
+bool Receiver::drain(Seconds timeout) { return engine_->drain(timeout); }
+
 void Receiver::close(Seconds drain) { engine_->close(drain); }
 
 }  // namespace kvferry

@@ -86,9 +86,9 @@ Outgoing Sender::offer(std::string_view id, const SlotGroups& slots, const SendO
   }
   commands.emplace_back(command::Finish{claim});
 
-  auto transfer =
-      std::make_shared<engine::TransferState>(core::Role::kSender, opening.request, claim,
-                                              std::move(claims), engine::Promise{.finished = true});
+  auto transfer = std::make_shared<engine::TransferState>(
+      core::Role::kSender, opening.request, claim, std::move(claims),
+      engine::Promise{.finished = true, .standing = standing});
   commands.front() = command::Open{transfer, std::move(opening)};
   engine_->begin(transfer, std::move(commands));
   return {engine_, std::move(transfer)};
@@ -126,7 +126,13 @@ void Sender::extend(std::string_view request_id, Seconds duration) {
   engine_->extend(request_id, duration);
 }
 
+int Sender::descriptor() { return engine_->table().descriptor(); }
+
+bool Sender::drain(Seconds timeout) { return engine_->drain(timeout); }
+
 void Sender::close(Seconds drain) { engine_->close(drain); }
+
+bool Sender::still_lends_pools() const { return engine_->still_lends_pools(); }
 
 void Outgoing::push(Slots slots, const PushOptions& options) const {
   const engine::Settings& settings = engine().settings();

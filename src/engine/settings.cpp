@@ -122,7 +122,7 @@ Settings::Settings(core::Role role, CacheGroups groups, const Options& options)
       node{.hello = hello_of(role, caches, options)},
       transports(transport::find_transports(options.transport)),
       coordinators(net::Address::parse_list(options.coordinator, "coordinator")),
-      key(net::find_key(options.token, options.insecure)),
+      key(net::find_key(options.token, options.insecure, options.token_file)),
       max_sms(options.max_sms),
       metrics(options.metrics) {
   KVFERRY_REQUIRE(max_sms >= 0, "max_sms is {}; it cannot be negative", max_sms);

@@ -12,6 +12,12 @@ std::optional<core::Duration> checked(std::optional<Seconds> timeout) {
   return timeout ? std::optional(engine::checked_duration("timeout", *timeout)) : std::nullopt;
 }
 
+void check_may_wait(const engine::TransferState& transfer, const char* call,
+                    std::optional<Seconds> timeout) {
+  if (transfer.state() == State::kPending && timeout != Seconds::zero())
+    engine::check_may_wait(call);
+}
+
 }  // namespace
 
 engine::Engine& Transfer::engine() const {
@@ -33,6 +39,7 @@ Report Transfer::report() const { return shared_->report(); }
 
 void Transfer::wait(std::optional<Seconds> timeout) const {
   engine::TransferTable& table = engine().table();
+  check_may_wait(*shared_, "wait", timeout);
   if (!shared_->wait_for_end(checked(timeout))) {
     throw TimeoutError(fmt::format("request {} is still pending after {:g} s", quote(request_id()),
                                    timeout->count()));
@@ -43,14 +50,21 @@ void Transfer::wait(std::optional<Seconds> timeout) const {
 
 void Transfer::cancel(bool wait) const {
   if (state() != State::kPending) return;
+  if (wait) engine::check_may_wait("cancel");
   engine().post(engine::command::CancelClaim{shared_->claim()});
   if (wait) shared_->wait_for_end(std::nullopt);
+}
+
+void Transfer::on_end(std::function<void()> callback) const {
+  KVFERRY_REQUIRE(callback != nullptr, "the callback is empty");
+  state() == State::kPending ? shared_->when_ended(std::move(callback)) : callback();
 }
 
 void Incoming::wait_layer(int layer, std::optional<Seconds> timeout) const {
   const core::RangeSet layers = engine().settings().node.hello.shard.layers();
   KVFERRY_REQUIRE(layer >= 0 && layer < layers.bounds().end && layers.contains({layer, layer + 1}),
                   "this rank has no layer {}; it has {}", layer, layers.to_string());
+  check_may_wait(*shared(), "wait_layer", timeout);
   if (!shared()->wait_for_layer_or_end(layer, checked(timeout))) {
     throw TimeoutError(fmt::format("layer {} of request {} has not arrived after {:g} s", layer,
                                    quote(request_id()), timeout->count()));

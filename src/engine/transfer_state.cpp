@@ -1,7 +1,9 @@
 #include "engine/transfer_state.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "base/log.h"
 #include "base/text.h"
 #include "core/cache/pool.h"
 #include "engine/transfer_table.h"
@@ -30,9 +32,24 @@ std::optional<TransferError> TransferState::error() const {
                        "request " + quote(request_) + ": " + printable(end_.failure->message));
 }
 
+void TransferState::time(Report& report, core::Time now, Seconds moving) const {
+  report.seconds = Seconds(now - started_).count();
+  // Word of a start comes a little late, and what has been shown is not taken back.
+  shown_waiting_s_ = std::max(shown_waiting_s_, report.seconds - moving.count());
+  report.waiting_seconds = shown_waiting_s_;
+}
+
 Report TransferState::report() const {
   const std::lock_guard lock(mutex_);
-  return end_.report;
+  Report report = end_.report;
+  if (const core::Time now = core::Time::clock::now(); !report.ended)
+    time(report, now, moving_.read(now));
+  return report;
+}
+
+std::optional<std::string> TransferState::moving_with() const {
+  const std::lock_guard lock(mutex_);
+  return moving_.runs() && !end_.report.ended ? std::optional(end_.report.peer) : std::nullopt;
 }
 
 std::optional<std::string> TransferState::payload() const {
@@ -88,6 +105,12 @@ void TransferState::on_reserved(std::map<std::string, int64_t> skip_tokens) {
   skip_tokens_ = std::move(skip_tokens);
 }
 
+void TransferState::on_progress(Report report, const core::Stopwatch& moving) {
+  const std::lock_guard lock(mutex_);
+  end_.report = std::move(report);
+  moving_ = moving;
+}
+
 void TransferState::on_layers(const core::RangeSet& layers) {
   const std::lock_guard lock(mutex_);
   for (const core::Range range : layers) layers_.add(range);
@@ -102,11 +125,27 @@ void TransferState::end(core::action::End end, TransferTable& table) {
     const std::lock_guard lock(mutex_);
     claims_.clear();
     promise_.offers.clear();
+    const core::Time now = core::Time::clock::now();
+    // A node that has stopped by an error has no last report to give.
+    const Seconds moving = end.report.ended
+                               ? Seconds(end.report.seconds - end.report.waiting_seconds)
+                               : Seconds(moving_.read(now));
+    if (!end.report.ended) end.report = std::move(end_.report);
     end_ = std::move(end);
+    time(end_.report, now, moving);
+    end_.report.ended = true;
     table.retire(*this, [&] { state_.store(state, std::memory_order_release); });
   }
   changed_.notify_all();
-  for (const std::function<void()>& call : std::exchange(when_ended_, {})) call();
+  for (const std::function<void()>& call : std::exchange(when_ended_, {})) {
+    try {
+      call();
+    } catch (const std::exception& error) {
+      log::warn("request {}: its callback has thrown: {}", quote(request_), error.what());
+    } catch (...) {
+      log::warn("request {}: its callback has thrown", quote(request_));
+    }
+  }
 }
 
 }  // namespace kvferry::engine

@@ -41,6 +41,7 @@ struct Promise {
   std::vector<core::Offer> offers;
   bool payload_later = false;
   bool finished = false;
+  bool standing = false;
 };
 
 /// One transfer as its callers see it. They read it from any thread; the node's thread ends it.
@@ -57,6 +58,7 @@ class TransferState {
   core::Role role() const { return role_; }
   const std::string& request() const { return request_; }
   core::ClaimId claim() const { return claim_; }
+  bool is_published() const { return promise_.standing; }
 
   State state() const { return state_.load(std::memory_order_acquire); }
   /// The state, for a caller.
@@ -66,6 +68,8 @@ class TransferState {
   int64_t payload_bytes() const { return end_.payload ? std::ssize(*end_.payload) : 0; }
   std::optional<TransferError> error() const;
   Report report() const;
+  /// Its peer, while it has something to move.
+  std::optional<std::string> moving_with() const;
   std::optional<std::string> payload() const;
   /// By group; empty unless it is done.
   std::vector<int32_t> num_tokens() const;
@@ -83,6 +87,7 @@ class TransferState {
 
   // For the node's thread.
   void on_reserved(std::map<std::string, int64_t> skip_tokens);
+  void on_progress(Report report, const core::Stopwatch& moving);
   void on_layers(const core::RangeSet& layers);
   /// The slots and the id are free before anyone can see the new state.
   void end(core::action::End end, TransferTable& table);
@@ -91,6 +96,10 @@ class TransferState {
   template <typename Predicate>
   bool wait(std::optional<core::Duration> timeout, Predicate predicate) const;
 
+  /// Sets the times as the caller sees them, which began before the node's thread heard of it.
+  void time(Report& report, core::Time now, Seconds moving) const;
+
+  const core::Time started_ = core::Time::clock::now();
   const core::Role role_;
   const std::string request_;
   const core::ClaimId claim_;
@@ -104,7 +113,9 @@ class TransferState {
   std::optional<std::map<std::string, int64_t>> skip_tokens_;
   core::RangeSet layers_;
   mutable bool layers_awaited_ = false;  // or every layer would wake those who wait for the end
-  core::action::End end_;
+  core::action::End end_;                // until then, only its report
+  core::Stopwatch moving_;
+  mutable double shown_waiting_s_ = 0;
   std::vector<std::function<void()>> when_ended_;
 };
 

@@ -1,6 +1,11 @@
 #include "engine/transfer_table.h"
 
+#include <sys/eventfd.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <cerrno>
+#include <system_error>
 #include <utility>
 
 #include "base/limits.h"
@@ -16,6 +21,10 @@ constexpr int64_t kKeptBytes = int64_t{16} << 20;
 int64_t bytes_of(const TransferState& ended) { return 1024 + ended.payload_bytes(); }
 
 }  // namespace
+
+TransferTable::~TransferTable() {
+  if (descriptor_ >= 0) ::close(descriptor_);
+}
 
 void TransferTable::check(std::string_view request) const {
   const std::lock_guard lock(mutex_);
@@ -46,6 +55,28 @@ void TransferTable::close() {
   closed_ = true;
 }
 
+bool TransferTable::wait_until_empty(core::Duration timeout) {
+  std::unique_lock lock(mutex_);
+  return emptied_.wait_for(lock, timeout, [this] { return pending_.empty(); });
+}
+
+int TransferTable::descriptor() {
+  const std::lock_guard lock(mutex_);
+  if (descriptor_ < 0) descriptor_ = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+  if (descriptor_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
+  polled_ = true;
+  update_descriptor();
+  return descriptor_;
+}
+
+void TransferTable::update_descriptor() {
+  if (descriptor_ < 0 || readable_ != unreported_.empty()) return;
+  readable_ = !readable_;
+  // Neither can fail on a count that is only ever 0 or 1.
+  eventfd_t count = 0;
+  static_cast<void>(readable_ ? eventfd_write(descriptor_, 1) : eventfd_read(descriptor_, &count));
+}
+
 void TransferTable::retire(const TransferState& transfer, const std::function<void()>& show) {
   const std::lock_guard lock(mutex_);
   auto entry = pending_.extract(transfer.request());
@@ -54,6 +85,8 @@ void TransferTable::retire(const TransferState& transfer, const std::function<vo
   if (!polled_) bytes_until_sweep_ -= bytes_of(transfer);
   if (!polled_ && bytes_until_sweep_ < 0) let_old_ends_go();
   show();
+  update_descriptor();
+  if (closed_ && pending_.empty()) emptied_.notify_all();
 }
 
 /// Keeps at least as many as have been pending at once, for a caller that starts a burst and only
@@ -80,6 +113,7 @@ void TransferTable::let_old_ends_go() {
 void TransferTable::mark_reported(const TransferState& transfer) {
   const std::lock_guard lock(mutex_);
   if (const auto place = places_.extract(transfer.claim())) unreported_.erase(place.mapped());
+  update_descriptor();
 }
 
 std::vector<std::shared_ptr<TransferState>> TransferTable::take_unreported(core::Role role) {
@@ -100,6 +134,7 @@ std::vector<std::shared_ptr<TransferState>> TransferTable::take_unreported(core:
     places_.erase(transfers.emplace_back(std::move(*it))->claim());
     it = unreported_.erase(it);
   }
+  update_descriptor();
   return transfers;
 }
 

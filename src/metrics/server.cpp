@@ -7,6 +7,7 @@
 #include <fmt/core.h>
 
 #include "base/require.h"
+#include "base/text.h"
 #include "base/thread.h"
 #include "net/socket.h"
 
@@ -66,8 +67,10 @@ class Server::Http {
   net::Acceptor acceptor_;
 };
 
-Server::Server(const std::string& address, std::function<std::string()> page)
-    : page_(std::move(page)), last_beat_(core::Time::clock::now()) {
+Server::Server(const std::string& address, PageSource page, Hindrance hindrance)
+    : page_(std::move(page)),
+      hindrance_(std::move(hindrance)),
+      last_beat_(core::Time::clock::now()) {
   const net::Address resolved = net::Address::parse(address, "metrics").resolved();
   KVFERRY_REQUIRE(resolved.port != 0,
                   "metrics needs a port other than 0, or no scraper could find it");
@@ -85,17 +88,25 @@ Server::~Server() {
   thread_.join();
 }
 
+bool Server::is_stalled() const { return silence() >= kStalledTime; }
+
 std::string Server::answer(std::string_view request) const {
   constexpr std::string_view kGet = "GET ";
   if (!request.starts_with(kGet)) return response("400 Bad Request", "only GET is served\n");
   request.remove_prefix(kGet.size());
   const std::string_view path = request.substr(0, request.find_first_of(" ?"));
-  if (path == "/metrics") return response("200 OK", page_());
-  if (path != "/healthz") return response("404 Not Found", "there are /metrics and /healthz\n");
-  const core::Duration silence = core::Time::clock::now() - last_beat_.load();
-  if (silence < kStalledTime) return response("200 OK", "ok\n");
-  return response("503 Service Unavailable", fmt::format("the progress loop has stalled for {} s\n",
-                                                         silence / std::chrono::seconds(1)));
+  if (path == "/metrics") return response("200 OK", page_(is_stalled()));
+  if (path != "/healthz" && path != "/readyz")
+    return response("404 Not Found", "there are /metrics, /healthz and /readyz\n");
+  std::optional<std::string> trouble;
+  if (is_stalled()) {
+    trouble = fmt::format("stalled: the progress loop has not run for {} s",
+                          silence() / std::chrono::seconds(1));
+  } else if (path == "/readyz" && hindrance_) {
+    trouble = hindrance_();
+  }
+  return trouble ? response("503 Service Unavailable", printable(*trouble) + '\n')
+                 : response("200 OK", "ok\n");
 }
 
 }  // namespace kvferry::metrics

@@ -8,6 +8,8 @@
 #include <sched.h>
 
 #include <atomic>
+#include <condition_variable>
+#include <deque>
 #include <mutex>
 #include <utility>
 
@@ -25,6 +27,8 @@ struct EventLoop::Reactor {
   struct Door {
     std::mutex mutex;
     bool open = true;
+    std::condition_variable changed;
+    std::deque<std::function<std::function<void()>()>> to_compute;
   };
 
   std::shared_ptr<Door> door = std::make_shared<Door>();
@@ -34,14 +38,33 @@ struct EventLoop::Reactor {
   core::Time alarm_time = core::Time::max();
   uint64_t alarms = 0;
   std::atomic<bool> woken = false;
+  std::thread computing;
+
+  void compute_in_turn() {
+    for (std::unique_lock lock(door->mutex);; lock.lock()) {
+      door->changed.wait(lock, [this] { return !door->open || !door->to_compute.empty(); });
+      if (!door->open) return;
+      const auto next = std::move(door->to_compute.front());
+      door->to_compute.pop_front();
+      lock.unlock();
+      try {
+        asio::post(context, next());
+      } catch (const std::bad_alloc&) {  // NOLINT(*-empty-catch): whoever waits for it times out
+      }
+    }
+  }
 };
 
 EventLoop::EventLoop()
     : lingering_(std::make_shared<char>()), reactor_(std::make_unique<Reactor>()) {}
 
 EventLoop::~EventLoop() {
-  const std::lock_guard lock(reactor_->door->mutex);
-  reactor_->door->open = false;
+  {
+    const std::lock_guard lock(reactor_->door->mutex);
+    reactor_->door->open = false;
+  }
+  reactor_->door->changed.notify_one();
+  if (reactor_->computing.joinable()) reactor_->computing.join();
 }
 
 asio::io_context& EventLoop::context() { return reactor_->context; }
@@ -100,6 +123,16 @@ void EventLoop::offload(std::function<std::function<void()>()> work) {
     const std::lock_guard lock(door->mutex);
     if (door->open) asio::post(context, std::move(then));
   }).detach();
+}
+
+void EventLoop::compute(std::function<std::function<void()>()> work) {
+  if (!reactor_->computing.joinable())
+    reactor_->computing = start_thread("kvferry compute", [this] { reactor_->compute_in_turn(); });
+  {
+    const std::lock_guard lock(reactor_->door->mutex);
+    reactor_->door->to_compute.push_back(std::move(work));
+  }
+  reactor_->door->changed.notify_one();
 }
 
 void EventLoop::flush() {

@@ -37,6 +37,10 @@ class EventLoop {
   /// still there. Nothing waits for that thread, so neither may own what belongs to the loop.
   void offload(std::function<std::function<void()>()> work);
 
+  /// The same for work that is short, but too long for a turn. All of it takes turns on one thread,
+  /// which the loop's destruction waits for.
+  void compute(std::function<std::function<void()>()> work);
+
   /// Links gather what they are given to send, so that one turn costs each one write. This writes.
   void flush();
   /// Gives links that are closing some time to deliver their last messages.

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <cstring>
+#include <utility>
 
 #include "core/protocol/wire.h"
 
@@ -19,14 +20,23 @@ bool looks_like_tls(std::span<const uint8_t> first) { return first[0] == 0x15 ||
 
 constexpr const char* kOneSidedToken =
     "only one end has a token; give every node and the coordinator the same one";
+constexpr const char* kTokenWithdrawn =
+    "the two ends no longer have a token in common; add a new one to every token file before "
+    "removing the old one from any";
 
 }  // namespace
 
-Framing::Framing(const Key& key, Tls::Side side) : side_(side) {
-  if (key.tls) tls_.emplace(key.tls, side);
+Framing::Framing(const Key& key, Tls::Side side) : keyring_(key.tls), side_(side) {}
+
+void Framing::secure(std::shared_ptr<Tls> tls, std::vector<uint8_t> plain) {
+  tls_ = std::move(tls);
+  watch_.emplace(keyring_, tls_, side_);
+  received_ = std::move(plain);
 }
 
 void Framing::put(const core::Message& message) {
+  if (const std::optional<core::Proof> proof = watch_ ? watch_->take_proof() : std::nullopt)
+    put(*proof);
   if (backlog_.empty() && unsent_.size() < kBatchBytes) return core::append_frame(message, unsent_);
   backlog_.push_back(message);
 }
@@ -36,14 +46,15 @@ void Framing::drain(std::vector<uint8_t>& out) {
     core::append_frame(backlog_.front(), unsent_);
   }
   if (tls_) return tls_->send(unsent_, out);
+  if (keyring_) return;
   out.insert(out.end(), unsent_.begin(), unsent_.end());
   unsent_.clear();
 }
 
-void Framing::check_greeting(std::span<const uint8_t> first) {
-  greeted_ = true;
-  if (looks_like_tls(first) == tls_.has_value()) return;
-  tls_.reset();
+void Framing::check_greeting(std::span<const uint8_t> received) {
+  if (received.empty() || std::exchange(greeted_, true)) return;
+  if (looks_like_tls(received) == (keyring_ != nullptr)) return;
+  keyring_.reset();
   backlog_.clear();
   unsent_.clear();  // nothing that was meant for TLS may leave without it
   if (side_ == Tls::Side::kServer) put(core::Refusal{{ErrorCode::kRefused, kOneSidedToken}});
@@ -55,7 +66,6 @@ void Framing::feed(std::span<const uint8_t> received) {
   if (backlog_.size() > kMaxBacklog) {
     throw TransferError(ErrorCode::kProtocol, "it does not read what it is sent");
   }
-  if (!greeted_) check_greeting(received);
   received_.erase(received_.begin(), received_.begin() + static_cast<ptrdiff_t>(consumed_));
   consumed_ = 0;
   if (!tls_) {
@@ -65,14 +75,26 @@ void Framing::feed(std::span<const uint8_t> received) {
   try {
     tls_->receive(received, received_);
   } catch (const TlsError& error) {
-    throw TransferError(ErrorCode::kRefused,
-                        fmt::format("the tokens differ (TLS: {}); give every node and the "
-                                    "coordinator the same one",
-                                    error.what()));
+    throw TransferError(ErrorCode::kProtocol, fmt::format("TLS has failed: {}", error.what()));
   }
 }
 
 std::optional<core::Message> Framing::next(size_t max_message_bytes) {
+  while (true) {
+    std::optional<core::Message> message = decode_next(max_message_bytes);
+    if (!message || !watch_) return message;
+    if (auto* const proof = std::get_if<core::Proof>(&*message)) {
+      watch_->on_proof(std::move(*proof));
+    } else if (watch_->admits()) {
+      return message;
+    } else {
+      put(core::Refusal{{ErrorCode::kRefused, kTokenWithdrawn}});
+      throw TransferError(ErrorCode::kRefused, kTokenWithdrawn);
+    }
+  }
+}
+
+std::optional<core::Message> Framing::decode_next(size_t max_message_bytes) {
   const std::span<const uint8_t> rest = std::span(received_).subspan(consumed_);
   if (rest.size() < core::kFrameHeaderBytes) return std::nullopt;
   const size_t bytes = core::frame_bytes(rest.first<core::kFrameHeaderBytes>());

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "core/protocol/messages.h"
-#include "net/tls.h"
 #include "net/token.h"
+#include "net/token_watch.h"
 
 namespace kvferry::net {
 
@@ -17,19 +17,26 @@ class Framing {
  public:
   Framing(const Key& key, Tls::Side side);
 
+  /// With a token, nothing is drained before this: a Handshake's end, and what came behind it.
+  void secure(std::shared_ptr<Tls> tls, std::vector<uint8_t> plain);
+
   void put(const core::Message& message);
   /// Appends some of what is due to the network, and nothing only if nothing is.
   void drain(std::vector<uint8_t>& out);
 
-  // Both throw TransferError: kRefused if the ends do not share a token, else kProtocol. What the
+  // These throw TransferError: kRefused if the ends do not share a token, else kProtocol. What the
   // other end should hear of it is then ready for `drain`.
+  /// For all that comes, before a Handshake or `feed` has it.
+  void check_greeting(std::span<const uint8_t> received);
   void feed(std::span<const uint8_t> received);
   std::optional<core::Message> next(size_t max_message_bytes);
 
  private:
-  void check_greeting(std::span<const uint8_t> first);
+  std::optional<core::Message> decode_next(size_t max_message_bytes);
 
-  std::optional<Tls> tls_;
+  std::shared_ptr<Keyring> keyring_;  // null for a link in the clear
+  std::shared_ptr<Tls> tls_;
+  std::optional<TokenWatch> watch_;
   Tls::Side side_;
   bool greeted_ = false;
   std::vector<uint8_t> unsent_;

@@ -11,6 +11,7 @@
 
 #include "net/descriptors.h"
 #include "net/framing.h"
+#include "net/handshake.h"
 #include "net/peers_user.h"
 #include "net/socket.h"
 
@@ -35,6 +36,7 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
         socket_(std::move(socket)),
         close_timer_(loop.context()),
         framing_(key, side),
+        handshake_(key.tls ? std::make_shared<Handshake>(key.tls, side) : nullptr),
         way_{.dialled = side == Tls::Side::kClient},
         checks_user_(!key.tls && !key.any_user) {}
 
@@ -77,6 +79,7 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
     }
     // Whoever names another machine without a token has chosen to trust it.
     if (way_.dialled && !way_.remote.is_loopback()) checks_user_ = false;
+    if (handshake_ && way_.dialled) return shake_hands({});
     if (callbacks_.on_connected) callbacks_.on_connected();
     write();
     look();
@@ -118,6 +121,7 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
     if (closed_) return;
     const tcp::endpoint endpoint(asio::ip::make_address(addresses.back().host),
                                  addresses.back().port);
+    dialled_ = addresses.back();
     addresses.pop_back();
     auto next = [self = shared_from_this(), rest = std::move(addresses)](std::error_code error) {
       if (error) return rest.empty() ? self->lose(error.message()) : self->connect_to_any(rest);
@@ -179,8 +183,43 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
     callbacks_.on_down(failure);
   }
 
+  /// A key exchange takes longer than a small transfer, so the loop goes on meanwhile. Nothing is
+  /// read until the step is back.
+  void shake_hands(std::vector<uint8_t> received) {
+    loop_.compute([handshake = handshake_, received = std::move(received),
+                   weak = weak_from_this()]() -> std::function<void()> {
+      if (weak.expired()) return [] {};
+      return [weak, step = handshake->take(received)]() mutable {
+        if (const auto self = weak.lock()) self->on_step(std::move(step));
+      };
+    });
+  }
+
+  void on_step(Handshake::Step step) {
+    if (!connected_) return;
+    if (closed_) return read();
+    if (step.retries && way_.dialled) {
+      drop();
+      return connect_to_any({dialled_});
+    }
+    handshake_bytes_.insert(handshake_bytes_.end(), step.out.begin(), step.out.end());
+    if (step.refusal) {
+      close();
+      callbacks_.on_down(
+          {step.retries ? ErrorCode::kPeerLost : ErrorCode::kRefused, *step.refusal});
+    } else if (step.tls) {
+      handshake_.reset();
+      framing_.secure(std::move(step.tls), std::move(step.plain));
+      if (callbacks_.on_connected) callbacks_.on_connected();
+      deliver({});
+    }
+    write();
+    read();
+  }
+
   void write() {
     if (!connected_ || !writing_.empty()) return;
+    if (!handshake_bytes_.empty()) writing_ = std::exchange(handshake_bytes_, {});
     framing_.drain(writing_);
     if (writing_.empty()) {
       std::error_code ignored;  // the read reports a broken socket
@@ -198,30 +237,42 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
   void read() {
     socket_.async_read_some(asio::buffer(reading_),
                             [self = shared_from_this()](std::error_code error, size_t bytes) {
-                              if (error) return self->lose(error);
-                              if (!self->closed_) self->deliver(bytes);
-                              if (bytes == self->reading_.size())
-                                self->reading_.resize(std::min(2 * bytes, kMostReadBytes));
-                              self->read();
+                              error ? self->lose(error) : self->on_read(bytes);
                             });
   }
 
-  void deliver(size_t bytes) {
+  void on_read(size_t bytes) {
+    const std::span<const uint8_t> received = std::span(reading_).first(bytes);
     try {
-      framing_.feed(std::span(reading_).first(bytes));
+      if (!closed_) framing_.check_greeting(received);
+    } catch (const TransferError& error) {
+      give_up(error);
+    }
+    if (handshake_ && !closed_) return shake_hands({received.begin(), received.end()});
+    if (!closed_) deliver(received);
+    if (bytes == reading_.size()) reading_.resize(std::min(2 * bytes, kMostReadBytes));
+    read();
+  }
+
+  void deliver(std::span<const uint8_t> received) {
+    try {
+      framing_.feed(received);
       while (!closed_) {
         const std::optional<core::Message> message = framing_.next(callbacks_.max_message_bytes);
         if (!message) break;
         if (shortage_) throw TransferError(ErrorCode::kTransport, *shortage_);
         callbacks_.on_message(*message);
       }
-      if (!flush_due_) write();  // the next step of a TLS handshake
     } catch (const TransferError& error) {
-      if (error.code() == ErrorCode::kTransport)
-        framing_.put(core::Refusal{{error.code(), error.what()}});
-      close();
-      callbacks_.on_down({error.code(), error.what()});
+      give_up(error);
     }
+  }
+
+  void give_up(const TransferError& error) {
+    if (error.code() == ErrorCode::kTransport)
+      framing_.put(core::Refusal{{error.code(), error.what()}});
+    close();
+    callbacks_.on_down({error.code(), error.what()});
   }
 
   void lose(std::error_code error) { lose(error == asio::error::eof ? kHungUp : error.message()); }
@@ -236,6 +287,9 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
   Socket socket_;
   asio::steady_timer close_timer_;
   Framing framing_;
+  std::shared_ptr<Handshake> handshake_;  // until it is over
+  std::vector<uint8_t> handshake_bytes_;  // due to the network
+  Address dialled_;
   Way way_;
   bool checks_user_;
   std::optional<std::string> shortage_;

@@ -38,7 +38,7 @@ class Link {
     /// that sent nonsense, kTransport where memory ran out, and otherwise kPeerLost.
     std::function<void(const core::Failure&)> on_down;
     size_t max_message_bytes = kMaxMessageBytes;
-    /// For a link that was dialled.
+    /// For a link that was dialled, once TLS has let it in.
     std::function<void()> on_connected = {};
     /// For one that was accepted and begins with `kTransportMark`. No other callback follows.
     std::function<void(Socket&)> on_transports_socket = {};

@@ -1,15 +1,17 @@
 #include "net/token.h"
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdlib>
 #include <fstream>
+#include <sstream>
 #include <system_error>
 
 #include "base/limits.h"
 #include "base/log.h"
 #include "base/require.h"
 #include "base/text.h"
-#include "net/tls.h"
+#include "net/keyring.h"
 
 namespace kvferry::net {
 namespace {
@@ -21,37 +23,51 @@ std::string variable(const char* name) {
 
 }  // namespace
 
-Key find_key(const std::string& token, bool insecure) {
-  std::string found = token.empty() ? variable("KVFERRY_TOKEN") : token;
-  if (const std::string path = variable("KVFERRY_TOKEN_FILE"); found.empty() && !path.empty()) {
-    found = read_token_file(path);
-  }
+Key find_key(const std::string& token, bool insecure, const std::string& token_file) {
+  KVFERRY_REQUIRE(token.empty() || token_file.empty(), "give token or token_file, not both");
+  const bool given = !token.empty() || !token_file.empty();
+  const std::string found = given ? token : variable("KVFERRY_TOKEN");
   KVFERRY_REQUIRE(found.size() <= kMaxNameBytes, "the token is {} bytes long; the limit is {}",
                   found.size(), kMaxNameBytes);
-  return {found.empty() ? nullptr : std::make_shared<const TlsKey>(found), insecure};
+  if (!found.empty()) return {std::make_shared<Keyring>(std::vector{found}), insecure};
+  const std::string path = given ? token_file : variable("KVFERRY_TOKEN_FILE");
+  if (path.empty()) return {nullptr, insecure};
+  return {std::make_shared<Keyring>(read_token_file(path), path), insecure};
 }
 
-std::string read_token_file(const std::string& path) {
+std::vector<std::string> read_token_file(const std::string& path) {
   const std::string name = "the token file " + quote(path);
-  std::string text(4 * kMaxNameBytes, '\0');
+  std::string text(2 * kMaxFileTokens * kMaxNameBytes, '\0');
   std::ifstream file(path, std::ios::binary);
   if (file) file.read(text.data(), std::ssize(text));
   KVFERRY_REQUIRE(file.is_open() && !file.bad(), "cannot read {}: {}", name,
                   std::generic_category().message(errno));
-  KVFERRY_REQUIRE(file.eof(), "{} is too large to be a token", name);
+  KVFERRY_REQUIRE(file.eof(), "{} is too large to hold only tokens", name);
   text.resize(file.gcount());
 
   if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
   KVFERRY_REQUIRE(text.find('\0') == std::string::npos, "{} is UTF-16 or binary; save it as UTF-8",
                   name);
-  constexpr const char* kBlank = " \t\r\n";
-  text.erase(text.find_last_not_of(kBlank) + 1);
-  text.erase(0, text.find_first_not_of(kBlank));
-  KVFERRY_REQUIRE(!text.empty(), "{} is empty", name);
-  KVFERRY_REQUIRE(text.find_first_of("\r\n") == std::string::npos,
-                  "{} has several lines; it must hold the token alone", name);
-  KVFERRY_REQUIRE(printable(text) == text, "{} holds control characters or is not UTF-8", name);
-  return text;
+  std::vector<std::string> tokens;
+  std::istringstream lines(text);
+  for (std::string line; std::getline(lines, line);) {
+    constexpr const char* kBlank = " \t\r";
+    line.erase(line.find_last_not_of(kBlank) + 1);
+    line.erase(0, line.find_first_not_of(kBlank));
+    KVFERRY_REQUIRE(printable(line) == line, "{} holds control characters or is not UTF-8", name);
+    KVFERRY_REQUIRE(line.size() <= kMaxNameBytes, "{} has a line of {} bytes; the limit is {}",
+                    name, line.size(), kMaxNameBytes);
+    if (!line.empty() && std::ranges::count(tokens, line) == 0) tokens.push_back(line);
+  }
+  KVFERRY_REQUIRE(!tokens.empty(), "{} is empty", name);
+  KVFERRY_REQUIRE(tokens.size() <= kMaxFileTokens, "{} has {} tokens; the limit is {}", name,
+                  tokens.size(), kMaxFileTokens);
+  // Anyone could guess a comment, or a token that was meant to be struck out.
+  const auto is_comment = [](const std::string& line) { return line.starts_with('#'); };
+  KVFERRY_REQUIRE(
+      tokens.size() == 1 || std::ranges::none_of(tokens, is_comment),
+      "{} has a line that begins with #; each line is a token, so it can have no comment", name);
+  return tokens;
 }
 
 Address choose_listen_address(const Address& given, const Key& key) {

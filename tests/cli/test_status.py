@@ -4,10 +4,12 @@ import fcntl
 import json
 import os
 import pty
+import re
 import select
 import signal
 import socket
 import struct
+import subprocess
 import termios
 
 import pytest
@@ -45,12 +47,11 @@ def test_coordinator_refuses_a_port_in_use(kvferry, coordinator):
 
 
 def test_idle_coordinator(status):
-    assert status().stdout == "No nodes.\n\nNo requests.\n"
-    assert json.loads(status("--json").stdout) == {
-        "nodes": [],
-        "requests": [],
-        "omitted_requests": 0,
-    }
+    assert status().stdout.startswith("Nodes: 0 ready\nRequests: 0 pending; ")
+    assert status().stdout.endswith("\n\nNo nodes.\n\nNo requests.\n")
+    table = json.loads(status("--json").stdout)
+    assert (table["nodes"], table["requests"], table["omitted_requests"]) == ([], [], 0)
+    assert 'no rank, instance or address "ghost"' in status("--node", "ghost", status=1).stderr
     assert 'no request "ghost"' in status("--request", "ghost", status=1).stderr
 
 
@@ -97,6 +98,21 @@ def test_pages_pass_from_the_prefill_to_the_decode_example(
     assert table.index('"chat-2"  reserved') < table.index('"chat-1"  done')
 
 
+def test_a_node_that_was_killed_or_is_refused_is_listed(
+    start, coordinator, status, request_in_state, eventually
+):
+    prefill = start("prefill_node", coordinator, "chat-1")
+    [offer] = request_in_state("chat-1", "offered")["claims"]
+    prefill.kill()
+    start("decode_node", coordinator, "chat-2", env=os.environ | {"KVFERRY_TOKEN": "a token"})
+    eventually(lambda: status().stdout.startswith("Nodes: 0 ready, 1 lost, 1 refused\n"))
+    table = status().stdout
+    assert re.search(rf"^{offer['node_name']} +lost +127.0.0.1 ", table, re.M)
+    assert re.search(r"^- +refused +127.0.0.1 .* only one end has a token", table, re.M)
+    absent = json.loads(status("--json", "--node", offer["node_name"]).stdout)["absent"]
+    assert [node["state"] for node in absent] == ["lost"]
+
+
 def test_a_request_id_stays_text(start, coordinator, status, request_in_state):
     request_id = 'a\x1b[2J\n"b" {} %s \u202e\x9b é'
     start("prefill_node", coordinator, request_id)
@@ -138,7 +154,7 @@ def test_watch_draws_within_a_terminal(start, coordinator):
         start("kvferry", "status", "--coordinator", coordinator, "--watch", stdout=terminal)
         frame = read_until(screen, b"\x1b[J").split(b"\x1b[J")[0]
     assert frame.startswith(b"\x1b[H")
-    assert b"No nodes." in frame
+    assert b"Nodes: 0 ready" in frame
     assert frame.count(b"\n") == 2
 
 
@@ -149,8 +165,9 @@ def test_watch_draws_within_a_terminal(start, coordinator):
         b"s\xc3\xa9same\r\n",
         b"\xef\xbb\xbfs\xc3\xa9same\n",
         b"\n s\xc3\xa9same \n\n",
+        b"another\r\n\r\ns\xc3\xa9same\r\n",
     ],
-    ids=["bare", "crlf", "bom", "blanks"],
+    ids=["bare", "crlf", "bom", "blanks", "second"],
 )
 def test_a_token_file_is_read_however_it_was_saved(start, kvferry, tmp_path, saved):
     server = start("kvferry", "coordinator", env=os.environ | {"KVFERRY_TOKEN": "sésame"})
@@ -159,13 +176,23 @@ def test_a_token_file_is_read_however_it_was_saved(start, kvferry, tmp_path, sav
     assert "No nodes." in kvferry("status", "--coordinator", address, "--token-file", token).stdout
 
 
+def test_a_token_may_come_through_a_pipe(start, kvferry):
+    server = start("kvferry", "coordinator", "--token-file", "/dev/stdin", stdin=subprocess.PIPE)
+    with server.stdin:
+        server.stdin.write("sesame\n")
+    address = server.stdout.readline().split()[-1]
+    environment = os.environ | {"KVFERRY_TOKEN": "sesame"}
+    assert "No nodes." in kvferry("status", "--coordinator", address, env=environment).stdout
+
+
 @pytest.mark.parametrize(
     ("saved", "cause"),
     [
         (b" \n", "is empty"),
         ("sesame".encode("utf-16"), "UTF-16"),
         ("sésame".encode("cp1252"), "not UTF-8"),
-        (b"# ours\nsesame\n", "several lines"),
+        (b"# ours\nsesame\n", "no comment"),
+        (b"".join(b"sesame%d\n" % n for n in range(9)), "has 9 tokens"),
     ],
 )
 def test_a_token_file_that_could_be_misread_is_refused(kvferry, tmp_path, saved, cause):

@@ -47,7 +47,7 @@ class Table : public testing::Test {
 
   /// Such as "paired: sending 4 5, receiving 9".
   std::string row(const std::string& request) {
-    const core::Status status = table.status(request);
+    const core::Status status = table.status({request});
     if (status.requests.empty()) return "unknown";
     std::string text = status.requests[0].state + ":";
     for (const core::ClaimStatus& claim : status.requests[0].claims) {
@@ -57,6 +57,10 @@ class Table : public testing::Test {
       }
     }
     return text;
+  }
+
+  core::Status through_wire_status(const core::Query& query) {
+    return std::get<core::Status>(through_wire(table.status(query)));
   }
 
   void hand_over(int number, const std::vector<int32_t>& pages) {
@@ -98,8 +102,77 @@ TEST_F(Table, ALostNodeFailsItsRequestsButOneThatLeavesDoesNot) {
   tell(kDecode, reservation(kClaim, "lost"));
   table.on_link_down(kDecode, "reset");
   EXPECT_EQ(row("lost"), "failed: released");
-  EXPECT_EQ(table.status("lost").requests[0].error, "the coordinator lost decode: reset");
+  EXPECT_EQ(table.status({"lost"}).requests[0].error, "the coordinator lost decode: reset");
   EXPECT_TRUE(table.status({}).nodes.empty());
+}
+
+TEST_F(Table, NodesThatDrainOrAreLostOrRefusedAreShownForAWhile) {
+  tell(kPrefill, core::Drain{});
+  table.on_link_down(kDecode, "reset");
+  table.on_refused("10.0.0.9", "the tokens differ");
+  const auto absent = [&] {
+    std::string text;
+    for (const core::AbsentStatus& node : through_wire_status({}).absent)
+      text += (node.refused ? node.host : node.name) + ": " + node.reason + ";";
+    return text;
+  };
+  EXPECT_TRUE(table.status({}).nodes.at(0).draining);
+  EXPECT_EQ(absent(), "10.0.0.9: the tokens differ;decode: reset;");
+  wait_until(core::CoordinatorMachine::kRefusalMemory);
+  EXPECT_EQ(absent(), "decode: reset;");
+
+  // Its successor makes up for it, even if that comes before a frozen one is given up.
+  tell(core::LinkId{3}, hello_of(core::Role::kReceiver, 3));
+  tell(core::LinkId{4}, hello_of(core::Role::kReceiver, 4));
+  table.on_link_down(core::LinkId{3}, "silent");
+  EXPECT_EQ(absent(), "");
+  table.on_link_down(core::LinkId{4}, "reset");
+  wait_until(core::CoordinatorMachine::kRefusalMemory + core::CoordinatorMachine::kMemory);
+  EXPECT_EQ(absent(), "");
+}
+
+TEST_F(Table, APairsRequestsCountOnceAndForAMinute) {
+  const core::Failure late{ErrorCode::kTimeout, "late"};
+  const std::vector<std::optional<core::Failure>> ends{std::nullopt, std::nullopt, late,
+                                                       core::Failure{}};
+  for (uint64_t number = 1; number <= ends.size(); ++number) {
+    const core::ClaimId claim{number};
+    tell(kPrefill, core::Claim{claim, std::to_string(number)});
+    tell(kDecode, reservation(claim, std::to_string(number)));
+    tell(kDecode, core::Outcome{claim, ends[number - 1], "prefill", 1000, 2s, 1s});
+    tell(kPrefill, core::Outcome{claim, ends[number - 1]});
+  }
+  tell(kPrefill, core::Claim{core::ClaimId{9}, "unwanted"});
+  tell(kPrefill, core::Outcome{core::ClaimId{9}, late});
+
+  wait_until(59s);
+  const core::Status status = through_wire_status({});
+  ASSERT_EQ(status.pairs.size(), 2);
+  const core::PairStatus& pair = status.pairs[0];
+  EXPECT_EQ(pair.sender + " " + pair.receiver + " " + pair.last_error, "prefill decode late");
+  EXPECT_EQ(std::tuple(pair.done, pair.failed, pair.cancelled, pair.payload_bytes),
+            std::tuple(2, 1, 1, 4000));
+  EXPECT_EQ(std::tuple(pair.reports, pair.waiting_s, pair.moving_s), std::tuple(4, 8, 4));
+  EXPECT_EQ(status.pairs[1].receiver, "");
+  EXPECT_EQ(std::tuple(status.total.failed, status.window_s), std::tuple(2, 59));
+
+  EXPECT_EQ(table.status({.failed = true}).requests.size(), 2);
+  const core::Status narrow = table.status({.node = "decode", .failed = true});
+  EXPECT_EQ(std::tuple(narrow.nodes.size(), narrow.pairs.size()), std::tuple(1, 1));
+  EXPECT_EQ(narrow.requests.at(0).id, "3");
+  wait_until(60s);
+  EXPECT_TRUE(table.status({}).pairs.empty());
+}
+
+TEST(PairTotals, PairsPastTheLimitShareARowUntilOthersHaveAged) {
+  core::PairTotals totals;
+  for (size_t number = 0; number < core::PairTotals::kMaxPairs + 5; ++number)
+    totals.add_report({std::to_string(number), "decode"}, {}, true, {});
+  const std::vector<core::PairStatus> rows = totals.rows({});
+  EXPECT_EQ(rows.size(), core::PairTotals::kMaxPairs + 1);
+  EXPECT_EQ(std::tuple(rows[0].sender, rows[0].done), std::tuple(std::string("(others)"), 5));
+  totals.add_report({"new", "decode"}, {}, true, core::Time(1min));
+  EXPECT_EQ(totals.rows(core::Time(1min)).at(0).sender, "new");
 }
 
 TEST_F(Table, ASilentNodeIsDroppedAfterItsOwnLease) {
@@ -176,7 +249,7 @@ TEST_F(Table, EndedIdsAreRememberedUpToAStatedCount) {
 TEST_F(Table, OnlyTheLatestRequestsKeepTheirPageLists) {
   for (int number = 0; number < 5; ++number) hand_over(number, numbers(0, 1 << 18));
   EXPECT_EQ(row("0"), "done: owned");
-  EXPECT_EQ(table.status("1").requests.at(0).claims.at(0).pages.at(0).pages.size(), 1 << 18);
+  EXPECT_EQ(table.status({"1"}).requests.at(0).claims.at(0).pages.at(0).pages.size(), 1 << 18);
 }
 
 TEST_F(Table, ClaimsPastTheLimitAreRefusedAtOnce) {

@@ -26,28 +26,32 @@ constexpr bool kOneOf = (std::is_same_v<Type, Types> || ...);
 /// All fields of a struct. One that gains a field stops this from compiling, so none is overlooked.
 template <typename T>
 auto fields_of(const T& m) {
-  if constexpr (kOneOf<T, Heartbeat, Leave>) {
+  if constexpr (kOneOf<T, Heartbeat, Leave, Drain>) {
     return std::tie();
-  } else if constexpr (kOneOf<T, Refusal, Query, Release>) {
+  } else if constexpr (kOneOf<T, Refusal, Release, Proof, Depose>) {
     const auto& [a] = m;
     return std::tie(a);
-  } else if constexpr (kOneOf<T, Origin, Accept, Seal, Abort, Fail, Status, Cancel, Signal, Shut,
+  } else if constexpr (kOneOf<T, Origin, Accept, Seal, Abort, Fail, Query, Cancel, Signal, Shut,
                               Confirm>) {
     const auto& [a, b, c] = m;
     return std::tie(a, b, c);
   } else if constexpr (kOneOf<T, Want>) {
     const auto& [a, b, c, d] = m;
     return std::tie(a, b, c, d);
-  } else if constexpr (kOneOf<T, Pair, Bind, Grant, Landed, Ready, ClaimStatus, RequestStatus>) {
+  } else if constexpr (kOneOf<T, Pair, Bind, Grant, Ready, AbsentStatus, ClaimStatus,
+                              RequestStatus>) {
     const auto& [a, b, c, d, e] = m;
     return std::tie(a, b, c, d, e);
-  } else if constexpr (kOneOf<T, GroupShape, PartShape>) {
+  } else if constexpr (kOneOf<T, GroupShape, PartShape, Outcome, Landed>) {
     const auto& [a, b, c, d, e, f] = m;
     return std::tie(a, b, c, d, e, f);
-  } else if constexpr (kOneOf<T, Claim, NodeStatus>) {
+  } else if constexpr (kOneOf<T, Claim>) {
     const auto& [a, b, c, d, e, f, g] = m;
     return std::tie(a, b, c, d, e, f, g);
-  } else if constexpr (kOneOf<T, Shard>) {
+  } else if constexpr (kOneOf<T, NodeStatus, Status>) {
+    const auto& [a, b, c, d, e, f, g, h, i] = m;
+    return std::tie(a, b, c, d, e, f, g, h, i);
+  } else if constexpr (kOneOf<T, Shard, PairStatus>) {
     const auto& [a, b, c, d, e, f, g, h, i, j] = m;
     return std::tie(a, b, c, d, e, f, g, h, i, j);
   } else if constexpr (kOneOf<T, Hello>) {

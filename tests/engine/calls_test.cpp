@@ -168,7 +168,8 @@ TEST_F(Calls, CancelByIdReachesARankThatComesLater) {
   Pair pair({options});
   pair.receiver.cancel("refused");
   ASSERT_TRUE(eventually([&] {
-    return !coordinator::query_status(coordinator.address(), "refused", kPatience).requests.empty();
+    return !coordinator::query_status(coordinator.address(), {"refused"}, kPatience)
+                .requests.empty();
   }));
   EXPECT_TRUE(ends_with(pair.send(pair.place("refused", 10)), ErrorCode::kCancelled));
 }
@@ -222,7 +223,7 @@ TEST_F(Calls, StatusShowsWhoOwnsWhichPages) {
   const auto states = [&] {
     std::string text;
     for (const auto& request :
-         coordinator::query_status(coordinator.address(), "r", kPatience).requests) {
+         coordinator::query_status(coordinator.address(), {"r"}, kPatience).requests) {
       for (const core::ClaimStatus& claim : request.claims) {
         text += claim.state;
         for (const core::PageList& list : claim.pages) text += testing::PrintToString(list.pages);

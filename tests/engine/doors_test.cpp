@@ -153,6 +153,8 @@ TEST(Doors, HealthFailsWhileTheProgressLoopIsStalled) {
     std::this_thread::sleep_for(100ms);
     return answers("/healthz", "503");
   }));
+  EXPECT_TRUE(answers("/readyz", "\r\n\r\nstalled: "));
+  EXPECT_TRUE(answers("/metrics", "kvferry_node_state{state=\"stalled\"} 1\n"));
   EXPECT_TRUE(answers("/metrics", "kvferry_held_pages{group=\"kv\"} 2\n"));
   valve.thaw();
   EXPECT_TRUE(is_done(incoming));

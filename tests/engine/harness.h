@@ -6,9 +6,18 @@
 #include <functional>
 #include <string>
 
-#include "engine/hooks.h"
+#include "engine/engine.h"
 #include "kvferry/kvferry.h"
 #include "support/test_pool.h"
+
+/// What the tests need of an engine, and the public API does not give.
+struct kvferry::engine::Access {
+  /// Only the half or halves that `role` names may be used.
+  static Node node(core::Role role, const CacheGroups& caches, const Options& options,
+                   const Tap& tap = {}) {
+    return Node(Engine::start(role, caches, options, tap));
+  }
+};
 
 namespace kvferry::test {
 

@@ -217,7 +217,7 @@ TEST_P(Ownership, TwoNodesThatSendToEachOtherNeverJam) {
   // Each may have the other's pool mapped, and still neither waits for the other.
   for (Node& node : nodes) {
     node.close();
-    EXPECT_FALSE(engine::Access::engine_of(node).still_lends_pools());
+    EXPECT_FALSE(node.still_lends_pools());
   }
   for (const TestPool& pool : pools) EXPECT_TRUE(is_right_and_free(pool));
 }

@@ -200,7 +200,8 @@ class Chaos {
   bool coordinator_holds_nothing() const {
     core::Status status;
     network_.visit(kCoordinator, [&] {
-      status = coordinator::query_status(network_.address(kCoordinator), "none", kPatience, token_);
+      status =
+          coordinator::query_status(network_.address(kCoordinator), {"none"}, kPatience, token_);
     });
     return status.nodes.size() == kNodes &&
            std::ranges::all_of(status.nodes, [](const core::NodeStatus& node) {

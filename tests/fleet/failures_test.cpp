@@ -259,7 +259,7 @@ TEST(GpuNccl, SenderKilledInALargeReceiveStopsNoOtherCommunicatorAndComesBack) {
 std::string claims_of(const Cluster& cluster, uint64_t request) {
   std::set<std::string> claims;
   for (const core::RequestStatus& row :
-       coordinator::query_status(cluster.address(), request_name(request), kPatience).requests) {
+       coordinator::query_status(cluster.address(), {request_name(request)}, kPatience).requests) {
     for (const core::ClaimStatus& claim : row.claims) {
       const size_t pages = claim.pages.empty() ? 0 : claim.pages.front().pages.size();
       claims.insert(claim.node_name + " " + claim.state + " " + std::to_string(pages));

@@ -83,7 +83,7 @@ class Candidate {
 
   bool serves() const {
     try {
-      coordinator::query_status(address(), std::nullopt, 5s);
+      coordinator::query_status(address(), {}, 5s);
       return true;
     } catch (const std::runtime_error&) {
       return false;
@@ -168,17 +168,53 @@ TEST_F(Standbys, LeaderThatIsToldToStopHandsOverWithoutWaitingForItsLease) {
   EXPECT_TRUE(standby.comes_to_serve());
 }
 
-TEST_F(Standbys, LeaderKeepsItsPlaceByRenewingAndStepsDownWhenItCannot) {
-  Candidate leader(url(), "2");
+TEST_F(Standbys, LeaderKeepsItsPlaceByRenewingAndServesOnWithoutEtcd) {
+  const ReservedPort metrics;
+  Candidate leader(url(), "1", "test", {"--metrics", metrics.address()});
   ASSERT_TRUE(leader.comes_to_serve());
-  pause_for(2.5s);
-  EXPECT_EQ(leader.program().output().find("\nstanding by"), std::string::npos);
+  const auto comes_to_show = [&](const char* figure) {
+    return eventually([&] {
+      Program curl({"curl", "--silent", "--noproxy", "*", metrics.address() + "/metrics"});
+      curl.process().wait(kPatience);
+      pause_for(50ms);
+      return curl.output().find(std::string("\nkvferry_coordinator_without_etcd ") + figure) !=
+             std::string::npos;
+    });
+  };
+  Candidate standby(url(), "1");
+  pause_for(1.5s);
+  EXPECT_FALSE(standby.serves());
 
   etcd().freeze();
-  EXPECT_TRUE(leader.comes_to_stand_by());
-  EXPECT_TRUE(leader.program().comes_to_print("cannot use etcd"));
+  EXPECT_TRUE(leader.program().comes_to_print("serving on until another leader is known"));
+  EXPECT_TRUE(comes_to_show("1"));
+  Cluster cluster({.coordinators = standby.address() + "," + leader.address()});
+  Member& prefill = cluster.add(Duty::kPrefill);
+  Member& decode = cluster.add(Duty::kDecode);
+  cluster.transfer(prefill, decode);
+  EXPECT_FALSE(standby.serves());
+
+  standby.process().kill();
   etcd().thaw();
-  EXPECT_TRUE(leader.comes_to_serve());
+  EXPECT_TRUE(comes_to_show("0"));
+  EXPECT_EQ(leader.program().output().find("\nstanding by"), std::string::npos);
+}
+
+TEST_F(Standbys, LeaderThatIsCutOffFromEtcdHearsOfItsSuccessorFromThatOne) {
+  const ReservedPort way;
+  Program gateway({KVFERRY_ETCD, "gateway", "start", "--endpoints=" + address(),
+                   "--listen-addr=" + way.address()});
+  Candidate leader("http://" + way.address(), "1");
+  ASSERT_TRUE(leader.comes_to_serve());
+  gateway.process().kill();
+  EXPECT_TRUE(leader.program().comes_to_print("cannot use etcd"));
+
+  pause_for(2s);  // so that the successor never sees its key
+  EXPECT_TRUE(leader.serves());
+  Candidate successor(url(), "1");
+  EXPECT_TRUE(successor.comes_to_serve());
+  EXPECT_TRUE(leader.comes_to_stand_by());
+  EXPECT_TRUE(successor.serves());
 }
 
 TEST_F(Standbys, LeaderThatWasFrozenFindsItselfReplaced) {

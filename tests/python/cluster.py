@@ -1,6 +1,7 @@
 """Starts nodes on loopback, and runs whole hand-overs against the oracle."""
 
 import contextlib
+import http.client
 import itertools
 import socket
 import time
@@ -30,6 +31,16 @@ def free_address():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def http_get(address, path):
+    connection = http.client.HTTPConnection(address, timeout=WAIT_S)
+    try:
+        connection.request("GET", path)
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+    finally:
+        connection.close()
 
 
 def failure_of(transfer):

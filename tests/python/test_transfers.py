@@ -4,6 +4,7 @@ import array
 import concurrent.futures
 import pickle
 import random
+import select
 import time
 import weakref
 
@@ -249,3 +250,19 @@ def test_threads_share_a_sender_while_another_polls(pair):
         results = threads.map(hand_over, requests)
         until(lambda: polled.extend(pair.sender.poll()) or len(polled) >= len(requests))
         assert sorted(map(id, polled)) == sorted(map(id, list(results)))
+
+
+def test_a_report_is_live_and_select_sees_the_end(cluster):
+    sender = cluster.sender(Pool(plain(MHA)), instance="prefill")
+    receiver = cluster.receiver(Pool(plain(MHA)), instance="decode")
+    incoming, outgoing = receiver.receive("late", range(16)), sender.open("late", 16)
+    until(lambda: (incoming.report.peer, outgoing.report.peer) == ("prefill", "decode"))
+    assert select.select([receiver], [], [], 0.05)[0] == []
+    report = incoming.report
+    assert (report.waiting_seconds, report.ended) == (report.seconds, False)
+
+    outgoing.push(range(16))
+    assert select.select([receiver], [], [], WAIT_S)[0] == [receiver]
+    assert receiver.poll() == [incoming]
+    assert incoming.report.ended
+    assert 0.05 < report.seconds < incoming.report.waiting_seconds < incoming.report.seconds

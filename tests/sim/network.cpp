@@ -15,7 +15,7 @@ const char* type_of(const core::Message& message) {
                               "Cancel",    "Extend",  "Leave",   "Pair",   "Unneeded", "Fail",
                               "Query",     "Status",  "Open",    "Signal", "Greet",    "Shut",
                               "Bind",      "Accept",  "Ready",   "Seal",   "Grant",    "Landed",
-                              "Confirm",   "Release", "Abort"};
+                              "Confirm",   "Release", "Abort",   "Proof",  "Drain",    "Depose"};
   static_assert(kTypes.size() == std::variant_size_v<core::Message>);
   return kTypes[message.index()];
 }

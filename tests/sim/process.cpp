@@ -293,6 +293,14 @@ void Process::perform(const action::Note& note) {
     ++world_.tally().buffers_taken_back;
 }
 
+void Process::perform(const action::Progress& progress) {
+  Transfer& pending = transfer(progress.claim);
+  pending.landed_bytes += progress.payload_bytes;
+  KVFERRY_INSIST(!pending.ended && progress.report.payload_bytes == pending.landed_bytes &&
+                     !progress.report.peer.empty(),
+                 "{} had a wrong report of {}", name, scenario_.requests[pending.request].id);
+}
+
 void Process::perform(const action::End& end) {
   Transfer& over = transfer(end.claim);
   const std::string& request = scenario_.requests[over.request].id;
@@ -301,6 +309,9 @@ void Process::perform(const action::End& end) {
   KVFERRY_INSIST(!std::exchange(over.ended, true), "{} ended {} twice", name, request);
   KVFERRY_INSIST(time_awake() <= over.due + kEndingTime, "{} held {} past its deadline", name,
                  request);
+  KVFERRY_INSIST(end.report.payload_bytes == over.landed_bytes && end.report.waiting_seconds >= 0 &&
+                     end.report.waiting_seconds <= end.report.seconds,
+                 "{} ended {} with a report that does not add up", name, request);
 
   if (!end.failure && over.role == Role::kReceiver) {
     int64_t bytes = 0;

@@ -53,6 +53,8 @@ class Process final : public Host {
     uint32_t arrived_layers = 0;  // a bit for each
     /// The claims to which a receiver has sent a Bind.
     std::vector<core::ClaimRef> bound;
+    /// Of the chunks that it was told have landed.
+    int64_t landed_bytes = 0;
   };
 
   /// A Carry that has yet to be answered.
@@ -93,6 +95,7 @@ class Process final : public Host {
   int64_t check_layer(const Transfer& arrived, int layer);
   void perform(const core::action::Reserved& reserved);
   void perform(const core::action::LayersArrived& arrived);
+  void perform(const core::action::Progress& progress);
   void perform(const core::action::End& end);
   void perform(const core::action::Note& note);
 

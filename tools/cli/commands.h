@@ -6,6 +6,7 @@
 
 #include "bench/settings.h"
 #include "coordinator/etcd.h"
+#include "core/protocol/messages.h"
 #include "kvferry/coordinator.h"
 #include "link/conversation.h"
 #include "link/messages.h"
@@ -16,12 +17,14 @@ namespace kvferry::cli {
 
 struct StatusOptions {
   std::string coordinator;
-  std::optional<std::string> request_id;
+  core::Query query;
   double timeout_s = 5;
   bool json = false;
-  /// Empty for what the environment says.
+  /// Both empty for what the environment says.
   std::string token;
+  std::string token_file;
   bool watch = false;
+  bool all = false;
 };
 
 struct DoctorOptions {

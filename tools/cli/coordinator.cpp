@@ -10,6 +10,7 @@
 #include "cli/commands.h"
 #include "cli/output.h"
 #include "coordinator/election.h"
+#include "coordinator/server.h"
 #include "net/link.h"
 
 namespace kvferry::cli {
@@ -49,10 +50,9 @@ void raise_descriptor_limit() {
 }
 
 /// Throws now what a standby would otherwise throw on being elected, when it is needed most.
-void rehearse(const CoordinatorOptions& options) {
+void rehearse(const CoordinatorOptions& options, const net::Key& key) {
   const net::Address address =
-      net::choose_listen_address(net::Address::parse(options.listen, "listen"),
-                                 net::find_key(options.token, options.insecure));
+      net::choose_listen_address(net::Address::parse(options.listen, "listen"), key);
   KVFERRY_REQUIRE(address.port != 0,
                   "with --etcd, --listen needs a fixed port, which the nodes have in their list");
 
@@ -63,26 +63,26 @@ void rehearse(const CoordinatorOptions& options) {
                               {}, {});
 }
 
-void announce(const Coordinator& coordinator) {
-  write(stdout, "listening on " + coordinator.address() + '\n');
-}
+void announce(const std::string& address) { write(stdout, "listening on " + address + '\n'); }
 
 void serve_while_elected(const ServeOptions& options, const StopSignals& stop) {
   coordinator::Election election(options.etcd, options.election, options.coordinator.listen,
                                  Seconds(options.etcd_lease_s));
-  rehearse(options.coordinator);
+  const CoordinatorOptions& serving = options.coordinator;
+  const net::Key key = net::find_key(serving.token, serving.insecure, serving.token_file);
+  rehearse(serving, key);
   write(stdout, "standing by\n");
-  std::optional<Coordinator> coordinator;  // closes before the election is given up
-  const auto follow_election = [&] {
-    if (election.leads() == coordinator.has_value()) return;
-    if (!coordinator) return announce(coordinator.emplace(options.coordinator));
-    coordinator.reset();
-    write(stdout, "standing by\n");
-  };
+  std::optional<coordinator::Server> server;  // closes before the election is given up
   while (!stop.await(election.next_timer())) {
-    follow_election();  // a term that is over must not wait for etcd to say so
     election.campaign();
-    follow_election();
+    if (server && server->take_deposed()) election.on_deposed();
+    if (election.leads() && !server) announce(server.emplace(serving, options.election).address());
+    if (!election.leads() && server) {
+      server.reset();
+      write(stdout, "standing by\n");
+    }
+    if (server) server->set_unconfirmed(!election.holds_lease());
+    election.depose_predecessors(key);
   }
 }
 
@@ -94,7 +94,7 @@ void run_coordinator(const ServeOptions& options) {
   if (!options.etcd.empty()) return serve_while_elected(options, stop);
 
   const Coordinator coordinator(options.coordinator);
-  announce(coordinator);
+  announce(coordinator.address());
   while (!stop.await(core::Time::max())) continue;
 }
 

@@ -77,8 +77,21 @@ void to_json(nlohmann::json& json, const NodeStatus& node) {
           {"model", node.model},
           {"address", node.address},
           {"pending_claims", node.pending_claims},
-          {"held_pages", node.held_pages}};
+          {"held_pages", node.held_pages},
+          {"host", node.host},
+          {"state", node.draining ? "draining" : "ready"}};
 }
+
+void to_json(nlohmann::json& json, const AbsentStatus& node) {
+  json = {{"state", node.refused ? "refused" : "lost"},
+          {"name", node.name},
+          {"host", node.host},
+          {"reason", node.reason},
+          {"age_s", node.age_s}};
+}
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PairStatus, sender, receiver, done, failed, cancelled, reports,
+                                   payload_bytes, waiting_s, moving_s, last_error)
 
 void to_json(nlohmann::json& json, const ClaimStatus& claim) {
   json = {{"node", to_hex(claim.node)},
@@ -111,7 +124,15 @@ std::string dump(const nlohmann::json& json, int indent) {
 }  // namespace
 
 std::string to_json(const core::Status& status) {
+  nlohmann::json total = status.total;
+  for (const char* const key : {"sender", "receiver", "last_error"}) total.erase(key);
   return dump({{"nodes", status.nodes},
+               {"absent", status.absent},
+               {"window_s", status.window_s},
+               {"total", total},
+               {"pairs", status.pairs},
+               {"omitted_pairs", status.omitted_pairs},
+               {"pending_requests", status.pending_requests},
                {"requests", status.requests},
                {"omitted_requests", status.omitted_requests}},
               kOneLine);

@@ -102,7 +102,8 @@ void test_link(const LinkOptions& options, std::FILE* table, link::Summary& summ
                            fmt::format(kLinkFigures, "PATH", "RATE", "LATENCY")));
 
   const link::Agenda& agenda = (meeting.listens ? here : there).agenda;
-  const bool has_token = net::find_key(meeting.token, meeting.insecure).tls != nullptr;
+  const bool has_token =
+      net::find_key(meeting.token, meeting.insecure, meeting.token_file).tls != nullptr;
   const int64_t gpu_bytes = std::min(here.gpu_bytes, there.gpu_bytes);
   const auto try_memory = [&](Device device, int64_t room_bytes) {
     bench::Pool pool = link::make_pool(device, std::min(agenda.pool_bytes, room_bytes));

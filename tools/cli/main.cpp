@@ -4,6 +4,7 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
 
 #include "base/limits.h"
 #include "base/text.h"
@@ -161,11 +162,21 @@ void add_bench(CLI::App& app, bench::Settings& settings) {
 }
 
 /// Never the token itself, which every user of the machine could read in the command line.
-CLI::Option* add_token_file(CLI::App& command, std::string& token) {
+CLI::Option* add_token_file(CLI::App& command, std::string& token, std::string& token_file) {
+  const auto take = [&](const std::string& path) {
+    const std::vector<std::string> tokens = net::read_token_file(path);
+    if (std::filesystem::is_regular_file(path)) {
+      token_file = path;
+    } else if (tokens.size() == 1) {
+      token = tokens.front();  // a pipe has nothing more to give
+    } else {
+      throw CLI::ValidationError("--token-file", "several tokens need a regular file");
+    }
+  };
   return command
       .add_option_function<std::string>(
-          "--token-file", [&](const std::string& path) { token = net::read_token_file(path); },
-          "The fleet's token (default: KVFERRY_TOKEN, or the file that KVFERRY_TOKEN_FILE names)")
+          "--token-file", take,
+          "The fleet's tokens, one a line (default: KVFERRY_TOKEN, or KVFERRY_TOKEN_FILE)")
       ->type_name("FILE");
 }
 
@@ -175,11 +186,11 @@ void add_coordinator(CLI::App& app, ServeOptions& options) {
   command.add_option("--listen", options.coordinator.listen, "Port 0 takes a free one")
       ->type_name("HOST:PORT")
       ->capture_default_str();
-  add_token_file(command, options.coordinator.token);
+  add_token_file(command, options.coordinator.token, options.coordinator.token_file);
   command.add_flag("--insecure", options.coordinator.insecure,
                    "Listen beyond loopback without a token");
   command
-      .add_option("--metrics", options.coordinator.metrics, "Serve /metrics and /healthz over HTTP")
+      .add_option("--metrics", options.coordinator.metrics, "Serve /metrics, /healthz and /readyz")
       ->type_name("HOST:PORT");
   CLI::Option* etcd =
       command
@@ -211,17 +222,24 @@ void add_coordinator(CLI::App& app, ServeOptions& options) {
 
 void add_status(CLI::App& app, StatusOptions& options) {
   CLI::App& command =
-      *app.add_subcommand("status", "Show a coordinator's nodes, requests and page owners");
+      *app.add_subcommand("status", "Show a fleet's rates, failures, nodes and requests");
   command.add_option("--coordinator", options.coordinator, "Whom to ask")
       ->type_name("HOST:PORT")
       ->required();
   command
       .add_option_function<std::string>(
-          "--request", [&](const std::string& id) { options.request_id = id; },
+          "--request", [&](const std::string& id) { options.query.request = id; },
           "Show one request, with all its pages")
       ->type_name("ID");
+  command
+      .add_option_function<std::string>(
+          "--node", [&](const std::string& name) { options.query.node = name; },
+          "Show only what concerns a rank, an instance, an address or a host")
+      ->type_name("NAME");
+  command.add_flag("--failed", options.query.failed, "Show only what has failed");
+  command.add_flag("--all", options.all, "Do not cut the tables short");
   add_seconds(command, "--timeout", options.timeout_s, "How long to wait for the answer");
-  add_token_file(command, options.token);
+  add_token_file(command, options.token, options.token_file);
   CLI::Option* json = command.add_flag("--json", options.json, "Write JSON");
   command.add_flag("--watch", options.watch, "Keep the table up to date until interrupted")
       ->excludes(json);
@@ -258,7 +276,7 @@ void add_link(CLI::App& app, LinkOptions& options) {
   CLI::Option* connect =
       add_address(command, "--connect", meeting.address, "Dial the side that listens")
           ->excludes(listen);
-  CLI::Option* token_file = add_token_file(command, meeting.token);
+  CLI::Option* token_file = add_token_file(command, meeting.token, meeting.token_file);
   command.add_flag("--insecure", meeting.insecure, "Go beyond loopback without a token");
   add_device(command, options.device, "The GPU to try, or none (default: the first, if any)");
   CLI::Option* wait = add_seconds(command, "--wait", options.wait_s,

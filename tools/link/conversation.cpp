@@ -69,7 +69,8 @@ Conversation::Conversation(Meeting meeting) : meeting_(std::move(meeting)) {
   if (listens()) {
     coordinator_.emplace(CoordinatorOptions{.listen = port_after(meeting_.address, 0),
                                             .token = meeting_.token,
-                                            .insecure = meeting_.insecure});
+                                            .insecure = meeting_.insecure,
+                                            .token_file = meeting_.token_file});
   }
   Options options = options_for(1);
   options.transport = "tcp";  // which needs no library, and no port but the node's own
@@ -90,7 +91,8 @@ Options Conversation::options_for(int port_offset) const {
                   .instance = listens() ? "listener" : "dialler",
                   .compression = "off",
                   .token = meeting_.token,
-                  .insecure = meeting_.insecure};
+                  .insecure = meeting_.insecure,
+                  .token_file = meeting_.token_file};
   if (listens()) {
     options.coordinator = coordinator_.value().address();
     options.listen = port_after(meeting_.address, port_offset);

@@ -23,6 +23,7 @@ struct Meeting {
   std::optional<net::Address> advertise;
   std::string token;
   bool insecure = false;
+  std::string token_file = {};
 };
 
 /// The run cannot go on, through no fault of the path on trial.

@@ -56,7 +56,9 @@ std::string invitation(const Meeting& meeting, const net::Address& address,
   std::string text = fmt::format(
       "Listening on {}. On the other machine, {}run{}:\n\n",
       port == 0 ? "free TCP ports" : fmt::format("TCP ports {} to {}", port, port + kPorts - 1),
-      net::find_key(meeting.token, meeting.insecure).tls ? "with the same token, " : "",
+      net::find_key(meeting.token, meeting.insecure, meeting.token_file).tls
+          ? "with the same token, "
+          : "",
       hosts.size() > 1 ? " the one for the network to test" : "");
   for (const std::string& host : hosts) {
     text += fmt::format("  kvferry link --connect {}{}{}\n",

@@ -10,6 +10,7 @@
 
 #include "core/protocol/peer.h"
 #include "core/protocol/staging.h"
+#include "core/protocol/stopwatch.h"
 #include "kvferry/transfer.h"
 
 // What a node's state machine asks of whoever runs it. Actions are carried out in order.
@@ -159,6 +160,18 @@ struct LayersArrived {
   RangeSet layers;
 };
 
+/// A pending transfer has met a peer, has begun or ceased to move, or has had a chunk land.
+struct Progress {
+  ClaimId claim{};
+  /// Without its times.
+  Report report;
+  Stopwatch moving;
+  /// The chunk, if that is the news. It was `report.peer`'s.
+  std::string path = {};
+  int64_t payload_bytes = 0;
+  int64_t wire_bytes = 0;
+};
+
 /// The one end of a transfer. No Copy of it is running, and none will follow.
 struct End {
   ClaimId claim{};
@@ -175,6 +188,6 @@ using Action = std::variant<action::ToCoordinator, action::Reconnect, action::St
                             action::Dial, action::ToPeer, action::CloseLink, action::OpenChannel,
                             action::ToChannel, action::CloseChannel, action::Copy, action::Recall,
                             action::Carry, action::Withdraw, action::Consumed, action::Note,
-                            action::Reserved, action::LayersArrived, action::End>;
+                            action::Reserved, action::LayersArrived, action::Progress, action::End>;
 
 }  // namespace kvferry::core

@@ -99,22 +99,14 @@ Binding* ClaimState::binding_to(NodeId peer) {
   return it == bindings.end() ? nullptr : &*it;
 }
 
-void ClaimState::count(const Landed& chunk) {
-  report.payload_bytes += chunk.payload_bytes;
-  report.wire_bytes += chunk.wire_bytes;
-  if (report.path.find(chunk.path) != std::string::npos || report.path.size() > kMaxNameBytes)
-    return;
-  report.path += (report.path.empty() ? "" : "+") + chunk.path;
-}
-
 void Claims::start(ClaimState claim, Duration timeout) {
   const bool fresh = by_request_.emplace(claim.request, claim.id).second;
   KVFERRY_ASSERT(fresh && !claims_.contains(claim.id));
   claim.started = node_.now;
   set_deadline(claim, node_.now + timeout);
   announce_with_pages(claim);
-  const ClaimState& started = claims_.emplace(ClaimId{claim.id}, std::move(claim)).first->second;
-  if (started.role == Role::kReceiver) return;
+  ClaimState& started = claims_.emplace(ClaimId{claim.id}, std::move(claim)).first->second;
+  if (started.role == Role::kReceiver) return name_peer(started, started.origin.instance);
   for (const auto& [link, bind] : early_.take(started.request)) on_routed(link, bind.route, bind);
 }
 
@@ -158,11 +150,13 @@ std::optional<Failure> Claims::obstacle(const ClaimState& claim, const Peer& pee
 Binding& Claims::bind(ClaimState& claim, PeerPtr peer, ClaimId theirs) {
   claim.shares += peer->plan.share;
   bound_[peer->link].insert(claim.id);
+  name_peer(claim, peer->hello.shard.instance);
   return claim.bindings.emplace_back(Binding{std::move(peer), theirs});
 }
 
 void Claims::unbind(ClaimState& claim, NodeId peer, const std::optional<Failure>& why) {
-  const Binding* const binding = claim.binding_to(peer);
+  Binding* const binding = claim.binding_to(peer);
+  set_moving(claim, *binding, false);
   if (why && !binding->settled) abort(claim, *binding, *why);
   claim.shares -= binding->peer->plan.share;
   bound_[binding->peer->link].erase(claim.id);
@@ -176,6 +170,7 @@ void Claims::abort(const ClaimState& claim, const Binding& binding, const Failur
 
 void Claims::settle(ClaimState& claim, Binding& binding) {
   binding.settled = true;
+  set_moving(claim, binding, false);
   if (claim.has_all_peers() && std::all_of(claim.bindings.begin(), claim.bindings.end(),
                                            [](const Binding& other) { return other.settled; })) {
     complete(claim);
@@ -183,7 +178,7 @@ void Claims::settle(ClaimState& claim, Binding& binding) {
 }
 
 void Claims::complete(ClaimState& claim) {
-  tell_coordinator(Outcome{claim.id, std::nullopt});
+  tell_coordinator(outcome_of(claim));
   wind_down(claim);
 }
 
@@ -215,7 +210,7 @@ void Claims::fail(ClaimId id, const Failure& failure) {
   for (const Binding& binding : claim->bindings) {
     if (!binding.settled) abort(*claim, binding, told);
   }
-  tell_coordinator(Outcome{id, failure});
+  tell_coordinator(outcome_of(*claim));
   if (failure.code != ErrorCode::kDuplicate && !claim->standing)
     remember(Cancel{claim->request, failure, claim->role});
   wind_down(*claim);
@@ -247,7 +242,10 @@ void Claims::cancel(const std::string& request) {
 
 void Claims::end(ClaimState& claim) {
   KVFERRY_ASSERT(claim.stopped && claim.running_copies == 0);
-  claim.report.seconds = in_seconds(node_.now - claim.started);
+  const Duration elapsed = node_.now - claim.started;
+  claim.report.seconds = in_seconds(elapsed);
+  claim.report.waiting_seconds = in_seconds(elapsed - claim.moving.read(node_.now));
+  claim.report.ended = true;
   node_.emit(action::End{claim.id, std::move(claim.failure), std::move(claim.report),
                          std::move(claim.payload), std::move(claim.num_tokens)});
   by_request_.erase(claim.request);

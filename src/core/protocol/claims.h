@@ -24,6 +24,8 @@ struct Binding {
   ClaimId claim{};
   /// The receiver has all that it wants from the sender. Neither needs the other any more.
   bool settled = false;
+  /// Something is ready for the receiver, and has not landed.
+  bool moving = false;
 };
 
 /// What the send and the receive pipeline each do for their claims.
@@ -69,6 +71,9 @@ struct ClaimState {
   bool stopped = false;
   std::optional<Failure> failure = {};
   Report report = {};
+  /// It runs while any binding is moving.
+  Stopwatch moving = {};
+  int32_t moving_bindings = 0;
   Payload payload = {};
   std::vector<int32_t> num_tokens = {};
 
@@ -76,7 +81,6 @@ struct ClaimState {
   /// A sender that it has named, if that has yet to answer.
   const Peer* silent_peer() const;
   Binding* binding_to(NodeId peer);
-  void count(const Landed& chunk);
 };
 
 /// The life of a node's claims, whichever side they are on: telling the coordinator of them,
@@ -98,6 +102,8 @@ class Claims {
   void on_coordinator_down(std::string reason);
   void on_coordinator_message(const Message& message);
   void leave_coordinator();
+  /// Tells this coordinator, and every later one, that no more claims will start.
+  void announce_draining();
 
   void on_routed(LinkId link, const Route& route, const Message& message);
   /// Fails the claims, of that side or sides, that still need the peer.
@@ -121,6 +127,11 @@ class Claims {
   void settle(ClaimState& claim, Binding& binding);
   void complete(ClaimState& claim);
   void fail_protocol(ClaimState& claim, const Peer& peer, std::string_view what);
+
+  // The claim's report.
+  void name_peer(ClaimState& claim, const std::string& instance);
+  void set_moving(ClaimState& claim, Binding& binding, bool moving);
+  void count(ClaimState& claim, Binding& binding, const Landed& chunk, bool still_moving);
 
   /// Sends a message of the claim's to the one that it is bound to.
   template <typename Body>
@@ -162,6 +173,11 @@ class Claims {
   /// In the order of their numbers.
   std::vector<ClaimId> live_claims() const;
 
+  // claims_report.cpp
+  /// Says whether the claim as a whole has begun or ceased to move.
+  bool mark_moving(ClaimState& claim, Binding& binding, bool moving);
+  Outcome outcome_of(const ClaimState& claim) const;
+
   // claims_coordinator.cpp
   void announce_with_pages(const ClaimState& claim);
   void tell_coordinator(Message message);
@@ -182,6 +198,7 @@ class Claims {
   std::optional<Lease> coordinator_;  // set while the link is up
   std::string coordinator_trouble_ = "no answer yet";
   std::deque<Word> words_;
+  bool draining_ = false;
 };
 
 }  // namespace kvferry::core

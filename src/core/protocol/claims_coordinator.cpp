@@ -10,6 +10,7 @@ namespace kvferry::core {
 
 void Claims::on_coordinator_up() {
   coordinator_.emplace(node_.hello.lease, node_.hello.lease, node_.now);
+  if (draining_) tell_coordinator(Drain{});
   for (Word& word : words_) {
     if (auto* const extension = std::get_if<Extend>(&word.message)) {
       extension->duration = std::max(Duration::zero(), word.said + extension->duration - node_.now);
@@ -28,6 +29,10 @@ void Claims::on_coordinator_down(std::string reason) {
 void Claims::leave_coordinator() {
   tell_coordinator(Leave{});
   on_coordinator_down("this node has left it");
+}
+
+void Claims::announce_draining() {
+  if (!std::exchange(draining_, true)) tell_coordinator(Drain{});
 }
 
 void Claims::check_coordinator() {

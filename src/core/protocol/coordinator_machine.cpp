@@ -20,11 +20,11 @@ constexpr size_t kMaxOwnedPages = size_t{1} << 20;
 
 // ---- Members ----
 
-void CoordinatorMachine::on_message(LinkId link, const Message& message) {
+void CoordinatorMachine::on_message(LinkId link, const Message& message, std::string_view host) {
   const auto it = members_.find(link);
   if (it == members_.end()) {
-    if (const auto* const hello = std::get_if<Hello>(&message)) return on_hello(link, *hello);
-    if (const auto* const query = std::get_if<Query>(&message)) send(link, status(query->request));
+    if (const auto* const hello = std::get_if<Hello>(&message)) return on_hello(link, *hello, host);
+    if (const auto* const query = std::get_if<Query>(&message)) send(link, status(*query));
     deliveries_.push_back({link, std::nullopt});
     return;
   }
@@ -37,13 +37,15 @@ void CoordinatorMachine::on_message(LinkId link, const Message& message) {
                  [&](const Cancel& cancel) { on_cancel(member, cancel); },
                  [&](const Extend& extend) { on_extend(member, extend); },
                  [&](const Leave&) { remove(link, std::nullopt); },
+                 [&](const Drain&) { member.draining = true; },
                  [](const auto&) {},
              },
              message);
 }
 
-void CoordinatorMachine::on_hello(LinkId link, const Hello& hello) {
+void CoordinatorMachine::on_hello(LinkId link, const Hello& hello, std::string_view host) {
   if (const std::optional<Failure> failure = find_version_mismatch(hello)) {
+    on_refused(host, failure->message);
     send(link, Refusal{*failure});
     deliveries_.push_back({link, std::nullopt});
     return;
@@ -52,7 +54,9 @@ void CoordinatorMachine::on_hello(LinkId link, const Hello& hello) {
     remove(old->second, std::nullopt);
 
   auto node = std::make_shared<Identity>(
-      Identity{hello.node, hello.shard, hello.shard.name(), hello.address});
+      Identity{hello.node, hello.shard, hello.shard.name(), hello.address, std::string(host)});
+  absent_.erase({hello.shard.role, node->name});
+  if (!first_hello_) first_hello_ = now_;
   const Lease lease(hello.lease, hello.lease, now_);
   members_.emplace(link, Member{std::move(node), lease, lease.next_timer(), {}, hello.lease});
   links_.emplace(hello.node, link);
@@ -64,8 +68,16 @@ void CoordinatorMachine::on_hello(LinkId link, const Hello& hello) {
 void CoordinatorMachine::on_link_down(LinkId link, std::string_view reason) {
   const auto it = members_.find(link);
   if (it == members_.end()) return;
+  const std::shared_ptr<const Identity> node = it->second.node;
   remove(link, Failure{ErrorCode::kPeerLost,
-                       fmt::format("the coordinator lost {}: {}", it->second.node->name, reason)});
+                       fmt::format("the coordinator lost {}: {}", node->name, reason)});
+  // A frozen process may be given up only after its successor has come.
+  for (auto other = by_instance_.lower_bound({node->shard.instance, {}});
+       other != by_instance_.end() && other->first == node->shard.instance; ++other) {
+    const Identity& present = *members_.at(other->second).node;
+    if (present.name == node->name && present.shard.role == node->shard.role) return;
+  }
+  note_absence({node->shard.role, node->name}, {node, node->host, std::string(reason), now_});
 }
 
 void CoordinatorMachine::remove(LinkId link, const std::optional<Failure>& failure) {
@@ -301,6 +313,7 @@ void CoordinatorMachine::on_outcome(Member& member, const Outcome& outcome) {
   if (it == member.pending.end()) return;
   const Requests::iterator request = it->second;
   Entry& entry = *request->find(member.node->id, outcome.claim);
+  count_outcome(*request, entry, outcome);
   if (request->standing || (outcome.failure && outcome.failure->code == ErrorCode::kDuplicate)) {
     withdraw(*request,
              entry);  // of a duplicate, a peer knew of an earlier claim that this table did not
@@ -343,6 +356,7 @@ void CoordinatorMachine::fail(Request& request, const Failure& failure,
                               std::optional<NodeId> lost) {
   // Ranks may outlive the loss of a node that they can still reach, so a later cause is passed on.
   if (request.failure && !request.lost) return;
+  if (!request.failure) count_failure(request, failure);
   request.failure = failure;
   request.lost = lost;
   for (const Entry& entry : request.entries) {

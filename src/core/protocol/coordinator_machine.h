@@ -16,6 +16,7 @@
 
 #include "core/protocol/lease.h"
 #include "core/protocol/messages.h"
+#include "core/protocol/pair_totals.h"
 
 namespace kvferry::core {
 
@@ -36,6 +37,10 @@ class CoordinatorMachine {
   static constexpr std::chrono::minutes kMemory{10};
   static constexpr size_t kMaxRemembered = 100'000;
   static constexpr size_t kMaxPendingClaims = size_t{1} << 20;
+  /// A lost node is listed for `kMemory`. A refused one tries again several times a second.
+  static constexpr std::chrono::seconds kRefusalMemory{10};
+  static constexpr size_t kMaxAbsent = 1024;
+  static constexpr size_t kOutcomeKinds = number(ErrorCode::kCorrupt) + 1;
 
   std::vector<Delivery> take_deliveries() { return std::exchange(deliveries_, {}); }
 
@@ -44,12 +49,20 @@ class CoordinatorMachine {
   void on_timer();
   Time next_timer() const;
 
-  void on_message(LinkId link, const Message& message);
+  /// `host` is where the link comes from.
+  void on_message(LinkId link, const Message& message, std::string_view host = {});
   void on_link_down(LinkId link, std::string_view reason);
+  /// A client was turned away before it had said who it is.
+  void on_refused(std::string_view host, std::string_view reason);
 
   bool is_member(LinkId link) const { return members_.contains(link); }
   size_t pending_claims() const { return pending_claims_; }
-  Status status(const std::optional<std::string>& only) const;
+  Status status(const Query& query) const;
+  /// Only its nodes, present and absent.
+  Status roll_call() const;
+  /// The ends that ranks have reported, by their ErrorCode or under 0 if done. The end of a
+  /// standing offer is no failure, and is left out.
+  const std::array<int64_t, kOutcomeKinds>& outcomes() const { return outcomes_; }
 
  private:
   struct Identity {
@@ -57,6 +70,7 @@ class CoordinatorMachine {
     Shard shard;
     std::string name;
     std::string address;
+    std::string host;
   };
 
   struct Entry {
@@ -102,9 +116,24 @@ class CoordinatorMachine {
     std::map<ClaimId, Requests::iterator> pending;
     Duration grace{};
     Time next_lapse = Time::max();  // none of its claims lapses before
+    bool draining = false;
   };
 
-  void on_hello(LinkId link, const Hello& hello);
+  struct Absence {
+    /// Null if it was refused.
+    std::shared_ptr<const Identity> node;
+    std::string host;
+    std::string reason;
+    Time noted;
+
+    bool is_over(Time now) const {
+      return now >= noted + (node ? Duration(kMemory) : kRefusalMemory);
+    }
+  };
+  /// A lost node's role and name, or without a role, a refused host.
+  using AbsenceKey = std::pair<std::optional<Role>, std::string>;
+
+  void on_hello(LinkId link, const Hello& hello, std::string_view host);
   void on_claim(LinkId link, Member& member, const Claim& claim);
   void on_hold(Member& member, const Hold& hold);
   void on_outcome(Member& member, const Outcome& outcome);
@@ -127,7 +156,16 @@ class CoordinatorMachine {
   void refile(Requests::iterator request);
   void keep_owned_pages(const Request& request, const Entry& entry);
   void send(LinkId link, Message message);
+
+  // coordinator_status.cpp
+  void note_absence(const AbsenceKey& key, Absence absence);
+  void count_outcome(const Request& request, const Entry& entry, const Outcome& outcome);
+  void count_failure(const Request& request, const Failure& failure);
   RequestStatus status_of(const Request& request) const;
+  static bool is_called(const Identity& node, const std::optional<std::string>& name);
+  void list_nodes(const std::optional<std::string>& name, Status& status) const;
+  void list_pairs(const Query& query, Status& status) const;
+  void list_requests(const Query& query, Status& status) const;
 
   // coordinator_standing.cpp
   class Holders;
@@ -149,6 +187,11 @@ class CoordinatorMachine {
 
   std::deque<std::pair<std::string, size_t>> owned_;  // done requests that still list their pages
   size_t owned_pages_ = 0;
+
+  std::optional<Time> first_hello_;
+  std::map<AbsenceKey, Absence> absent_;
+  PairTotals pairs_;
+  std::array<int64_t, kOutcomeKinds> outcomes_{};
 };
 
 }  // namespace kvferry::core

@@ -75,6 +75,12 @@ struct Refusal {
   Failure failure;
 };
 
+/// The tokens that this end has now, each as a digest that holds for this link and direction alone.
+/// The link keeps it to itself.
+struct Proof {
+  std::vector<std::string> digests;
+};
+
 // ---- Between a node and the coordinator ----
 
 /// Where a reservation is to be filled from.
@@ -109,6 +115,11 @@ struct Hold {
 struct Outcome {
   ClaimId claim{};
   std::optional<Failure> failure;
+  // From a receiver's report, for `kvferry status`.
+  std::string peer = {};
+  int64_t payload_bytes = 0;
+  Duration waiting{};
+  Duration moving{};
 };
 
 /// Fails a request in which the coordinator may know of no claim of this node's.
@@ -128,6 +139,9 @@ struct Extend {
 /// The node is giving up this link, not dying: its claims are withdrawn and nothing fails. After a
 /// Refusal between peers, it says that nothing of the other's is mapped any more.
 struct Leave {};
+
+/// The node starts no more transfers.
+struct Drain {};
 
 /// Proposes a sender to a receiver.
 struct Pair {
@@ -156,6 +170,15 @@ struct Fail {
 /// From `kvferry status`, which is answered with a Status.
 struct Query {
   std::optional<std::string> request;
+  /// Only what concerns the nodes with this name, instance, identity or address.
+  std::optional<std::string> node = {};
+  /// Only requests that have failed, and pairs that have had one.
+  bool failed = false;
+};
+
+/// From the coordinator that holds this election's lease, to one that led before.
+struct Depose {
+  std::string election;
 };
 
 // ---- Between a sender and a receiver ----
@@ -246,6 +269,8 @@ struct Landed {
   std::string path = {};
   int64_t payload_bytes = 0;
   int64_t wire_bytes = 0;
+  /// If all that was announced has now landed, how many Ready that was.
+  int64_t drained = 0;
 };
 
 /// The sender still holds its pages, so it held them when the chunk was read.
@@ -268,9 +293,10 @@ struct Abort {
   std::string request = {};
 };
 
-using Message = std::variant<Heartbeat, Hello, Refusal, Claim, Hold, Outcome, Cancel, Extend, Leave,
-                             Pair, Unneeded, Fail, Query, Status, Open, Signal, Greet, Shut, Bind,
-                             Accept, Ready, Seal, Grant, Landed, Confirm, Release, Abort>;
+using Message =
+    std::variant<Heartbeat, Hello, Refusal, Claim, Hold, Outcome, Cancel, Extend, Leave, Pair,
+                 Unneeded, Fail, Query, Status, Open, Signal, Greet, Shut, Bind, Accept, Ready,
+                 Seal, Grant, Landed, Confirm, Release, Abort, Proof, Drain, Depose>;
 
 /// The route of a message between peers; null for any other.
 inline const Route* route_of(const Message& message) {

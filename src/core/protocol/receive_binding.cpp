@@ -59,6 +59,7 @@ void ReceivePipeline::on_advice(ClaimState& claim, const Message& message) {
     if (claim.origin.instance.empty()) claim.origin.instance = pair->instance;
   }
   if (claim.has_all_peers() || claim.binding_to(pair->sender.node) != nullptr) return;
+  if (claim.report.peer.empty()) claims_.name_peer(claim, pair->instance);
   pairings_[pair->sender.node].push_back(*pair);
   if (!claim.standing && !links_.peer(pair->sender.node, Role::kReceiver)) {
     claim.last_loss = {

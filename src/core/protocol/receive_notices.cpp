@@ -97,6 +97,8 @@ void ReceivePipeline::on_ready(ClaimState& claim, Binding& binding, const Ready&
     }
   }
   ++source.ready_count;
+  claims_.set_moving(claim, binding,
+                     source.unconfirmed_bytes > 0 && inflows_.at(claim.id).writable);
   queue_up(claim, peer);
   const std::optional<Failure> lack =
       fresh.empty() && !source.sealed() ? std::nullopt : find_lack(claim, peer);

@@ -28,10 +28,13 @@ ReceivePipeline::Source& ReceivePipeline::source_of(const ClaimState& claim, con
 }
 
 void ReceivePipeline::on_writable(ClaimId id) {
-  const ClaimState* const claim = claims_.live(id);
+  ClaimState* const claim = claims_.live(id);
   if (claim == nullptr) return;
   inflows_.at(id).writable = true;
-  for (const Binding& binding : claim->bindings) queue_up(*claim, *binding.peer);
+  for (Binding& binding : claim->bindings) {
+    claims_.set_moving(*claim, binding, source_of(*claim, *binding.peer).unconfirmed_bytes > 0);
+    queue_up(*claim, *binding.peer);
+  }
 }
 
 void ReceivePipeline::queue_up(const ClaimState& claim, const Peer& peer, bool was_served) {
@@ -160,6 +163,11 @@ void ReceivePipeline::land(ClaimState& claim, ChunkId id, Chunk chunk, const Cop
   chunk.landed = {
       {}, id, chunk.path.name, chunk.region.payload_bytes(chunk.peer->plan), copied.wire_bytes};
   chunk.damage = copied.damage;
+  if (const Source& source = source_of(claim, *binding.peer); source.ungranted_bytes == 0) {
+    int64_t bytes = chunk.landed.payload_bytes;
+    for (const auto& [other, earlier] : source.landed) bytes += earlier.landed.payload_bytes;
+    if (bytes == source.unconfirmed_bytes) chunk.landed.drained = source.ready_count;
+  }
   claims_.send(claim, binding, chunk.landed);
   source_of(claim, *binding.peer).landed.emplace(id, std::move(chunk));
 }
@@ -182,7 +190,6 @@ void ReceivePipeline::on_confirm(ClaimState& claim, Binding& binding, const Conf
                      RangeSet({pieces.front().layer, pieces.back().layer + 1}).to_string(),
                      chunk.damage)});
   }
-  claim.count(chunk.landed);
   RangeSet arrived;
   for (const Piece& piece : pieces) {
     source.unconfirmed_bytes -= piece.row_bytes * chunk.region.tokens.count();
@@ -191,6 +198,7 @@ void ReceivePipeline::on_confirm(ClaimState& claim, Binding& binding, const Conf
     if (missing == 0) arrived.add({piece.layer, piece.layer + 1});
   }
   KVFERRY_ASSERT(source.unconfirmed_bytes >= source.ungranted_bytes);
+  claims_.count(claim, binding, chunk.landed, source.unconfirmed_bytes > 0);
   if (!arrived.empty()) node_.emit(action::LayersArrived{claim.id, std::move(arrived)});
   release_if_whole(claim, binding);
 }

@@ -58,7 +58,7 @@ void SendPipeline::push(ClaimId id, const Push& push) {
     const Range window{first, std::min(first + kTokensPerNotice, tokens.end)};
     out.notices.push_back(
         {push.group, push.layers, window, TokenSet(window).without(slots.present())});
-    for (const Binding& binding : claim->bindings) notify(*claim, binding, out.notices.back());
+    for (Binding& binding : claim->bindings) notify(*claim, binding, out.notices.back());
   }
   for (const Blocks& some : fresh) claims_.report_pages(*claim, push.group, some);
 }
@@ -94,7 +94,7 @@ std::vector<Want> SendPipeline::counts_of(const Outflow& out) const {
 }
 
 /// Tells a receiver all that has happened so far.
-void SendPipeline::catch_up(const ClaimState& claim, const Binding& binding) {
+void SendPipeline::catch_up(ClaimState& claim, Binding& binding) {
   const Outflow& out = outflows_.at(claim.id);
   const std::vector<Want> counts = claim.standing ? std::vector<Want>() : counts_of(out);
   for (const Notice& notice : out.notices) notify(claim, binding, notice);
@@ -103,8 +103,9 @@ void SendPipeline::catch_up(const ClaimState& claim, const Binding& binding) {
     claims_.send(claim, binding, Seal{{}, out.targets.at(binding.peer->link).ready_count, counts});
 }
 
-void SendPipeline::notify(const ClaimState& claim, const Binding& binding, const Notice& notice) {
-  Target& target = outflows_.at(claim.id).targets.at(binding.peer->link);
+void SendPipeline::notify(ClaimState& claim, Binding& binding, const Notice& notice) {
+  Outflow& out = outflows_.at(claim.id);
+  Target& target = out.targets.at(binding.peer->link);
   if (binding.settled || target.queued) return;
   Ready ready{{}, {}, notice.tokens, notice.absent, {}};
   const std::vector<Piece>& pieces = binding.peer->plan.pieces;
@@ -124,6 +125,11 @@ void SendPipeline::notify(const ClaimState& claim, const Binding& binding, const
   }
   ++target.ready_count;
   claims_.send(claim, binding, std::move(ready));
+  if (notice.tokens.end > out.groups[notice.group].skip_tokens.value_or(0) &&
+      notice.absent.count() < notice.tokens.size()) {
+    target.last_wanted = target.ready_count;
+    claims_.set_moving(claim, binding, true);
+  }
 }
 
 void SendPipeline::on_routed(ClaimState& claim, const PeerPtr& peer, const Route& route,
@@ -138,8 +144,9 @@ void SendPipeline::on_routed(ClaimState& claim, const PeerPtr& peer, const Route
                    const Target& target = out.targets.at(peer->link);
                    const bool intact =
                        landed.chunk > target.earlier_chunk && !target.spoilt.contains(landed.chunk);
-                   if (intact) claim.count(landed);
                    claims_.send(claim, binding, Confirm{.chunk = landed.chunk, .intact = intact});
+                   if (intact)
+                     claims_.count(claim, binding, landed, landed.drained < target.last_wanted);
                  },
                  [&](const Release&) {
                    claim.standing ? dismiss(claim, *peer, std::nullopt)
@@ -175,7 +182,7 @@ void SendPipeline::on_bind(ClaimState& claim, const PeerPtr& peer, const Bind& b
     return;
   }
 
-  const Binding& binding = claims_.bind(claim, peer, bind.route.from.claim);
+  Binding& binding = claims_.bind(claim, peer, bind.route.from.claim);
   outflows_.at(claim.id).targets[peer->link] = {bind.wants_slots};
   catch_up(claim, binding);
   if (claim.has_all_peers()) publish_skips(claim);

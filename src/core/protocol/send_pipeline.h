@@ -78,6 +78,8 @@ class SendPipeline final : private Pipeline {
     ChunkId earlier_chunk{};
     bool queued = false;
     int64_t ready_count = 0;
+    /// The count at the latest Ready of which it may want something.
+    int64_t last_wanted = 0;
     /// Chunks whose buffers were taken back, perhaps while it still read them.
     std::set<ChunkId> spoilt = {};
   };
@@ -118,10 +120,10 @@ class SendPipeline final : private Pipeline {
   std::optional<Failure> adopt(const ClaimState& claim, const Peer& peer,
                                const std::vector<Want>& wants);
   std::vector<Want> counts_of(const Outflow& out) const;
-  void catch_up(const ClaimState& claim, const Binding& binding);
+  void catch_up(ClaimState& claim, Binding& binding);
   void drop_chunks(const ClaimState& claim, LinkId link);
   void publish_skips(const ClaimState& claim);
-  void notify(const ClaimState& claim, const Binding& binding, const Notice& notice);
+  void notify(ClaimState& claim, Binding& binding, const Notice& notice);
   void on_grant(ClaimState& claim, const Peer& peer, const Grant& grant);
   bool can_serve(const ClaimState& claim, const Peer& peer, const Grant& grant) const;
   bool gather_next(std::deque<Grant>& grants);

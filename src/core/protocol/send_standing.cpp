@@ -33,7 +33,7 @@ void SendPipeline::on_taker(ClaimState& claim, const PeerPtr& peer, const Bind& 
       bytes += piece.row_bytes * (want->num_tokens - want->skip_tokens);
   }
   const bool queues = bytes > kFewChunks * peer->chunk_bytes[Staging::kHost];
-  const Binding& binding = claims_.bind(claim, peer, bind.route.from.claim);
+  Binding& binding = claims_.bind(claim, peer, bind.route.from.claim);
   Outflow& out = outflows_.at(claim.id);
   out.targets[peer->link] = {bind.wants_slots, latest_chunks_[peer->link], queues};
   if (!queues) return catch_up(claim, binding);
@@ -53,7 +53,7 @@ void SendPipeline::dismiss(ClaimState& claim, const Peer& taker,
   std::erase(out.queue, taker.hello.node);
   claims_.unbind(claim, taker.hello.node, why);
   for (; out.targets.size() <= 2 && !out.queue.empty(); out.queue.pop_front()) {
-    const Binding& binding = *claim.binding_to(out.queue.front());
+    Binding& binding = *claim.binding_to(out.queue.front());
     out.targets.at(binding.peer->link).queued = false;
     out.admitted = out.heard = node_.now;
     catch_up(claim, binding);
@@ -78,7 +78,7 @@ void SendPipeline::admit_takers() {
     Outflow& out = outflows_.at(id);
     if (next_turn(out) > node_.now) return false;
     ClaimState& claim = *claims_.live(id);
-    const Binding& binding = *claim.binding_to(out.queue.front());
+    Binding& binding = *claim.binding_to(out.queue.front());
     out.queue.pop_front();
     out.targets.at(binding.peer->link).queued = false;
     out.admitted = out.heard = node_.now;

@@ -27,6 +27,36 @@ struct NodeStatus {
   int64_t pending_claims = 0;
   /// Pages that its pending claims cover, counted once per claim.
   int64_t held_pages = 0;
+  /// Where its link to the coordinator comes from.
+  std::string host = {};
+  bool draining = false;
+};
+
+/// A node that the coordinator has lately lost, or a host that it has turned away.
+struct AbsentStatus {
+  bool refused = false;
+  /// Empty if it never got to say.
+  std::string name;
+  std::string host;
+  std::string reason;
+  /// Since it was last so.
+  double age_s = 0;
+};
+
+/// The requests between two instances that have ended within the status's window.
+struct PairStatus {
+  /// Empty for a side that never came.
+  std::string sender;
+  std::string receiver;
+  int64_t done = 0;
+  int64_t failed = 0;
+  int64_t cancelled = 0;
+  /// Summed over the receiving ranks, of which `reports` have ended.
+  int64_t reports = 0;
+  int64_t payload_bytes = 0;
+  double waiting_s = 0;
+  double moving_s = 0;
+  std::string last_error = {};
 };
 
 struct ClaimStatus {
@@ -57,6 +87,15 @@ struct Status {
   std::vector<RequestStatus> requests;
   /// Requests that the coordinator knows but left out to keep the answer small.
   int64_t omitted_requests = 0;
+  int64_t pending_requests = 0;
+  std::vector<AbsentStatus> absent = {};
+  /// Those with the most failures first, then the busiest.
+  std::vector<PairStatus> pairs = {};
+  int64_t omitted_pairs = 0;
+  /// Of all pairs, the omitted ones too.
+  PairStatus total = {};
+  /// How far back the pairs' figures reach.
+  double window_s = 0;
 };
 
 }  // namespace kvferry::core

@@ -184,6 +184,10 @@ class Decoder {
             m->encrypt()};
   }
   Refusal get(const wire::Refusal* m) { return {get(m->failure())}; }
+  Proof get(const wire::Proof* m) {
+    within("the number of tokens", m->digests()->size(), 0, kMaxFileTokens);
+    return {all(m->digests())};
+  }
 
   Claim get(const wire::Claim* m) {
     within("the number of groups", m->wants()->size(), 0, kMaxGroups);
@@ -197,7 +201,14 @@ class Decoder {
             Origin{get(m->instance()), m->round(), all(m->shunned())}};
   }
   Hold get(const wire::Hold* m) { return {ClaimId{m->claim()}, get(m->pages())}; }
-  Outcome get(const wire::Outcome* m) { return {ClaimId{m->claim()}, maybe(m->failure())}; }
+  Outcome get(const wire::Outcome* m) {
+    return {ClaimId{m->claim()},
+            maybe(m->failure()),
+            get(m->peer()),
+            within("a byte count", m->payload_bytes(), 0, kMaxReportedBytes),
+            duration_of(m->waiting_ns(), Duration::zero()),
+            duration_of(m->moving_ns(), Duration::zero())};
+  }
   Cancel get(const wire::Cancel* m) {
     return {get(m->request()), get(m->failure()), role_of(m->role())};
   }
@@ -213,12 +224,22 @@ class Decoder {
     return {ClaimId{m->claim()}, get(m->failure()),
             m->lost() != 0 ? std::optional(NodeId{m->lost()}) : std::nullopt};
   }
-  Query get(const wire::Query* m) { return {maybe(m->request())}; }
+  Query get(const wire::Query* m) { return {maybe(m->request()), maybe(m->node()), m->failed()}; }
+  Depose get(const wire::Depose* m) { return {get(m->election())}; }
 
   NodeStatus get(const wire::NodeStatus* m) {
     return {NodeId{m->id()}, role_of(m->role()), get(m->name(), kMaxFailureBytes),
             get(m->model()), get(m->address()),  m->pending_claims(),
-            m->held_pages()};
+            m->held_pages(), get(m->host()),     m->draining()};
+  }
+  AbsentStatus get(const wire::AbsentStatus* m) {
+    return {m->refused(), get(m->name(), kMaxFailureBytes), get(m->host()), get(m->reason()),
+            m->age_s()};
+  }
+  PairStatus get(const wire::PairStatus* m) {
+    return {get(m->sender()), get(m->receiver()),  m->done(),          m->failed(),
+            m->cancelled(),   m->reports(),        m->payload_bytes(), m->waiting_s(),
+            m->moving_s(),    get(m->last_error())};
   }
   ClaimStatus get(const wire::ClaimStatus* m) {
     return {NodeId{m->node()}, get(m->node_name(), kMaxFailureBytes), role_of(m->role()),
@@ -229,7 +250,9 @@ class Decoder {
             all(m->claims())};
   }
   Status get(const wire::Status* m) {
-    return {all(m->nodes()), all(m->requests()), m->omitted_requests()};
+    return {all(m->nodes()),       all(m->requests()), m->omitted_requests(),
+            m->pending_requests(), all(m->absent()),   all(m->pairs()),
+            m->omitted_pairs(),    get(m->total()),    m->window_s()};
   }
 
   Open get(const wire::Open* m) { return {ChannelId{m->channel()}, get(m->transport())}; }
@@ -260,9 +283,12 @@ class Decoder {
             ChannelId{m->channel()}, staging_of(m->staging())};
   }
   Landed get(const wire::Landed* m) {
-    return {get(m->route()), ChunkId{m->chunk()}, printable(get(m->path(), kMaxPathBytes)),
+    return {get(m->route()),
+            ChunkId{m->chunk()},
+            printable(get(m->path(), kMaxPathBytes)),
             within("a byte count", m->payload_bytes(), 0, kMaxChunkBytes),
-            within("a byte count", m->wire_bytes(), 0, 2 * kMaxChunkBytes)};
+            within("a byte count", m->wire_bytes(), 0, 2 * kMaxChunkBytes),
+            m->drained()};
   }
   Confirm get(const wire::Confirm* m) {
     return {get(m->route()), ChunkId{m->chunk()}, m->intact()};
@@ -305,6 +331,9 @@ class Decoder {
       case wire::Body::Confirm: return get(m.body_as_Confirm());
       case wire::Body::Release: return get(m.body_as_Release());
       case wire::Body::Abort: return get(m.body_as_Abort());
+      case wire::Body::Proof: return get(m.body_as_Proof());
+      case wire::Body::Drain: return Drain{};
+      case wire::Body::Depose: return get(m.body_as_Depose());
       case wire::Body::NONE: break;
     }
     throw std::invalid_argument(

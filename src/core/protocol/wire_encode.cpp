@@ -89,6 +89,7 @@ class Encoder {
                              m.checksum, number(m.compression), m.dials, m.encrypt);
   }
   auto put(const Refusal& m) { return wire::CreateRefusal(out_, put(m.failure)); }
+  auto put(const Proof& m) { return wire::CreateProof(out_, all(m.digests)); }
 
   auto put(const Claim& m) {
     return wire::CreateClaim(out_, number(m.claim), put(m.request), all(m.wants), m.timeout.count(),
@@ -97,13 +98,15 @@ class Encoder {
   }
   auto put(const Hold& m) { return wire::CreateHold(out_, number(m.claim), put(m.pages)); }
   auto put(const Outcome& m) {
-    return wire::CreateOutcome(out_, number(m.claim), maybe(m.failure));
+    return wire::CreateOutcome(out_, number(m.claim), maybe(m.failure), put(m.peer),
+                               m.payload_bytes, m.waiting.count(), m.moving.count());
   }
   auto put(const Cancel& m) {
     return wire::CreateCancel(out_, put(m.request), put(m.failure), number(m.role));
   }
   auto put(const Extend& m) { return wire::CreateExtend(out_, put(m.request), m.duration.count()); }
   auto put(const Leave&) { return wire::CreateLeave(out_); }
+  auto put(const Drain&) { return wire::CreateDrain(out_); }
   auto put(const Pair& m) {
     return wire::CreatePair(out_, number(m.claim), at(packed(m.sender)), put(m.address), m.round,
                             put(m.instance));
@@ -113,11 +116,24 @@ class Encoder {
     return wire::CreateFail(out_, number(m.claim), put(m.failure),
                             number(m.lost.value_or(NodeId{})));
   }
-  auto put(const Query& m) { return wire::CreateQuery(out_, maybe(m.request)); }
+  auto put(const Query& m) {
+    return wire::CreateQuery(out_, maybe(m.request), maybe(m.node), m.failed);
+  }
+  auto put(const Depose& m) { return wire::CreateDepose(out_, put(m.election)); }
 
   auto put(const NodeStatus& m) {
     return wire::CreateNodeStatus(out_, number(m.id), number(m.role), put(m.name), put(m.model),
-                                  put(m.address), m.pending_claims, m.held_pages);
+                                  put(m.address), m.pending_claims, m.held_pages, put(m.host),
+                                  m.draining);
+  }
+  auto put(const AbsentStatus& m) {
+    return wire::CreateAbsentStatus(out_, m.refused, put(m.name), put(m.host), put(m.reason),
+                                    m.age_s);
+  }
+  auto put(const PairStatus& m) {
+    return wire::CreatePairStatus(out_, put(m.sender), put(m.receiver), m.done, m.failed,
+                                  m.cancelled, m.reports, m.payload_bytes, m.waiting_s, m.moving_s,
+                                  put(m.last_error));
   }
   auto put(const ClaimStatus& m) {
     return wire::CreateClaimStatus(out_, number(m.node), put(m.node_name), number(m.role),
@@ -128,7 +144,9 @@ class Encoder {
                                      all(m.claims));
   }
   auto put(const Status& m) {
-    return wire::CreateStatus(out_, all(m.nodes), all(m.requests), m.omitted_requests);
+    return wire::CreateStatus(out_, all(m.nodes), all(m.requests), m.omitted_requests,
+                              m.pending_requests, all(m.absent), all(m.pairs), m.omitted_pairs,
+                              put(m.total), m.window_s);
   }
 
   auto put(const Open& m) { return wire::CreateOpen(out_, number(m.channel), put(m.transport)); }
@@ -163,7 +181,7 @@ class Encoder {
   }
   auto put(const Landed& m) {
     return wire::CreateLanded(out_, at(packed(m.route)), number(m.chunk), put(m.path),
-                              m.payload_bytes, m.wire_bytes);
+                              m.payload_bytes, m.wire_bytes, m.drained);
   }
   auto put(const Confirm& m) {
     return wire::CreateConfirm(out_, at(packed(m.route)), number(m.chunk), m.intact);
