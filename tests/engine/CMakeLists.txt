@@ -2,7 +2,7 @@ add_library(kvferry_test_harness STATIC harness.cpp instances.cpp raw_socket.cpp
 target_link_libraries(kvferry_test_harness PUBLIC kvferry_engine kvferry_test_support GTest::gtest)
 
 kvferry_test(engine_test
-  SOURCES calls_test.cpp coding_test.cpp doors_test.cpp embedding_test.cpp
+  SOURCES c_api_test.cpp calls_test.cpp coding_test.cpp doors_test.cpp embedding_test.cpp
           errors_test.cpp ownership_test.cpp peers_user_test.cpp property_test.cpp watching_test.cpp
   USES kvferry_test_harness)
 
