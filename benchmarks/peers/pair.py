@@ -15,8 +15,6 @@ TIMEOUT_S = 60
 def _play(orders: Connection, setting: Setting, size: int, sender: bool) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     quiet = {"NIXL_LOG_LEVEL": "WARN", "MC_LOG_LEVEL": "ERROR"}
-    if not setting.gpu:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # beside a GPU, NIXL refuses the host's settings
     os.environ.update(quiet | setting.environment | {"UCX_NET_DEVICES": "lo"})
     try:
         memory = Memory(size, gpu=setting.gpu, sender=sender)

@@ -199,17 +199,6 @@ void measure_tcp(Run& run, Results& results) {
     for_each_rate(run, path, [&](const Scenario& /*scenario*/, const Measurement& row) {
       results.add(row.beside(bare, target));
     });
-    if (!run.on_gpu() || by_ucx) continue;
-    // Two ends that share a GPU take turns on it. These show what each does with its own.
-    const Shape shape = run.main_shape();
-    for (const bool gathers : {true, false}) {
-      Scenario scenario =
-          run.scenario(shape, run.tokens_to_compare(shape, true), kRequestsPerPool, path);
-      (gathers ? scenario.decode : scenario.prefill).on_host = true;
-      results.add(run.rate(gathers ? "to the host" : "from the host", scenario,
-                           run.tokens_to_compare(shape, true))
-                      .beside(bare));
-    }
   }
 }
 
