@@ -108,13 +108,16 @@ def play_sender(orders: Connection, work: Workload, coordinator: str) -> None:
             requests = [FORMS[form](pages) for pages in pool.place(batch)]
             orders.send("filled")
             times = []
-            for slots in requests:
-                request_id = orders.recv()
+            while len(times) < len(requests):
+                request_ids = orders.recv()
                 time.sleep(PAUSE_S)
-                called = time.perf_counter()
-                transfer = sender.send(request_id, slots)
-                times.append((called, time.perf_counter()))
-                transfer.wait(TIMEOUT_S)
+                transfers = []
+                for request_id in request_ids:
+                    called = time.perf_counter()
+                    transfers.append(sender.send(request_id, requests[len(times)]))
+                    times.append((called, time.perf_counter()))
+                for transfer in transfers:
+                    transfer.wait(TIMEOUT_S)
             orders.send(times)
 
 
@@ -134,21 +137,27 @@ class Pair:
         self._pool, self._receiver, self._orders = pool, receiver, orders
         self._batch = 0
 
-    def move(self, form: str, sender: str | None = None) -> Medians:
-        """Moves a pool's worth of requests, one at a time."""
+    def move(self, form: str, sender: str | None = None, *, burst: bool = False) -> Medians:
+        """Moves a pool's worth of requests, one at a time or all in a burst."""
         self._batch += 1
         self._orders.send((self._batch, form))
         requests = [FORMS[form](pages) for pages in self._pool.place(self._batch)]
         self._answer()
         receive_s, ends = [], []
-        for number, slots in enumerate(requests):
-            request_id = f"{self._batch}-{number}"
-            called = time.perf_counter()
-            transfer = self._receiver.receive(request_id, slots, sender=sender)
-            receive_s.append(time.perf_counter() - called)
-            self._orders.send(request_id)
-            transfer.wait(TIMEOUT_S)
-            ends.append(time.perf_counter())
+        step = len(requests) if burst else 1
+        for first in range(0, len(requests), step):
+            transfers = []
+            for number in range(first, first + step):
+                request_id = f"{self._batch}-{number}"
+                called = time.perf_counter()
+                transfers.append(
+                    self._receiver.receive(request_id, requests[number], sender=sender)
+                )
+                receive_s.append(time.perf_counter() - called)
+            self._orders.send([transfer.request_id for transfer in transfers])
+            for transfer in transfers:
+                transfer.wait(TIMEOUT_S)
+                ends.append(time.perf_counter())
         sends = self._answer()
         self._pool.verify(self._batch)
         return Medians(
@@ -222,10 +231,11 @@ def time_lone_request(work: Workload) -> Iterator[Row]:
 
 def time_calls(work: Workload) -> Iterator[Row]:
     with connected(work) as pair:
-        for form in FORMS:
-            medians = pair.move(form)
+        for form, burst in [("Pages", True), *((form, False) for form in FORMS)]:
+            medians = pair.move(form, burst=burst)
             for call, seconds in (("send", medians.send_s), ("receive", medians.receive_s)):
-                row = work.row("python call", f"{call}, {form}", medians.path, seconds * 1e6, "us")
+                case = f"{call}, {form}{', in a burst' * burst}"
+                row = work.row("python call", case, medians.path, seconds * 1e6, "us")
                 if form == "Pages":
                     row["target"] = {"at_most": 25, "met": row["value"] <= 25}
                 yield row
@@ -241,7 +251,7 @@ def hardware(device: str) -> Row:
 
 
 def describe(row: Row) -> str:
-    line = f"{row['case']:<22}{row['tokens']:>7} tokens  {row['path']:<12}"
+    line = f"{row['case']:<28}{row['tokens']:>7} tokens  {row['path']:<12}"
     line += f"{row['value']:9.1f} {row['unit']}"
     if baseline := row.get("baseline"):
         line += f"  {row['ratio']:.2f} of {baseline['name']}'s {baseline['value']:.1f}"
