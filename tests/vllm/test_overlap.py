@@ -149,6 +149,18 @@ def test_an_abort_during_prefill_ends_the_load_at_once(start):
         assert computed_by(d, p, request_id=f"d{steps}") is None
 
 
+def test_a_load_that_has_waited_for_its_offer_ends_when_the_coordinator_dies(start):
+    extra = {"timeout": 600}
+    p, d = start("kv_producer", extra), start("kv_consumer", extra, policy="recompute")
+    call_both(p, d)
+    later = time.monotonic() + 1.5
+    run(d, until=lambda: time.monotonic() > later)
+    assert not d.replies
+    p.abort("p")
+    p.scheduler.connector._scheduler.close()
+    assert computed_by(d) == len(PROMPT)
+
+
 def test_a_stop_string_that_ends_prefill_leaves_the_offer_standing(start):
     p, d = start("kv_producer"), start("kv_consumer")
     call_both(p, d, PROMPT[:CHUNK])

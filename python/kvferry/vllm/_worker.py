@@ -45,10 +45,10 @@ class Loaded:
 @dataclasses.dataclass
 class _Loading:
     load: Load
+    transfer: kf.Incoming
     expected_payload: bytes
     started: float
     sender_lost: bool = False
-    met_coordinator: bool = False
 
     def accepts(self, payload: bytes | None) -> bool:
         return not self.load.tokens or _ticket.agree(self.expected_payload, payload)
@@ -174,12 +174,12 @@ class WorkerSide:
                 seconds = self._timeout_s
                 if not load.awaits_prefill:
                     seconds = min(seconds, _FETCH_S + len(load.tokens) * _FETCH_S_PER_TOKEN)
-                self._receiver.fetch(load.transfer_id, slots, timeout=seconds)
+                transfer = self._receiver.fetch(load.transfer_id, slots, timeout=seconds)
             else:
-                self._receiver.receive(
+                transfer = self._receiver.receive(
                     load.transfer_id, slots, timeout=self._timeout_s, sender=load.sender
                 )
-            self._loads[load.transfer_id] = _Loading(load, expected, time.monotonic())
+            self._loads[load.transfer_id] = _Loading(load, transfer, expected, time.monotonic())
         except (ValueError, RuntimeError) as error:
             self._receiver.cancel(load.transfer_id)
             self._report(load, Record("receive", "refused"), error)
@@ -224,11 +224,9 @@ class WorkerSide:
 
     def _end_probe(self, probe: kf.Incoming) -> None:
         self._probe = None
-        gone = probe.error is not None and probe.error.code is kf.ErrorCode.UNREACHABLE
-        # A probe may have ended long ago, unseen while there was no load.
-        for loading in self._suspects(self._probe_ends):
-            loading.met_coordinator = not gone
-            if gone:
+        if probe.error is not None and probe.error.code is kf.ErrorCode.UNREACHABLE:
+            # A probe may have ended long ago, unseen while there was no load.
+            for loading in self._suspects(self._probe_ends):
                 loading.sender_lost = True
                 self._node.cancel(loading.load.transfer_id)
 
@@ -240,7 +238,7 @@ class WorkerSide:
             if loading.started <= before
             and (
                 loading.load.sender_hosts_coordinator
-                or (loading.load.sender is None and not loading.met_coordinator)
+                or not (loading.load.sender or loading.transfer.report.peer)
             )
         ]
 
