@@ -11,7 +11,11 @@ if(NOT nanobind_FOUND)
                       "install nanobind`, or name another interpreter in Python_EXECUTABLE.")
 endif()
 
-nanobind_add_module(kvferry_native NB_DOMAIN kvferry NOMINSIZE NB_SUPPRESS_WARNINGS
+# For the stable ABI, all that depends on Python's version is left to the package nanobind-backend.
+if(SKBUILD_SABI_VERSION)
+  set(backend BACKEND_MODULE nanobind_backend)
+endif()
+nanobind_add_module(kvferry_native ${backend} NB_DOMAIN kvferry NOMINSIZE NB_SUPPRESS_WARNINGS
   src/cache.cpp
   src/copy.cpp
   src/engine.cpp
@@ -19,7 +23,9 @@ nanobind_add_module(kvferry_native NB_DOMAIN kvferry NOMINSIZE NB_SUPPRESS_WARNI
   src/module.cpp
   src/operators.cpp
   src/slot_list.cpp)
-target_compile_options(nanobind-static PRIVATE -w)
+if(TARGET nanobind-static)
+  target_compile_options(nanobind-static PRIVATE -w)
+endif()
 target_compile_definitions(kvferry_native PRIVATE KVFERRY_VERSION="${PROJECT_VERSION}")
 target_link_libraries(kvferry_native PRIVATE kvferry_core kvferry_engine kvferry_ops)
 # The module exports its entry point alone, so that it cannot clash with a host's libraries.
