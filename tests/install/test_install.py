@@ -5,36 +5,13 @@ KVFERRY_BUILD_DIR names a finished build, by default build/default.
 
 import json
 import os
-import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
+from commands import BUILD, HERE, ROOT, run
 
-ROOT = Path(__file__).resolve().parents[2]
-BUILD = Path(os.environ.get("KVFERRY_BUILD_DIR", ROOT / "build/default")).resolve()
 CORES = str(len(os.sched_getaffinity(0)))
-
-HAND_OVER = """
-import os, kvferry as kf
-source, target = bytearray(os.urandom(1024)), bytearray(1024)
-caches = [kf.KvCache(memoryview(m).cast("H", (64, 8)), "slot dim") for m in (source, target)]
-with kf.Coordinator() as coordinator:
-    outgoing = kf.Sender(caches[0], coordinator.address, "m", transport="ucx").send("id", range(64))
-    kf.Receiver(caches[1], coordinator.address, "m").receive("id", range(64)).wait(30)
-assert source == target
-"""
-
-
-def run(*command, cwd="/", succeeds=True, **variables):
-    """Returns standard output, or after a failure that was expected all output."""
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "KVFERRY_UCX"))}
-    result = subprocess.run(
-        command, cwd=cwd, env=inherited | variables, capture_output=True, text=True, timeout=3600
-    )
-    assert (result.returncode == 0) == succeeds, result.stdout + result.stderr
-    return result.stdout if succeeds else " ".join((result.stdout + result.stderr).split())
 
 
 def install_and_try(requirement, environment, **variables):
@@ -42,7 +19,7 @@ def install_and_try(requirement, environment, **variables):
     python, command = environment / "bin/python", environment / "bin/kvferry"
     run(sys.executable, "-m", "venv", "--without-pip", environment)
     run(sys.executable, "-m", "pip", "--python", python, "install", requirement, **variables)
-    run(python, "-I", "-c", HAND_OVER)
+    run(python, "-I", HERE / "hand_over.py", "ucx")
     assert "every byte verified" in run(command, "demo", "--tokens", "64")
     findings = json.loads(run(command, "doctor", "--json"))["findings"]
     said = "\n".join(finding["text"] for finding in findings)

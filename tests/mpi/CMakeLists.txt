@@ -1,3 +1,9 @@
+if(CMAKE_CROSSCOMPILING)
+  add_test(NAME multi_node_test COMMAND ${CMAKE_COMMAND} -E echo "no MPI for the target")
+  set_tests_properties(multi_node_test PROPERTIES SKIP_REGULAR_EXPRESSION "no MPI")
+  return()
+endif()
+
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI REQUIRED COMPONENTS CXX)
 

@@ -1,6 +1,7 @@
 """RDMA is taken where it works, costs little, and is given up loudly where it does not."""
 
 import os
+import re
 import subprocess
 import time
 from pathlib import Path
@@ -27,7 +28,7 @@ def test_auto_takes_rdma_with_the_wheels_ucx_and_opens_no_port_for_it(lab):
     before = bytes_on(0)
     assert lab.move(prefill, decode) == RDMA
     assert bytes_on(0) - before >= TOKENS * TOKEN_BYTES
-    assert "verbs/lib/ucx/libuct_ib.so" in decode.read("maps")
+    assert re.search("/(verbs/lib|kvferry/ucx)/ucx/libuct_ib.so", decode.read("maps"))
     assert len(prefill.listening_addresses()) == 1
     assert decode.listening_addresses() == []
     assert prefill.warnings() + decode.warnings() == ""
