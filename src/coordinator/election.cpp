@@ -64,7 +64,7 @@ void Election::campaign() {
     // More than once, since the cause may change: an etcd that was down has a wrong certificate.
     if (start >= next_warning_) {
       log::warn("cannot use etcd at {}{}", error.what(),
-                leads_ ? "; serving on until another leader is known" : "");
+                leads() ? "; serving on until another leader is known" : "");
       next_warning_ = start + 1min;
     }
   }
@@ -86,13 +86,15 @@ void Election::seek_term() {
   if (holder != lease_) {
     lease_.reset();
     term_end_ = {};
-    leads_ = false;
+    was_elected_ = false;
     return;
   }
   const core::Time asked = now();
   const core::Duration granted = etcd_.renew(*lease_, kNoDeadline);
   term_end_ = asked + granted - fifth_of(granted);
-  leads_ = leads_ || holds_lease();
+  if (!holds_lease()) return;
+  was_elected_ = true;
+  deposed_ = false;
 }
 
 void Election::meet_predecessors() {

@@ -15,7 +15,7 @@ namespace kvferry::coordinator {
 /// thread uses it.
 ///
 /// A leader that is cut off from etcd cannot learn it there, so its successors tell it. Only one
-/// that holds the lease speaks, and only one that does not listens. A leader counts its lease from
+/// that holds the lease speaks, and only one that does not obeys. A leader counts its lease from
 /// before it asked for the renewal, and a fifth short, so no clock is compared.
 class Election {
  public:
@@ -31,9 +31,9 @@ class Election {
   /// Tells those that led before and may still serve, if that is due. It takes a fifth of the lease
   /// at most.
   void depose_predecessors(const net::Key& key);
-  void on_deposed() { leads_ = leads_ && holds_lease(); }
+  void on_deposed() { deposed_ = true; }
 
-  bool leads() const { return leads_; }
+  bool leads() const { return holds_lease() || (was_elected_ && !deposed_); }
   bool holds_lease() const { return core::Time::clock::now() < term_end_; }
   /// When to call `campaign` again.
   core::Time next_timer() const { return next_timer_; }
@@ -47,7 +47,8 @@ class Election {
   std::chrono::seconds duration_;
   Etcd etcd_;
   std::optional<Etcd::LeaseId> lease_;  // kept while it may hold the key
-  bool leads_ = false;
+  bool was_elected_ = false;            // and etcd has shown no other since
+  bool deposed_ = false;                // since its last renewal
   /// Those that have yet to hear of this term. Unset until they have been looked up.
   std::optional<std::vector<std::string>> predecessors_;
   core::Time term_end_;

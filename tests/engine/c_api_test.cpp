@@ -74,7 +74,7 @@ class CApi : public testing::Test {
     for (int layer = 0; layer < 3; ++layer)
       std::iota(prefill.layers[layer].begin(), prefill.layers[layer].end(), 100 * (layer + 1));
   }
-  ~CApi() override {
+  void TearDown() override {
     kvferry_transfer_destroy(outgoing);
     kvferry_transfer_destroy(incoming);
     kvferry_coordinator_destroy(coordinator);

@@ -119,7 +119,8 @@ def draw(ask, name):
 @pytest.mark.parametrize("name", QUERIES)
 def test_each_query_draws_numbers_with_the_labels_of_its_legend(ask, name):
     values = draw(ask, name).values()
-    assert values and all(map(math.isfinite, values))
+    assert values
+    assert all(map(math.isfinite, values))
 
 
 def test_each_variable_has_values(ask, fleet):

@@ -59,7 +59,8 @@ def test_each_alert_fires_when_it_should():
 def test_what_is_watched_is_served(served, page):
     pages = "".join(http_get(address, "/metrics")[1] for address in served[0].values())
     watched = set(re.findall(r"kvferry_\w+", (ROOT / page).read_text()))
-    assert watched and watched <= set(re.findall(r"^kvferry_\w+", pages, re.M))
+    assert watched
+    assert watched <= set(re.findall(r"^kvferry_\w+", pages, re.M))
 
 
 def test_what_is_served_is_in_the_docs(served):

@@ -36,8 +36,8 @@ def test_a_request_goes_there_and_back_over_one_link(cluster, device):
     for pool in pools:
         pool.check()
     if device == "cpu":
-        # Two listeners, and both ends of three links.
-        until(lambda: sockets_and_threads() == (before[0] + 8, before[1] + 2))
+        # Two listeners with a spare each, and both ends of three links.
+        until(lambda: sockets_and_threads() == (before[0] + 10, before[1] + 2))
 
 
 def test_a_node_serves_a_sender_and_a_receiver(cluster, pair):

@@ -79,7 +79,7 @@ def test_a_rotation_under_load_fails_no_transfer_and_then_shuts_the_old_token_ou
                 incoming = laggard.receive(request, range(16), sender=name, timeout=1)
                 until(lambda: incoming.state is not kf.State.PENDING)
                 outgoing.cancel(wait=True)
-                return incoming.error is not None
+                return incoming.error is not None and incoming.error.code is kf.ErrorCode.REFUSED
 
             name = moved[0].peer
             until(is_shut_out)
