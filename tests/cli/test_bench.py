@@ -133,6 +133,9 @@ LAYER_TYPES = ["linear_attention", "full_attention", "sliding_attention"]
         (GQA | {"head_dim": 100, "limit": [0, math.inf]}, 1, "3 layers of K and V, 4 x 200 bytes"),
         (GQA | {"num_key_value_heads": None}, 2, "3 layers of K and V, 8 x 128 bytes"),
         (GQA | {"kv_lora_rank": 512, "qk_rope_head_dim": 64}, 8, "3 layers of a latent, 1 x 1152"),
+        (GQA | {"kv_lora_rank": 512, "qk_rope_head_dim": 0}, 1, "3 layers of a latent, 1 x 1024"),
+        (GQA | {"attn_config": {"kv_n_heads": 2}}, 1, "3 layers of K and V, 2 x 128 bytes"),
+        (GQA | {"multi_query_attention": False}, 2, "3 layers of K and V, 8 x 128 bytes"),
         (GQA | {"layer_types": LAYER_TYPES}, 1, "2 layers of K and V, 4 x 128 bytes"),
         ({"hidden_size": 8, "text_config": GQA}, 1, "3 layers of K and V, 4 x 128 bytes"),
         (
@@ -163,6 +166,7 @@ def test_a_configuration_gives_the_shape(kvferry, tmp_path, config, tp, shape):
         (GQA | {"num_key_value_heads": "4"}, 1, '"num_key_value_heads" must be a whole number'),
         (GQA | {"num_attention_heads": 0}, 1, '"num_attention_heads" must be a whole number'),
         (GQA | {"hidden_size": 1000}, 1, '"head_dim" is missing'),
+        (GQA | {"v_head_dim": 32}, 1, '"v_head_dim" is not the size'),
         (GQA | {"head_dim": 6}, 1, "a multiple of 4"),
         (GQA | {"attn_layer_period": 8}, 1, '"attn_layer_period" says that some layers'),
         (GQA, 3, "--tp 3 cannot share out 4 KV heads"),

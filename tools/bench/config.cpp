@@ -82,23 +82,29 @@ int attention_layers(const ModelConfig& config) {
   return layers;
 }
 
+std::optional<int> kv_heads(const ModelConfig& config) {
+  if (config.value("multi_query_attention") == "false") return std::nullopt;
+  if (config.value("multi_query") == "true" && config.value("new_decoder_architecture") != "true")
+    return 1;
+  if (config.first_of({"attn_config"}) != nullptr) {
+    const ModelConfig attention(config.value("attn_config"));
+    if (attention.value("attn_type") == "\"multiquery_attention\"") return 1;
+    if (const std::optional<int> heads = attention.find({"kv_n_heads"})) return heads;
+  }
+  return config.find({"num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num"});
+}
+
 Shape shape_of(const ModelConfig& config, int tp) {
   const int layers = attention_layers(config);
   // Every rank keeps the whole latent.
   if (const std::optional<int> rank = config.find({"kv_lora_rank"})) {
-    const int values = *rank + config.require({"qk_rope_head_dim"});
+    const bool has_rope = config.value("qk_rope_head_dim") != "0";
+    const int values = *rank + (has_rope ? config.require({"qk_rope_head_dim"}) : 0);
     return {kConfigShapeName, layers, 1, 1, kElementBytes * values, kDeepSeekV3.page_size};
   }
 
   const int queries = config.require({"num_attention_heads", "n_head", "n_heads"});
-  const bool one_head =
-      config.value("multi_query") == "true" && config.value("new_decoder_architecture") != "true";
-  const int heads =
-      one_head
-          ? 1
-          : config
-                .find({"num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num"})
-                .value_or(queries);
+  const int heads = kv_heads(config).value_or(queries);
   if (std::max(heads, tp) % std::min(heads, tp) != 0) {
     throw std::invalid_argument(
         fmt::format("--tp {} cannot share out {} KV heads evenly", tp, heads));
@@ -112,6 +118,9 @@ Shape shape_of(const ModelConfig& config, int tp) {
     }
     values = width / queries;
   }
+  if (config.find({"v_head_dim"}).value_or(*values) != *values)
+    throw std::invalid_argument(
+        "\"v_head_dim\" is not the size of K's heads; the benchmark's K and V are alike");
   return {kConfigShapeName,  layers, 2, std::max(heads / tp, 1), kElementBytes * *values,
           kLlama8b.page_size};
 }
