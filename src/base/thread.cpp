@@ -5,6 +5,7 @@
 #include <csignal>
 #include <exception>
 #include <memory>
+#include <system_error>
 
 namespace kvferry {
 
@@ -20,12 +21,18 @@ std::thread start_thread(const char* name, std::function<void()> run) {
   const auto restore = [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); };
   const std::unique_ptr<sigset_t, decltype(restore)> restoring(&before, restore);
 
-  return std::thread([name, run = std::move(run)] {
-    pthread_setname_np(pthread_self(), name);
-    // A thread's first exception allocates, and glibc aborts if that one is for want of memory.
-    [[maybe_unused]] const volatile int touched = std::uncaught_exceptions();
-    run();
-  });
+  try {
+    return std::thread([name, run = std::move(run)] {
+      pthread_setname_np(pthread_self(), name);
+      // A thread's first exception allocates, and glibc aborts if that one is for want of memory.
+      [[maybe_unused]] const volatile int touched = std::uncaught_exceptions();
+      run();
+    });
+  } catch (const std::system_error& error) {
+    throw std::system_error(
+        error.code(),
+        "cannot start a thread; raise `ulimit -u` or the container's limit of processes");
+  }
 }
 
 }  // namespace kvferry

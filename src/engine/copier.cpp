@@ -1,5 +1,6 @@
 #include "engine/copier.h"
 
+#include <system_error>
 #include <utility>
 
 #include "base/log.h"
@@ -43,7 +44,11 @@ HostCopier::~HostCopier() {
 }
 
 void HostCopier::start_beside(CopyJob job) {
-  if (!thread_.joinable()) thread_ = start_thread("kvferry copy", [this] { work(); });
+  try {
+    if (!thread_.joinable()) thread_ = start_thread("kvferry copy", [this] { work(); });
+  } catch (const std::system_error&) {
+    return start_here(std::move(job));
+  }
   {
     const std::lock_guard lock(mutex_);
     waiting_.push_back(std::move(job));

@@ -116,18 +116,27 @@ void EventLoop::wake() {
   asio::post(reactor_->context, [this] { reactor_->woken = false; });
 }
 
+// Where the system has no thread left, these two do the work themselves.
 void EventLoop::offload(std::function<std::function<void()>()> work) {
-  start_thread("kvferry offload", [&context = context(), door = reactor_->door,
-                                   work = std::move(work)] {
-    std::function<void()> then = work();
-    const std::lock_guard lock(door->mutex);
-    if (door->open) asio::post(context, std::move(then));
-  }).detach();
+  try {
+    start_thread("kvferry offload", [&context = context(), door = reactor_->door, work] {
+      std::function<void()> then = work();
+      const std::lock_guard lock(door->mutex);
+      if (door->open) asio::post(context, std::move(then));
+    }).detach();
+  } catch (const std::system_error&) {
+    asio::post(context(), work());
+  }
 }
 
 void EventLoop::compute(std::function<std::function<void()>()> work) {
-  if (!reactor_->computing.joinable())
-    reactor_->computing = start_thread("kvferry compute", [this] { reactor_->compute_in_turn(); });
+  try {
+    if (!reactor_->computing.joinable())
+      reactor_->computing =
+          start_thread("kvferry compute", [this] { reactor_->compute_in_turn(); });
+  } catch (const std::system_error&) {
+    return asio::post(context(), work());
+  }
   {
     const std::lock_guard lock(reactor_->door->mutex);
     reactor_->door->to_compute.push_back(std::move(work));

@@ -124,7 +124,7 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
     dialled_ = addresses.back();
     addresses.pop_back();
     auto next = [self = shared_from_this(), rest = std::move(addresses)](std::error_code error) {
-      if (error) return rest.empty() ? self->lose(error.message()) : self->connect_to_any(rest);
+      if (error) return rest.empty() ? self->lose(error) : self->connect_to_any(rest);
       if (!self->closed_) self->on_connected();
     };
     if (const std::error_code error = socket_.create(endpoint.protocol())) {
@@ -150,10 +150,11 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
         });
   }
 
-  /// The last one is kept for telling those who come later.
+  /// One is for checking the other end's user, and for telling those who come later.
   bool lacks_descriptors() {
     try {
-      if (!way_.dialled) require_descriptors(1, "a new connection");
+      if (!way_.dialled || checks_user_)
+        require_descriptors(1, way_.dialled ? "dialling a peer" : "accepting a peer");
     } catch (const std::runtime_error& error) {
       shortage_ = error.what();
     }
@@ -275,12 +276,17 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
     callbacks_.on_down({error.code(), error.what()});
   }
 
-  void lose(std::error_code error) { lose(error == asio::error::eof ? kHungUp : error.message()); }
+  void lose(std::error_code error) {
+    if (error == std::errc::too_many_files_open)
+      return lose("no file descriptor is free for dialling it; raise `ulimit -n`",
+                  ErrorCode::kTransport);
+    lose(error == asio::error::eof ? kHungUp : error.message());
+  }
 
-  void lose(const std::string& reason) {
+  void lose(const std::string& reason, ErrorCode code = ErrorCode::kPeerLost) {
     drop();
     if (std::exchange(closed_, true)) return;
-    callbacks_.on_down({ErrorCode::kPeerLost, reason});
+    callbacks_.on_down({code, reason});
   }
 
   EventLoop& loop_;

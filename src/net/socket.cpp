@@ -3,6 +3,8 @@
 #include <asio/ip/v6_only.hpp>
 #include <fcntl.h>
 
+#include <utility>
+
 #include "base/fork.h"
 #include "base/log.h"
 
@@ -32,7 +34,15 @@ std::error_code Socket::create(tcp protocol) {
 
 void Socket::shut() {
   std::error_code ignored;  // the descriptor is gone either way
-  if (is_open()) close_unshared(native_handle(), [&] { close(ignored); });
+  if (!is_open()) return;
+  if (const auto spare = std::exchange(lender_, {}).lock(); spare && !spare->is_open()) {
+    shutdown(shutdown_both, ignored);
+    const int descriptor = release(ignored);
+    spare->assign(tcp::v4(), descriptor, ignored);
+    if (!spare->is_open()) close_unshared(descriptor, [&] { ::close(descriptor); });
+    return;
+  }
+  close_unshared(native_handle(), [&] { close(ignored); });
 }
 
 Socket Socket::moved_to(const executor_type& executor) {
@@ -53,7 +63,7 @@ Address address_of(const tcp::endpoint& endpoint) {
 Acceptor::Acceptor(asio::io_context& context, const Address& resolved,
                    std::function<void(Socket)> on_socket)
     : socket_(context.get_executor()),
-      spare_(context.get_executor()),
+      spare_(std::make_shared<Socket>(context.get_executor())),
       pause_(context),
       on_socket_(std::move(on_socket)) {
   tcp::endpoint endpoint(asio::ip::make_address(resolved.host), resolved.port);
@@ -75,7 +85,7 @@ Acceptor::Acceptor(asio::io_context& context, const Address& resolved,
 }
 
 void Acceptor::await() {
-  if (!spare_.is_open()) static_cast<void>(spare_.create(socket_.local_endpoint().protocol()));
+  if (!spare_->is_open()) static_cast<void>(spare_->create(socket_.local_endpoint().protocol()));
   socket_.async_wait(Socket::wait_read, [this, alive = std::weak_ptr(alive_)](std::error_code) {
     if (!alive.expired()) accept();
   });
@@ -89,9 +99,10 @@ void Acceptor::accept() {
     });
   };
   std::error_code error = take();
-  if ((error.value() == EMFILE || error.value() == ENFILE) && spare_.is_open()) {
-    spare_.shut();
+  if ((error.value() == EMFILE || error.value() == ENFILE) && spare_->is_open()) {
+    spare_->shut();
     error = take();
+    accepted.borrow_from(spare_);
   }
   if (!error) on_socket_(std::move(accepted));
   if (error.value() == EAGAIN || error.value() == ECONNABORTED) return await();

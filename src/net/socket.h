@@ -25,6 +25,12 @@ class Socket : public asio::ip::tcp::socket {
   void shut();
   /// The same connection, for another thread's loop. This one is left closed.
   Socket moved_to(const executor_type& executor);
+  /// When this is shut, its descriptor goes to `spare`, unless that has one again. Once closed, it
+  /// would go to whichever thread came first.
+  void borrow_from(std::weak_ptr<Socket> spare) { lender_ = std::move(spare); }
+
+ private:
+  std::weak_ptr<Socket> lender_;
 };
 
 /// With an IPv4 address that has come over an IPv6 socket as IPv4.
@@ -47,7 +53,7 @@ class Acceptor {
 
   Socket socket_;
   /// Holds the descriptor for that.
-  Socket spare_;
+  std::shared_ptr<Socket> spare_;
   asio::steady_timer pause_;
   std::error_code last_error_;
   std::function<void(Socket)> on_socket_;

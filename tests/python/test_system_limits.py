@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from programs import needs_namespaces, run
+from programs import needs_namespaces, needs_root, run
 
 # The receiver forks before anything has a thread, and learns the address through a pipe.
 FAILS_WITH = """
@@ -18,17 +18,21 @@ def leave_descriptors(count, held=[]):
     for _ in range(count):
         os.close(held.pop())
 
-def fails_with(cause, at_sender=lambda: None, at_receiver=lambda: None, takes=("ucx", "ucx")):
+def nothing():
+    pass
+
+def fails_with(cause, at_sender=nothing, at_receiver=nothing, before_receive=nothing, takes=("ucx", "ucx")):
     def check(transfer):
         error = error_of(lambda: transfer.wait(20))
         assert isinstance(error, kf.TransferError) and cause in str(error), error
-        assert "on both sides" not in str(error), error
+        assert "on both sides" not in str(error) and "has stopped" not in str(error), error
 
     def receive():
         at_receiver()
         address = os.read(reading, 100).decode().strip()
         with start(kf.Receiver, address, transport=takes[1]) as receiver:
             os.read(reading, 1)
+            before_receive()
             check(receiver.receive("request", range(64), timeout=10))
 
     reading, writing = os.pipe()
@@ -94,6 +98,55 @@ def test_a_senders_lack_of_descriptors_is_named(left, takes, token):
         if "{token}":
             os.environ["KVFERRY_TOKEN"] = "{token}"
         fails_with("ulimit -n", lambda: leave_descriptors({left}), takes={takes})
+    """)
+
+
+@pytest.mark.parametrize("left", [0, 1, 3])
+def test_a_receivers_lack_of_descriptors_is_named(left):
+    run_pair(f"""
+        starve = lambda: leave_descriptors({left})
+        fails_with("ulimit -n", before_receive=starve, takes=("tcp", "tcp"))
+    """)
+
+
+def test_peer_after_peer_is_told_while_the_sender_goes_on_leaking():
+    run_pair("""
+        def leak(held=[]):
+            while os.read(asked, 1):
+                error_of(lambda: [held.append(os.dup(0)) for _ in range(200)])
+
+        def receive():
+            address = os.read(reading, 100).decode()
+            receivers = [start(kf.Receiver, address) for _ in range(3)]
+            os.read(reading, 1)
+            for number, receiver in enumerate(receivers):
+                error = error_of(receiver.receive(f"r{number}", range(64), timeout=10).wait)
+                assert "ulimit -n" in str(error), error
+                time.sleep(0.1)
+                os.write(asking, b"!")
+                time.sleep(0.05)
+
+        (reading, writing), (asked, asking) = os.pipe(), os.pipe()
+        join = forked(receive)
+        with kf.Coordinator() as host, start(kf.Sender, host.address) as sender:
+            os.write(writing, host.address.encode())
+            offers = [sender.send(f"r{number}", range(64)) for number in range(3)]
+            leave_descriptors(0)
+            threading.Thread(target=leak, daemon=True).start()
+            os.write(writing, b"!")
+            join()
+    """)
+
+
+@needs_root
+def test_a_lack_of_threads_is_named_and_stops_no_node():
+    run_pair("""
+        os.setuid(54321)  # root has no such limit
+        most = resource.getrlimit(resource.RLIMIT_NPROC)[1]
+        def limit():
+            time.sleep(0.2)
+            resource.setrlimit(resource.RLIMIT_NPROC, (1, most))
+        fails_with("ulimit -u", limit, takes=("tcp", "tcp"))
     """)
 
 

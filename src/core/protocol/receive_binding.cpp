@@ -62,10 +62,10 @@ void ReceivePipeline::on_advice(ClaimState& claim, const Message& message) {
   if (claim.report.peer.empty()) claims_.name_peer(claim, pair->instance);
   pairings_[pair->sender.node].push_back(*pair);
   if (!claim.standing && !links_.peer(pair->sender.node, Role::kReceiver)) {
-    claim.last_loss = {
-        ErrorCode::kTimeout,
-        fmt::format("the sender at {} did not answer; it may be frozen, or behind a firewall",
-                    printable(pair->address))};
+    claim.last_loss = {ErrorCode::kTimeout,
+                       fmt::format("the sender at {} did not answer; it may be frozen, behind a "
+                                   "firewall, or out of descriptors, which its log would say",
+                                   printable(pair->address))};
   }
   links_.dial(pair->sender.node, pair->address);
   approach(pair->sender.node);

@@ -237,7 +237,7 @@ class MappedReceiver final : public Channel {
   }
 
   /// CUDA may wait for all of the GPU's work before it unmaps, which the node's thread must not.
-  void unmap() {
+  void unmap() try {
     unmapping_ =
         std::async(std::launch::async, [device = node_.device, staging = std::move(staging_),
                                         pools = std::move(pools_)]() mutable {
@@ -245,6 +245,11 @@ class MappedReceiver final : public Channel {
           pools.reset();
           staging.reset();
         });
+  } catch (const std::system_error&) {
+    // Without a thread, they have been unmapped here.
+    std::promise<void> done;
+    done.set_value();
+    unmapping_ = done.get_future();
   }
 
   std::shared_ptr<const MappedPools> map_pools(const signal::MapOfferT& offer) const {
