@@ -11,7 +11,9 @@ import safetensors.torch
 import torch
 
 import kvferry as kf
-from kvferry.vllm import _fingerprint, _ticket
+from kvferry._serving import fingerprint as _fingerprint
+from kvferry._serving import handover
+from kvferry.vllm import _ticket
 from kvferry.vllm._adapters import Adapters
 from kvferry.vllm._layout import (
     Attention,
@@ -189,15 +191,15 @@ def test_a_worker_reports_each_end_once_and_a_foreign_digest_as_a_failure():
 
 
 def test_the_producer_hosts_the_coordinator_unless_one_is_named():
-    assert settings().hosts_coordinator
-    assert settings().options["coordinator"] == "127.0.0.1:14579"
-    assert not settings("kv_consumer").hosts_coordinator
-    assert not settings(coordinator="host:1").hosts_coordinator
-    assert settings(coordinator="host:1", host_coordinator=True).hosts_coordinator
+    assert settings().options.hosts_coordinator
+    assert settings().options.of_nodes["coordinator"] == "127.0.0.1:14579"
+    assert not settings("kv_consumer").options.hosts_coordinator
+    assert not settings(coordinator="host:1").options.hosts_coordinator
+    assert settings(coordinator="host:1", host_coordinator=True).options.hosts_coordinator
 
 
 def test_fixed_ports_count_up_by_node():
-    options = settings(listen="[::1]:7000", metrics="127.0.0.1:0").options_of_node(3)
+    options = settings(listen="[::1]:7000", metrics="127.0.0.1:0").options.of_node(3)
     assert (options["listen"], options["metrics"]) == ("[::1]:7003", "127.0.0.1:0")
 
 
@@ -232,12 +234,12 @@ def test_only_an_id_of_the_connector_is_taken_from_the_parameters():
 
 def test_a_routers_name_gives_both_servers_one_id():
     names = ["a", "a" * 5000, "a" * 5001, "\n\ud800é"]
-    ids = [_ticket.routed_id({"transfer_id": name}) for name in names]
+    ids = [handover.routed_id({"transfer_id": name}) for name in names]
     assert len(set(ids)) == len(names)
     for name, routed in zip(names, ids, strict=True):
         assert _ticket.transfer_id_in({"transfer_id": name}) == routed
         assert _ticket.transfer_id_in({"remote_request_id": routed}) == routed
-    assert not any(_ticket.routed_id({"transfer_id": bad}) for bad in (None, "", 5, ["a"]))
+    assert not any(handover.routed_id({"transfer_id": bad}) for bad in (None, "", 5, ["a"]))
 
 
 def test_only_a_token_of_the_model_can_be_forced():
@@ -250,7 +252,7 @@ def test_the_digest_covers_all_that_decides_the_kv_and_no_more():
         fields = dict.fromkeys(["prompt_embeds", "prompt_is_token_ids"])
         fields |= {"all_token_ids": [1, 2, 3], "mm_features": [], **changes}
         digests = _ticket.prompt_digests(types.SimpleNamespace(**fields), 2, media)
-        return _ticket.payload(digests, adapter)
+        return handover.payload(digests, adapter)
 
     def image(name, contents=None, offset=0, prefix=""):
         position = types.SimpleNamespace(offset=offset, length=1)
@@ -258,9 +260,9 @@ def test_the_digest_covers_all_that_decides_the_kv_and_no_more():
         features = [types.SimpleNamespace(mm_position=position, **ids)]
         return payload(mm_features=features, media=contents and [contents])
 
-    assert _ticket.agree(payload(), payload(all_token_ids=[1, 2, 9]))
-    assert _ticket.agree(image("cat", "whiskers"), image("cat", prefix="adapter's path:"))
-    assert _ticket.agree(image("cat", "whiskers"), image("salted cat", "whiskers"))
+    assert handover.agree(payload(), payload(all_token_ids=[1, 2, 9]))
+    assert handover.agree(image("cat", "whiskers"), image("cat", prefix="adapter's path:"))
+    assert handover.agree(image("cat", "whiskers"), image("salted cat", "whiskers"))
     unlike = [
         payload(),
         payload(all_token_ids=[1, 9, 3]),
@@ -271,7 +273,7 @@ def test_the_digest_covers_all_that_decides_the_kv_and_no_more():
         payload(prompt_embeds=torch.zeros(3, 4, dtype=torch.bfloat16)),
         payload(prompt_embeds=torch.ones(3, 4, dtype=torch.bfloat16)),
     ]
-    assert not any(_ticket.agree(*pair) for pair in itertools.combinations([*unlike, None], 2))
+    assert not any(handover.agree(*pair) for pair in itertools.combinations([*unlike, None], 2))
 
 
 @pytest.fixture

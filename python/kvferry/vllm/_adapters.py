@@ -10,7 +10,7 @@ import pathlib
 from collections.abc import Iterator
 from typing import Any
 
-from kvferry.vllm import _fingerprint
+from kvferry._serving.fingerprint import of_pieces, of_value
 
 _log = logging.getLogger("vllm.kvferry")
 
@@ -113,5 +113,5 @@ def _stamps(files: _Files) -> _Stamps:
 
 def _read(files: _Files) -> str:
     config, weights = files
-    contents = [json.loads(config.read_bytes()), _fingerprint.of_pieces([str(weights)])]
-    return _fingerprint.of_value(contents)
+    contents = [json.loads(config.read_bytes()), of_pieces([str(weights)])]
+    return of_value(contents)

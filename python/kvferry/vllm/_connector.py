@@ -59,9 +59,9 @@ class KvFerryConnector(KVConnectorBase_V1, SupportsHMA):
         self._settings = Settings.read(vllm_config.kv_transfer_config)
         self._side: SchedulerSide | WorkerSide | None = None
         if role is KVConnectorRole.WORKER:
-            if self._settings.model_name is None:
+            if self._settings.options.model_name is None:
                 _identity.forbid_weight_updates(vllm_config)
-            self._model_tag = _identity.model_tag(vllm_config, self._settings.model_name)
+            self._model_tag = _identity.model_tag(vllm_config, self._settings.options.model_name)
             _log.info("kvferry knows this model as %r", self._model_tag)
             self._adapters = _adapters.of_this_process()
             self._groups: dict[int, Group] = {}

@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
+from kvferry._serving import handover
 from kvferry.vllm import _model, _ticket
 from kvferry.vllm._layout import Kind
 from kvferry.vllm._orders import Orders, Push
@@ -25,6 +26,8 @@ class _Offer:
     """The router has named it, so a decode server may be waiting."""
     streams: bool
     stands: bool
+    whole: bool
+    """The decode server does not compute the last token, and so needs the one sampled after it."""
     ranks_left: int
     computed: int = 0
     closed: bool = False
@@ -76,11 +79,14 @@ class Departures:
         return bool(offer and offer.stands and offer.closed and offer.ranks_left == self._ranks)
 
     def admit(self, request: Any) -> None:
-        routed = _ticket.routed_id(request.kv_transfer_params)
+        routed = handover.routed_id(request.kv_transfer_params)
         # The choices of `n` > 1 all carry one id.
         if routed and self._routed.claim(routed, request.request_id) != request.request_id:
             return
-        num_tokens = self._prompts.tokens_to_hand_over(request)
+        whole = _ticket.asks(request.kv_transfer_params, "whole_prompt") and not self._stops_early
+        num_tokens = (
+            request.num_prompt_tokens if whole else self._prompts.tokens_to_hand_over(request)
+        )
         if num_tokens and self._stops_early and not _cut_prompt(request, num_tokens):
             num_tokens = 0
         if routed and not self.only_appends:
@@ -92,6 +98,7 @@ class Departures:
             awaited=routed is not None,
             streams=routed is not None and self._may_stream,
             stands=_ticket.asks(request.kv_transfer_params, "standing"),
+            whole=whole,
             ranks_left=self._ranks,
         )
 
@@ -106,9 +113,8 @@ class Departures:
             offer.streams &= not step.has_sync_kv_loads
             computed = min(offer.request.num_computed_tokens + count, offer.num_tokens)
             if offer.streams and offer.ranks_left and computed > offer.computed:
-                closes = (
-                    computed == offer.num_tokens and self.only_appends and not self._stops_early
-                )
+                waits_for_end = offer.whole or self._stops_early or not self.only_appends
+                closes = computed == offer.num_tokens and not waits_for_end
                 orders.writing.append(self._push(offer, computed, growing, closes, orders))
 
     def on_finished(self, request: Any, orders: Orders) -> dict[str, Any] | None:
@@ -130,9 +136,9 @@ class Departures:
         params = _ticket.params_for_decode(
             offer.transfer_id if offer.closed else None,
             offer.num_tokens,
-            self._settings.options["instance"],
+            self._settings.options.of_nodes["instance"],
             self._tp_size,
-            self._settings.hosts_coordinator,
+            self._settings.options.hosts_coordinator,
         )
         if offer.stands and offer.closed:
             params["standing"] = True
@@ -179,6 +185,7 @@ class Departures:
             self._prompts.digests(request, offer.num_tokens) if closes else (),
             adapter_path(request),
             offer.stands,
+            request.output_token_ids[0] if closes and offer.whole else None,
         )
 
 

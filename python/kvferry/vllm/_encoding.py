@@ -5,7 +5,7 @@ from typing import Any
 import vllm.distributed
 from vllm.v1.kv_cache_interface import AttentionSpec
 
-from kvferry.vllm import _fingerprint, _ranks
+from kvferry._serving import fingerprint, ranks
 
 
 def is_quantized(spec: Any) -> bool:
@@ -35,7 +35,7 @@ def of_whole_model(layers: dict[str, tuple[str, set[tuple[str, int, float]]]]) -
     """Takes the encoding and the scales of this rank's quantized layers. All ranks must call it."""
     names = {name for name, _ in layers.values()}
     facts = {(layer, name, *scale) for layer, (name, scales) in layers.items() for scale in scales}
-    for group in (vllm.distributed.get_tp_group(), vllm.distributed.get_pp_group()):
-        gathered = _ranks.gather((names, facts), group)
-        names, facts = (set().union(*sets) for sets in zip(*gathered, strict=True))
-    return f"{' and '.join(sorted(names))} with scales {_fingerprint.of_value(sorted(facts))}"
+    groups = vllm.distributed.get_tp_group(), vllm.distributed.get_pp_group()
+    gathered = ranks.gather((names, facts), *groups)
+    names, facts = (set().union(*sets) for sets in zip(*gathered, strict=True))
+    return f"{' and '.join(sorted(names))} with scales {fingerprint.of_value(sorted(facts))}"

@@ -1,38 +1,26 @@
-"""The model tag: all in a server's configuration that decides what its cache holds.
-
-The tag is `ingredient=value` words, so that a mismatch shows which of them differs. It holds no
-path, and nothing that depends on the rank or on the parallel sizes.
-"""
+"""Reads the ingredients of the model tag from vLLM."""
 
 import contextlib
 import glob
 import os
-import pathlib
-import socket
 from typing import Any
 
 import torch
 import vllm.distributed
+from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.model_loader import DefaultModelLoader, get_model_loader_cls
 from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 from vllm.model_executor.model_loader.utils import get_draft_load_config
 from vllm.transformers_utils.config import iter_rope_parameters
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from kvferry.vllm import _fingerprint, _model, _ranks
+from kvferry._serving import fingerprint, tag
+from kvferry.vllm import _model
+from kvferry.vllm._settings import SOURCE
 
-_ADVICE = (
-    "set model in kv_connector_extra_config to a name for the weights, and see to it that servers "
-    "with one name hold the same weights"
-)
+_ADVICE = tag.advice(SOURCE)
 # Beside vLLM's default loader, these read the safetensors files in the model's folder.
 _FOLDER_LOADERS = {"runai_streamer", "runai_streamer_sharded", "sharded_state"}
-_HOW_IT_WAS_SAVED = {"_name_or_path", "transformers_version"}
-_PROCESSOR_FILES = (
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
-)
 
 
 def model_tag(config: Any, name: str | None) -> str:
@@ -50,12 +38,15 @@ def model_tag(config: Any, name: str | None) -> str:
             "overrides": _overrides(model),
             "quantization": _quantization(model),
         }
+    # vLLM keeps each one that a model of this process has made.
+    rotaries = rotary_embedding._ROPE_DICT.values()
     ingredients |= {
+        "rotary": tag.of_rotary(rotaries, vllm.distributed.get_pp_group()),
         "longrope": _long_rope(model),
         "media": _media(model),
         "draft": _draft(config, named=name is not None),
     }
-    return " ".join(f"{key}={value}" for key, value in ingredients.items() if value)
+    return tag.join(ingredients)
 
 
 def forbid_weight_updates(config: Any) -> None:
@@ -95,32 +86,13 @@ def _weights(config: Any, model: Any, load_config: Any) -> str:
             f"kvferry finds no files that identify the weights of {source!r}, whose load format is "
             f"{load_format}; {_ADVICE}"
         )
-    fingerprint = _of_files(paths)
+    group, rank = vllm.distributed.get_tp_group(), vllm.distributed.get_tensor_model_parallel_rank()
+    weights = tag.of_weights(paths, group, rank)
     # A hub's files are fetched after the start, and never change.
     if os.path.isdir(source):
-        _check_unchanged(paths, since_ns=int(config.instance_id.partition("_")[0]))
-    return fingerprint
-
-
-def _check_unchanged(paths: list[str], since_ns: int) -> None:
-    """vLLM loads the weights before it makes a connector. `instance_id` is when it started."""
-    for path in map(pathlib.Path, paths):
-        links = [link for link in (path, *path.parents) if link.is_symlink()]
-        if any(entry.lstat().st_ctime_ns > since_ns for entry in (path.resolve(), *links)):
-            raise ValueError(
-                f"{path} has changed since this server started, so kvferry cannot tell which "
-                f"weights it has loaded; start it again, or {_ADVICE}"
-            )
-
-
-def _of_files(paths: list[str]) -> str:
-    """The ranks that see the same files each read a share of them."""
-    group = vllm.distributed.get_tp_group()
-    here = socket.gethostname(), sorted(paths)
-    alike = [rank for rank, there in enumerate(_ranks.gather(here, group)) if there == here]
-    share = alike.index(vllm.distributed.get_tensor_model_parallel_rank())
-    shares = _ranks.gather(_fingerprint.of_pieces(paths, share, len(alike)), group)
-    return _fingerprint.of_value(sorted(digest for rank in alike for digest in shares[rank]))
+        started_ns = int(config.instance_id.partition("_")[0])
+        tag.check_unchanged(paths, started_ns, SOURCE)
+    return weights
 
 
 def _config_file(model: Any) -> str:
@@ -128,24 +100,20 @@ def _config_file(model: Any) -> str:
     source = model.hf_config_path or model.model
     for name in ("config.json", "params.json"):
         if fields := get_hf_file_to_dict(name, source, model.revision):
-            return _of_config(fields)
-    return _of_config(model.hf_config.to_dict())
-
-
-def _of_config(fields: dict[str, Any]) -> str:
-    return _fingerprint.of_value({k: v for k, v in fields.items() if k not in _HOW_IT_WAS_SAVED})
+            return tag.of_config(fields)
+    return tag.of_config(model.hf_config.to_dict())
 
 
 def _overrides(model: Any) -> str:
     if callable(model.hf_overrides):
-        return _of_config(model.hf_config.to_dict())
-    return _fingerprint.of_value(model.hf_overrides) if model.hf_overrides else ""
+        return tag.of_config(model.hf_config.to_dict())
+    return fingerprint.of_value(model.hf_overrides) if model.hf_overrides else ""
 
 
 def _quantization(model: Any) -> str:
     if model.quantization_config is None:
         return str(model.quantization or "")
-    return f"{model.quantization}/{_fingerprint.of_value(model.quantization_config)}"
+    return f"{model.quantization}/{fingerprint.of_value(model.quantization_config)}"
 
 
 def _long_rope(model: Any) -> str:
@@ -169,12 +137,12 @@ def _media(model: Any) -> str:
     pruning = media.video_pruning_rate and (media.video_pruning_rate, media.video_pruning_method)
     processor = {k: v for k, v in (media.mm_processor_kwargs or {}).items() if k != "device"}
     files = {
-        name: _of_config(fields)
-        for name in _PROCESSOR_FILES
+        name: tag.of_config(fields)
+        for name in tag.PROCESSOR_FILES
         if (fields := get_hf_file_to_dict(name, model.model, model.revision))
     }
     options = [files, processor, media.media_io_kwargs, pruning or None]
-    return _fingerprint.of_value(options) if any(options) else ""
+    return fingerprint.of_value(options) if any(options) else ""
 
 
 def _draft(config: Any, named: bool) -> str:
@@ -189,4 +157,4 @@ def _draft(config: Any, named: bool) -> str:
             raise
         weights = ""
     ingredients = [weights, _config_file(draft), _quantization(draft), _long_rope(draft)]
-    return f"{speculative.method}/{_fingerprint.of_value(ingredients)}"
+    return f"{speculative.method}/{fingerprint.of_value(ingredients)}"

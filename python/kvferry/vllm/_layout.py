@@ -7,21 +7,18 @@ token where the back end is known to keep one row for each, and otherwise a whol
 import collections
 import dataclasses
 import enum
-import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import kvferry as kf
+from kvferry._serving.parts import Piece, cache_of, runs_of_channels
 
 # Stands in a block table for a block that a request does not hold.
 _NULL_BLOCK = 0
-# A convolution has thousands of channels of a few bytes each, so several travel as one head. The
-# number of heads must not depend on the TP size, and every usual TP size must divide it.
-_USUAL_TP_SIZES = 32 * 3 * 5 * 7
 
 Tensor = Any
 
@@ -45,11 +42,11 @@ class Rank:
 
 @dataclasses.dataclass(frozen=True)
 class Numbers:
-    """Says how to read a row of keys and then as many values, so that it can be converted."""
+    """Says how to read a row, so that it can be converted, or meet another engine's."""
 
     dtype: Any
-    scales: tuple[float, float] | None
-    """Of the keys and of the values, if they are quantized."""
+    scales: Mapping[str, float | None]
+    """By the label of each of the row's equal parts, in order. None unless it is quantized."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,15 +86,6 @@ class Recurrent:
 Layer = Attention | Recurrent
 
 
-@dataclasses.dataclass(frozen=True)
-class _Piece:
-    label: str
-    tensor: Tensor
-    total_heads: int
-    convertible: bool = False
-    scale: float | None = None
-
-
 class Group:
     """The layers on this rank that share a block table."""
 
@@ -118,42 +106,29 @@ class Group:
         self.only_appends = kind is Kind.FULL and self._by_token
         """Whether a token leaves the bytes of those before it alone."""
 
-        parts: dict[str, dict[int, Tensor]] = {}
-        total_heads = {}
-        scales: dict[str, dict[int, float]] = {}
-        for layer in layers:
-            number, role = split_layer_name(layer.name)
-            for piece in self._pieces_of(layer, rank.tp_size):
-                # The layers of one part must be alike, and a mismatch then shows both shapes.
-                dtype = "" if piece.convertible else str(piece.tensor.dtype).removeprefix("torch.")
-                shape = f"{piece.total_heads}x{piece.tensor.shape[-1]}"
-                name = " ".join(filter(None, (role, piece.label, shape, dtype)))
-                parts.setdefault(name, {})[number] = piece.tensor
-                total_heads[name] = piece.total_heads
-                if piece.scale is not None:
-                    scales.setdefault(name, {})[number] = piece.scale
-        numbers = sorted({number for planes in parts.values() for number in planes})
-        self.layer_numbers = numbers
         places = {layer.name: split_layer_name(layer.name)[0] for layer in layers}
         sharers = collections.Counter(places.values())
+        pieces = [
+            (places[layer.name], piece)
+            for layer in layers
+            for piece in self._named_pieces(layer, is_alone=sharers[places[layer.name]] == 1)
+        ]
+        self.layer_numbers = sorted({number for number, _ in pieces})
         self.lone_layers = {
             layer.name: places[layer.name]
             for layer in self._attention
             if layer.written_by_attention and sharers[places[layer.name]] == 1
         }
         """The numbers, by name, of the layers that are whole once that one module has run."""
-        device = next(iter(next(iter(parts.values())).values())).device
+        device = pieces[0][1].tensor.device
         self.gpu = device if device.type == "cuda" else None
-        self.cache = kf.KvCache(
-            {name: [planes.get(number) for number in numbers] for name, planes in parts.items()},
+        self.cache = cache_of(
+            pieces,
             axes="page head token dim" if self._by_token else "slot head dim",
             tp_rank=rank.tp_rank,
             tp_size=rank.tp_size,
             cp_rank=rank.cp_rank,
             cp_size=rank.cp_size,
-            total_heads=total_heads,
-            scales={name: [own[n] for n in sorted(own)] for name, own in scales.items()} or None,
-            layer_ids=numbers,
             total_layers=rank.total_layers,
             format=self._format(encoding),
         )
@@ -213,19 +188,31 @@ class Group:
         slots[places] = np.asarray(blocks, dtype=np.int64)[own // size] * size + own % size
         return slots
 
-    def _pieces_of(self, layer: Layer, tp_size: int) -> Iterator[_Piece]:
+    def _named_pieces(self, layer: Layer, is_alone: bool) -> Iterator[Piece]:
+        """`is_alone` says that no other layer of the group has its number."""
+        role = split_layer_name(layer.name)[1]
+        if self._by_token and isinstance(layer, Attention) and layer.numbers is not None:
+            assert layer.total_heads is not None
+            scales = layer.numbers.scales
+            parts = layer.tensor.view(layer.numbers.dtype).chunk(len(scales), dim=-1)
+            for (label, scale), part in zip(scales.items(), parts, strict=True):
+                yield Piece(
+                    label if is_alone else f"{role} {label}", part, layer.total_heads, scale
+                )
+            return
+        for piece in self._pieces_of(layer, self._rank.tp_size):
+            dtype = str(piece.tensor.dtype).removeprefix("torch.")
+            yield dataclasses.replace(
+                piece, label=" ".join(filter(None, (role, piece.label, dtype)))
+            )
+
+    def _pieces_of(self, layer: Layer, tp_size: int) -> Iterator[Piece]:
         if isinstance(layer, Recurrent):
-            for component in layer.components:
-                yield from _runs_of_channels(component, tp_size)
+            for part in layer.components:
+                yield from runs_of_channels(part.name, part.tensor, tp_size, part.max_shards)
         elif self._by_token:
             assert layer.total_heads is not None
-            if layer.numbers is None:
-                yield _Piece(layer.encoding, layer.tensor, layer.total_heads)
-                return
-            halves = layer.tensor.view(layer.numbers.dtype).chunk(2, dim=-1)
-            scales = layer.numbers.scales or (None, None)
-            for label, half, scale in zip(("keys", "values"), halves, scales, strict=True):
-                yield _Piece(f"convertible {label}", half, layer.total_heads, True, scale)
+            yield Piece(layer.encoding, layer.tensor, layer.total_heads)
         else:
             yield _whole_blocks(layer, tp_size)
 
@@ -251,14 +238,14 @@ def _blocks_for(num_tokens: int, block_size: int) -> int:
     return -(-num_tokens // block_size)
 
 
-def _whole_blocks(layer: Attention, tp_size: int) -> _Piece:
+def _whole_blocks(layer: Attention, tp_size: int) -> Piece:
     tensor = layer.tensor
     pages, heads, _tokens, _content = tensor.shape
     if layer.pages_per_block == 1 and tensor[0, 0].is_contiguous():
         if layer.total_heads is not None:
-            return _Piece(layer.encoding, tensor.flatten(2), layer.total_heads)
+            return Piece(layer.encoding, tensor.flatten(2), layer.total_heads)
         label = f"{layer.encoding} in {tp_size} shards".strip()
-        return _Piece(label, tensor.flatten(2), heads * tp_size)
+        return Piece(label, tensor.flatten(2), heads * tp_size)
 
     blocks = tensor.unflatten(0, (pages // layer.pages_per_block, layer.pages_per_block))
     axes = sorted(range(1, 5), key=blocks.stride, reverse=True)
@@ -270,21 +257,8 @@ def _whole_blocks(layer: Attention, tp_size: int) -> _Piece:
             f"{tuple(tensor.stride())}; try VLLM_KV_CACHE_LAYOUT=LBHNC"
         )
     order = "".join(f"{'BPHNC'[a]}{blocks.shape[a]}" for a in axes if blocks.shape[a] > 1)
-    return _Piece(
+    return Piece(
         f"{layer.encoding} {order}".strip(),
         in_memory_order.flatten(1).unsqueeze(1),
         1 if layer.total_heads == 1 else tp_size,
     )
-
-
-def _runs_of_channels(component: Component, tp_size: int) -> Iterator[_Piece]:
-    name, tensor = component.name, component.tensor
-    total_heads = component.max_shards or math.lcm(
-        math.gcd(tensor.shape[1] * tp_size, _USUAL_TP_SIZES), tp_size
-    )
-    if tensor[0].is_contiguous():
-        runs = {name: tensor}
-    else:
-        runs = {f"{name} tap {tap}": row for tap, row in enumerate(tensor.unbind(2))}
-    for label, run in runs.items():
-        yield _Piece(label, run.view(len(run), max(1, total_heads // tp_size), -1), total_heads)

@@ -1,13 +1,16 @@
 """Reads vLLM's configuration of the model and its cache."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 import vllm
+import vllm.distributed
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.kv_cache_interface import MambaSpec, MLAAttentionSpec, MultiComponentSpec
 
+from kvferry._serving import ranks
 from kvferry.vllm import _encoding
 from kvferry.vllm._layout import (
     Attention,
@@ -79,6 +82,15 @@ def read_groups(
     config: Any, cache_config: Any, tensors: Mapping[str, Tensor], tp_rank: int, converts: bool
 ) -> dict[int, Group]:
     """The groups that travel and have layers on this rank."""
+    specs = {index: _own_specs(config, cache_config, index) for index in group_kinds(cache_config)}
+    layers = {
+        name: _layer(config, name, spec, tensors[name], converts)
+        for own in specs.values()
+        for name, spec in own.items()
+    }
+    if not (has_numbers := _all_have_numbers(layers) or converts):
+        layers = {name: _without_numbers(layer) for name, layer in layers.items()}
+
     parallel = config.parallel_config
     # Neighbours that would hold copies of a head share its tokens out instead.
     cp_size = parallel.decode_context_parallel_size
@@ -90,18 +102,12 @@ def read_groups(
         cp_size,
         parallel.cp_kv_cache_interleave_size,
     )
-    specs = {index: _own_specs(config, cache_config, index) for index in group_kinds(cache_config)}
-    layers = {
-        name: _layer(config, name, spec, tensors[name], converts)
-        for own in specs.values()
-        for name, spec in own.items()
-    }
     for name, spec in (item for own in specs.values() for item in own.items()):
         heads = getattr(layers[name], "total_heads", None) or 1
         if cp_size > 1 and not (spec.dcp_sharded and heads <= rank.tp_size):
             raise ValueError(f"kvferry does not know how context parallelism divides {name}")
-    # A cache that converts has the engine compare its scales.
-    encoding = "" if converts else _encoding_of(config, cache_config, layers, rank)
+    # The engine compares the dtypes and scales of layers that have numbers.
+    encoding = "" if has_numbers else _encoding_of(config, cache_config, layers, rank)
     return {
         index: Group(
             kind,
@@ -126,6 +132,20 @@ def _shares_a_cache(module: Any) -> bool:
 def _own_specs(config: Any, cache_config: Any, index: int) -> dict[str, Any]:
     specs = cache_config.kv_cache_groups[index].kv_cache_specs
     return {name: s for name, s in specs.items() if not _shares_a_cache(_module(config, name))}
+
+
+def _all_have_numbers(layers: Mapping[str, Layer]) -> bool:
+    """And one dtype, and for each the same scales on every rank. All ranks must call it."""
+    own = {name: layer.numbers for name, layer in layers.items() if isinstance(layer, Attention)}
+    everyone = ranks.gather(own, vllm.distributed.get_tp_group(), vllm.distributed.get_pp_group())
+    numbers = {name: found for some in everyone for name, found in some.items()}
+    dtypes = {found and found.dtype for found in numbers.values()}
+    alike = all(found == numbers[name] for some in everyone for name, found in some.items())
+    return alike and len(dtypes) == 1 and None not in dtypes
+
+
+def _without_numbers(layer: Layer) -> Layer:
+    return dataclasses.replace(layer, numbers=None) if isinstance(layer, Attention) else layer
 
 
 def _encoding_of(config: Any, cache_config: Any, layers: Mapping[str, Layer], rank: Rank) -> str:
@@ -174,8 +194,8 @@ def _layer(config: Any, name: str, spec: Any, tensor: Tensor, converts: bool) ->
     else:
         total_heads = None
     encoding = _encoding.name_of(config, module) if _encoding.is_quantized(spec) else ""
-    numbers = _numbers(module, spec, tensor, encoding) if converts and rows else None
-    if converts and encoding and numbers is None:
+    numbers = _numbers(module, spec, tensor, encoding) if rows else None
+    if converts and encoding and (numbers is None or isinstance(spec, MLAAttentionSpec)):
         raise ValueError(
             f"kvferry cannot convert the {encoding} cache of {name}: convert needs rows of keys "
             "and values, in FP8 with one scale for each"
@@ -194,14 +214,17 @@ def _layer(config: Any, name: str, spec: Any, tensor: Tensor, converts: bool) ->
 
 
 def _numbers(module: Any, spec: Any, tensor: Tensor, encoding: str) -> Numbers | None:
-    if isinstance(spec, MLAAttentionSpec) or tensor.shape[-1] != 2 * spec.head_size:
+    is_mla = isinstance(spec, MLAAttentionSpec)
+    labels = ["latent"] if is_mla else ["k", "v"]
+    if tensor.shape[-1] != len(labels) * spec.head_size:
         return None
     if not encoding:
-        return Numbers(tensor.dtype, None)
-    keys, values = module._k_scale, module._v_scale
-    if encoding not in _FP8_DTYPES or keys.numel() > 1 or values.numel() > 1:
+        return Numbers(tensor.dtype, dict.fromkeys(labels))
+    tensors = module._k_scale, module._v_scale
+    scales = {label: t.unique().tolist() for label, t in zip(labels, tensors, strict=False)}
+    if encoding not in _FP8_DTYPES or any(len(values) > 1 for values in scales.values()):
         return None
-    return Numbers(_FP8_DTYPES[encoding], (keys.item(), values.item()))
+    return Numbers(_FP8_DTYPES[encoding], {label: values[0] for label, values in scales.items()})
 
 
 def _components(spec: Any, page: Tensor) -> Iterator[Component]:

@@ -21,6 +21,8 @@ class Push:
     adapter_path: str | None = None
     stands: bool = False
     """Once it is whole, it is a standing offer as well."""
+    first_token: int | None = None
+    """With the last push, for a decode server that takes the whole prompt."""
 
     @property
     def closes(self) -> bool:

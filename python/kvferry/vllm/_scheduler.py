@@ -26,8 +26,10 @@ class SchedulerSide:
         self._histories = Histories(config, cache_config, manager)
         self._drafts = config.speculative_config is not None
 
-        hosts = settings.hosts_coordinator and config.parallel_config.data_parallel_index == 0
-        self._coordinator = settings.start_coordinator() if hosts else None
+        hosts = (
+            settings.options.hosts_coordinator and config.parallel_config.data_parallel_index == 0
+        )
+        self._coordinator = settings.options.start_coordinator() if hosts else None
 
     def close(self) -> None:
         self._prompts.media.close()

@@ -4,33 +4,19 @@
 cannot be guessed. Addresses come from the configuration, and the digest from the sender.
 """
 
-import array
-import hashlib
 import json
 import re
 import secrets
 from typing import Any
+
+from kvferry._serving import handover
 
 _TRANSFER_ID = re.compile(r"[\w.-]{0,64}\.kvferry-[0-9a-f]{32}", re.ASCII)
 _INSTANCE = re.compile(r"[ -~]{1,256}")
 
 
 def new_transfer_id(request_id: str) -> str:
-    return _transfer_id(request_id, secrets.token_hex(16))
-
-
-def routed_id(params: dict[str, Any]) -> str | None:
-    """The id of a hand-over that a router has named to both servers, by `transfer_id`."""
-    name = params.get("transfer_id")
-    if not (isinstance(name, str) and name):
-        return None
-    return _transfer_id(name, hashlib.sha256(name.encode(errors="replace")).hexdigest()[:32])
-
-
-def _transfer_id(name: str, unique: str) -> str:
-    """Starts like the name, so that an operator can tell which request it is."""
-    legible = re.sub(r"[^\w.-]", "_", name[:64], flags=re.ASCII)
-    return f"{legible}.kvferry-{unique}"
+    return handover.transfer_id(request_id, secrets.token_hex(16))
 
 
 def standing_id(transfer_id: str) -> str:
@@ -57,7 +43,8 @@ def asks(params: object, flag: str) -> bool:
 
 def transfer_id_in(params: dict[str, Any]) -> str | None:
     value = params.get("remote_request_id")
-    return value if isinstance(value, str) and _TRANSFER_ID.fullmatch(value) else routed_id(params)
+    is_ours = isinstance(value, str) and _TRANSFER_ID.fullmatch(value)
+    return value if is_ours else handover.routed_id(params)
 
 
 def sender_in(params: dict[str, Any]) -> str | None:
@@ -97,27 +84,20 @@ def params_for_decode(
 def prompt_digests(request: Any, num_tokens: int, media: list[str] | None) -> tuple[bytes, ...]:
     """Each covers all that decides the KV of a request's first tokens, but for its adapter.
 
-    Without them, a client could have one prompt's KV put in the prefix cache under another's name.
     One knows media by vLLM's ids, and another by the digests in `media`.
     """
     features = request.mm_features
     places = [(feature.mm_position.offset, feature.mm_position.length) for feature in features]
     is_token = request.prompt_is_token_ids and request.prompt_is_token_ids[:num_tokens]
-    text = hashlib.sha256(json.dumps([num_tokens, places, is_token]).encode())
-    text.update(array.array("q", request.all_token_ids[:num_tokens]))
+    tokens = request.all_token_ids[:num_tokens]
+    if not (features or is_token) and request.prompt_embeds is None:
+        return (handover.digest(tokens),)
+    others = [json.dumps([places, is_token]).encode()]
     if request.prompt_embeds is not None:
-        text.update(request.prompt_embeds[:num_tokens].double().cpu().numpy().tobytes())
+        others.append(request.prompt_embeds[:num_tokens].double().cpu().numpy().tobytes())
+    text = handover.digest(tokens, *others)
     # `identifier` may have the adapter's path in it.
     namings = [["ids", *(feature.mm_hash or feature.identifier for feature in features)]]
     if media:
         namings.append(["contents", *media])
-    return tuple(hashlib.sha256(text.digest() + json.dumps(n).encode()).digest() for n in namings)
-
-
-def payload(digests: tuple[bytes, ...], adapter: str) -> bytes:
-    """`adapter` is a fingerprint, or empty."""
-    return " ".join(f"{digest.hex()}/{adapter}" for digest in digests).encode()
-
-
-def agree(ours: bytes, theirs: bytes | None) -> bool:
-    return not set(ours.split()).isdisjoint((theirs or b"").split())
+    return tuple(handover.digest((), text, json.dumps(naming).encode()) for naming in namings)

@@ -2,13 +2,12 @@
 
 import dataclasses
 import logging
-import secrets
 import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import kvferry as kf
-from kvferry.vllm import _ticket
+from kvferry._serving import handover, logs, watch
 from kvferry.vllm._adapters import Adapters
 from kvferry.vllm._layout import Group
 from kvferry.vllm._offers import Offers
@@ -17,8 +16,6 @@ from kvferry.vllm._settings import Settings
 
 _log = logging.getLogger("vllm.kvferry")
 
-_PROBE_AFTER_S = 0.1
-# Longer than a node pauses between two dials of its coordinator.
 _PROBE_S = 0.5
 # A fetch of what nobody holds waits until its deadline, so that is about what a prefill would take.
 _FETCH_S, _FETCH_S_PER_TOKEN = 1.0, 0.0002
@@ -51,7 +48,7 @@ class _Loading:
     sender_lost: bool = False
 
     def accepts(self, payload: bytes | None) -> bool:
-        return not self.load.tokens or _ticket.agree(self.expected_payload, payload)
+        return not self.load.tokens or handover.agree(self.expected_payload, payload)
 
 
 class WorkerSide:
@@ -79,23 +76,24 @@ class WorkerSide:
         """
         self._groups = groups
         self._adapters = adapters
-        self._coordinator = settings.options["coordinator"]
+        self._coordinator = settings.options.of_nodes["coordinator"]
         self._timeout_s = settings.timeout_s
         self._history_s = settings.history_s
         self._clears_blocks = clears_blocks
         # By transfer id.
         self._loads: dict[str, _Loading] = {}
-        self._probe: kf.Incoming | None = None
-        self._probe_ends = 0.0
         self._loaded = Loaded()
         self._reported_adapters: set[str] = set()
         self._records: list[Record] = []
 
         caches = {str(index): group.cache for index, group in groups.items()}
-        logging.getLogger("kvferry").addFilter(_is_a_fault)
+        logs.quieten(_log)
         kind = kf.Sender if not settings.receives else kf.Node if settings.sends else kf.Receiver
-        self._node = node = kind(caches, model=model, **settings.options_of_node(rank))
+        self._node = node = kind(caches, model=model, **settings.options.of_node(rank))
         self._receiver = None if isinstance(node, kf.Sender) else node
+        self._watch = None
+        if self._receiver is not None:
+            self._watch = watch.CoordinatorWatch(self._receiver, caches, _PROBE_S)
         self._offers = None
         if not isinstance(node, kf.Receiver):
             self._offers = Offers(node, groups, settings.timeout_s, self._payload)
@@ -129,11 +127,9 @@ class WorkerSide:
         for transfer in self._node.poll() if self._offers or self._loads else ():
             if isinstance(transfer, kf.Outgoing):
                 self._end_offer(transfer)
-            elif transfer is self._probe:
-                self._end_probe(transfer)
-            else:
+            elif not transfer.request_id.startswith(watch.PROBE_PREFIX):
                 self._end_load(transfer)
-        self._probe_for_lost_senders()
+        self._give_up_lost_senders()
         loaded, self._loaded = self._loaded, Loaded()
         return loaded
 
@@ -154,7 +150,8 @@ class WorkerSide:
     def _payload(self, order: Push | Load) -> bytes:
         path = order.adapter_path
         adapter = "" if path is None else self._adapters.fingerprint(path)
-        return _ticket.payload(order.digests, adapter)
+        token = order.first_token if isinstance(order, Push) else None
+        return handover.payload(order.digests, adapter, None if token is None else {"id": token})
 
     def _start(self, load: Load) -> None:
         assert self._receiver is not None
@@ -200,47 +197,22 @@ class WorkerSide:
         error: object = transfer.error
         if error is not None and loading.sender_lost:
             record = record._replace(outcome=kf.ErrorCode.PEER_LOST.value)
-            error = (
-                f"the coordinator is gone from {self._coordinator}, as when the prefill server "
-                "that hosts it has died"
-            )
+            error = watch.cause(self._coordinator)
         elif error is None and not loading.accepts(transfer.payload):
             record = record._replace(outcome="mismatch")
             error = "the prefill server was given another prompt, adapter or media"
         self._report(loading.load, record, error)
 
-    def _probe_for_lost_senders(self) -> None:
-        """A server that dies with its coordinator leaves nobody to say so to a later load.
-
-        A reservation that wants nothing, of an id that nobody has, ends by saying whether the
-        coordinator was there.
-        """
-        slow_before = time.monotonic() - _PROBE_AFTER_S
-        if self._probe is None and self._receiver and self._suspects(slow_before):
-            nothing = {str(index): [-1] for index in self._groups}
-            probe_id = f"kvferry-probe-{secrets.token_hex(16)}"
-            self._probe = self._receiver.receive(probe_id, nothing, timeout=_PROBE_S)
-            self._probe_ends = time.monotonic() + _PROBE_S
-
-    def _end_probe(self, probe: kf.Incoming) -> None:
-        self._probe = None
-        if probe.error is not None and probe.error.code is kf.ErrorCode.UNREACHABLE:
-            # A probe may have ended long ago, unseen while there was no load.
-            for loading in self._suspects(self._probe_ends):
-                loading.sender_lost = True
-                self._node.cancel(loading.load.transfer_id)
-
-    def _suspects(self, before: float) -> list[_Loading]:
-        """The loads begun by then that have no future if the coordinator is gone."""
-        return [
-            loading
-            for loading in self._loads.values()
-            if loading.started <= before
-            and (
-                loading.load.sender_hosts_coordinator
-                or not (loading.load.sender or loading.transfer.report.peer)
-            )
-        ]
+    def _give_up_lost_senders(self) -> None:
+        """Of the loads that have no future if the coordinator is gone."""
+        for loading in self._loads.values():
+            load = loading.load
+            if load.sender_hosts_coordinator or not (load.sender or loading.transfer.report.peer):
+                assert self._watch is not None
+                is_there = self._watch.finding_since(loading.started)
+                if is_there is False and not loading.sender_lost:
+                    loading.sender_lost = True
+                    self._node.cancel(load.transfer_id)
 
     def _report(self, load: Load, record: Record, error: object) -> None:
         self._note(load.request_id, record, error)
@@ -254,14 +226,6 @@ class WorkerSide:
         if error is not None:
             level = logging.DEBUG if record.outcome == "cancelled" else logging.WARNING
             _log.log(level, "Could not %s request %r: %s", record.direction, name, error)
-
-
-def _is_a_fault(record: logging.LogRecord) -> bool:
-    """Servers start minutes apart, so one may well be ready before the coordinator's is."""
-    if (message := record.getMessage()).endswith("and keeps trying"):
-        _log.info("%s", message)
-        return False
-    return True
 
 
 def _record(direction: str, transfer: kf.Outgoing | kf.Incoming) -> Record:

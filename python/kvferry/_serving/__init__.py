@@ -1,0 +1,1 @@
+"""What the connectors of serving engines share, and so must agree on. Imports no engine."""

@@ -1,0 +1,89 @@
+"""What the connectors share, and the parts of SGLang's that need no SGLang."""
+
+import contextlib
+import subprocess
+import sys
+import time
+import types
+
+import pytest
+import torch
+
+import kvferry as kf
+from cluster import until
+from kvferry._serving import handover, tag
+from kvferry._serving.watch import CoordinatorWatch
+from kvferry.sglang import _links
+
+
+class User:
+    pass
+
+
+def caches():
+    return {"0": kf.KvCache([torch.zeros(8, 4)], "slot dim")}
+
+
+def options(coordinator):
+    return {"coordinator": coordinator, "model": "m", "transport": "tcp", "staging_bytes": 1 << 20}
+
+
+def test_the_plugins_module_imports_no_engine():
+    check = "import kvferry.sglang, sys; assert not {'sglang', 'torch'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", check], check=True, timeout=60)
+
+
+def test_a_digest_shows_where_each_of_its_parts_ends():
+    unlike = [([1], b"ab"), ([1], b"a", b"b"), ([1],), ([1, 0],), ([1], bytes(8)), ([1], b"")]
+    assert len({handover.digest(*parts) for parts in unlike}) == len(unlike)
+
+
+def test_a_first_token_travels_beside_the_digest_and_cannot_stand_for_it():
+    ours, other = (handover.payload([handover.digest([token])]) for token in (1, 2))
+    theirs = handover.payload([handover.digest([1])], first_token={"id": 7, "also": other.decode()})
+    assert handover.agree(ours, theirs)
+    assert not handover.agree(other, theirs)
+    assert (handover.first_token_in(theirs)["id"], handover.first_token_in(ours)) == (7, None)
+
+
+def test_the_tag_shows_the_rotary_convention():
+    def rotary(*kinds):
+        modules = [types.SimpleNamespace(is_neox_style=n, rotary_dim=d) for n, d in kinds]
+        return tag.of_rotary([torch.nn.Identity(), *modules], types.SimpleNamespace(world_size=1))
+
+    assert rotary((True, 64), (True, 64)) == rotary((True, 64))
+    assert len({rotary(), rotary((True, 64)), rotary((False, 64)), rotary((True, 32))}) == 4
+
+
+def test_a_watch_tells_a_reservation_only_of_what_came_after_its_start():
+    with (
+        kf.Coordinator() as coordinator,
+        kf.Receiver(caches(), **options(coordinator.address)) as node,
+    ):
+        watch, first = CoordinatorWatch(node, ["0"], probe_s=0.2), time.monotonic()
+        until(lambda: watch.finding_since(first) is True)
+        coordinator.close()
+        second = time.monotonic()
+        assert watch.finding_since(second) is None
+        until(lambda: watch.finding_since(second) is False)
+
+
+def test_a_decode_rank_keeps_few_nodes_and_closes_only_idle_ones(monkeypatch):
+    monkeypatch.setattr(_links, "MOST_LINKS", 2)
+    with contextlib.ExitStack() as stack:
+        tried, *others = (stack.enter_context(kf.Coordinator()).address for _ in range(4))
+        links, users = _links.Links(caches(), options(tried)), [User(), User()]
+        first, second = (links.to(*pair) for pair in zip(others, users, strict=False))
+        assert links.to(others[0], users[0]) is first
+        with pytest.raises(ValueError, match="one coordinator"):
+            links.to(others[2], users[0])
+        second.users.remove(users[1])
+        links.to(others[2], users[0]).node.result(10)
+        first.node.result().receive("open", {"0": [1]}).cancel(wait=True)
+        with pytest.raises(ValueError, match="closed"):
+            second.node.result().receive("closed", {"0": [1]})
+
+
+def test_a_wrong_option_of_a_decode_rank_shows_at_its_start():
+    with pytest.raises(ValueError, match="pigeon"):
+        _links.Links(caches(), options("127.0.0.1:1") | {"transport": "pigeon"})
