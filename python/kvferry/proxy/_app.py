@@ -8,10 +8,18 @@ from aiohttp import web
 from kvferry.proxy._exchange import Exchange
 from kvferry.proxy._fleet import Failure, Fleet, error_body
 from kvferry.proxy._request import Request, passed_headers
+from kvferry.proxy._sglang import SglangExchange
 
 
 def serve(
-    prefill: list[str], decode: list[str], host: str, port: int, max_body_bytes: int, in_turn: bool
+    prefill: list[str],
+    decode: list[str],
+    prefill_engine: str,
+    decode_engine: str,
+    host: str,
+    port: int,
+    max_body_bytes: int,
+    in_turn: bool,
 ) -> None:
     """Returns at SIGINT or SIGTERM."""
     fleet = Fleet(prefill, decode)
@@ -30,7 +38,9 @@ def serve(
         if not isinstance(body, dict):
             return _error(400, "the body must be a JSON object")
         request = Request(client.path, client.headers, body)
-        return await Exchange(fleet, request, client).run(in_turn)
+        if prefill_engine == decode_engine == "vllm":
+            return await Exchange(fleet, request, client, in_turn).run()
+        return await SglangExchange(fleet, request, client, prefill_engine, decode_engine).run()
 
     async def ask_decode(client: web.Request) -> web.Response:
         headers = passed_headers(client.headers)

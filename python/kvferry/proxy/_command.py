@@ -9,11 +9,17 @@ import urllib.parse
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="kvferry proxy",
-        description="An OpenAI-compatible front for vLLM servers that prefill and that decode.",
+        description="An OpenAI-compatible front for vLLM's and SGLang's prefill and decode.",
     )
     for role in ("prefill", "decode"):
         parser.add_argument(
             f"--{role}", nargs="+", action="extend", type=_url, required=True, metavar="URL"
+        )
+        parser.add_argument(
+            f"--{role}-engine",
+            choices=("vllm", "sglang"),
+            default="vllm",
+            help="default: %(default)s",
         )
     parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     parser.add_argument("--port", type=int, default=8000, help="default: %(default)s")
@@ -30,6 +36,8 @@ def main(arguments: list[str]) -> None:
         help="call the decode server only when prefill has ended, as NixlConnector needs",
     )
     options = parser.parse_args(arguments)
+    if options.in_turn and "sglang" in (options.prefill_engine, options.decode_engine):
+        parser.error("--in-turn needs vLLM on both sides")
 
     try:
         from kvferry.proxy._app import serve

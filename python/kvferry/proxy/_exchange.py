@@ -1,4 +1,4 @@
-"""One client's request, from the calls to both servers to the reply's last byte.
+"""One client's request to vLLM servers, from the calls to both to the reply's last byte.
 
 The decode server always makes the whole reply, so its text, stop strings, parsers and counts are a
 single server's. The prefill server's first event is the same, and only comes sooner. In the rare
@@ -14,16 +14,15 @@ import secrets
 import time
 from typing import Any, NamedTuple
 
-import aiohttp
 from aiohttp import web
 
 from kvferry.proxy._events import Event, Stream
 from kvferry.proxy._fleet import Failure, Fleet, Server, error_body
+from kvferry.proxy._relay import ATTEMPTS, Relay
 from kvferry.proxy._request import Request
 
 _log = logging.getLogger("kvferry.proxy")
 
-_ATTEMPTS = 3
 _ASK_AGAIN_S = 60.0
 _PARAMS = re.compile(rb'[,{] ?"kv_transfer_params": ?(?={)')
 
@@ -32,48 +31,25 @@ class _Diverged(Exception):
     """The decode server's reply does not begin with what the client has."""
 
 
-class _HungUp(Exception):
-    """The client has gone. aiohttp's own error for that would pass for a server's fault."""
-
-
 class _Offer(NamedTuple):
     server: Server
     params: dict[str, Any]
     """Of that prefill server's reply."""
 
 
-class Exchange:
-    def __init__(self, fleet: Fleet, request: Request, client: web.Request) -> None:
-        self._fleet = fleet
-        self._request = request
-        self._client = client
-        self._failed: set[Server] = set()
-        self._response: web.StreamResponse | None = None
+class Exchange(Relay):
+    def __init__(self, fleet: Fleet, request: Request, client: web.Request, in_turn: bool) -> None:
+        super().__init__(fleet, request, client)
+        self._in_turn_only = in_turn
         self._prefilling: asyncio.Task[_Offer] | None = None
         self._unclaimed: dict[str, Any] | None = None
         """The parameters of an offer that no decode server is known to have taken."""
         self._sent_early: Event | None = None
         self._first_token: int | None = None
-        self._decoding = False
-        """The client has had a part of a decode server's reply, which no other could continue."""
 
-    async def run(self, in_turn: bool) -> web.StreamResponse:
-        try:
-            with contextlib.suppress(_HungUp):
-                try:
-                    await self._try_servers(in_turn)
-                except Failure as failure:
-                    if self._response is None:
-                        return failure.as_response()
-                    await self._write(Event.of(failure.body.strip()).raw + Event.of(b"[DONE]").raw)
-            assert self._response is not None
-            return self._response
-        finally:
-            self._abandon()
-
-    async def _try_servers(self, in_turn: bool) -> None:
+    async def _try_servers(self) -> None:
         standing: dict[str, Any] | None = None
-        for attempt in range(1, 1 + _ATTEMPTS):
+        for attempt in range(1, 1 + ATTEMPTS):
             try:
                 if not self._request.is_one_prompt:
                     # One offer is for one prompt.
@@ -84,7 +60,7 @@ class Exchange:
                     # So the request holds no blocks on one server while it waits for the other.
                     return await self._in_turn({})
                 history = self._fleet.sessions.for_prefill(self._request.session)
-                return await (self._in_turn if in_turn else self._at_once)(history)
+                return await (self._in_turn if self._in_turn_only else self._at_once)(history)
             except _Diverged:
                 failure = Failure(502, error_body(502, "the servers disagree on the first token"))
             except Failure as error:
@@ -92,7 +68,7 @@ class Exchange:
                     raise
                 _log.warning("Request %r failed: %s", self._request.headers["X-Request-Id"], error)
                 failure = error
-            if attempt == _ATTEMPTS:
+            if attempt == ATTEMPTS:
                 break
             offer = await self._offer()
             if self._sent_early is not None and self._first_token is None:
@@ -240,17 +216,6 @@ class Exchange:
                 reply = await self._errand([offer.server], {"prompt": [0]}, question)
                 return bool(_params_in(reply).get("standing"))
         return False
-
-    async def _write(self, events: bytes) -> None:
-        try:
-            if self._response is None:
-                self._response = web.StreamResponse()
-                self._response.content_type = "text/event-stream"
-                await self._response.prepare(self._client)
-            if events:
-                await self._response.write(events)
-        except (ConnectionError, aiohttp.ClientError):
-            raise _HungUp from None
 
     def _abandon(self) -> None:
         if (task := self._prefilling) is not None:

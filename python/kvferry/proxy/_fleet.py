@@ -18,7 +18,7 @@ _log = logging.getLogger("kvferry.proxy")
 
 _CONNECT_S = 3.0
 _SHUNNED_S = 5.0
-# Less than the 5 s after which vLLM closes an idle connection.
+# Less than the 5 s after which vLLM or SGLang closes an idle connection.
 _KEEP_ALIVE_S = 4.0
 
 
@@ -127,7 +127,7 @@ class Fleet:
                 # Any other error leaves open whether the server has the request.
                 unheard = aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError
                 if not (untried and isinstance(error, unheard)):
-                    raise Failure(502, error_body(502, "a vLLM server did not answer")) from error
+                    raise Failure(502, error_body(502, "a server did not answer")) from error
             finally:
                 server.load -= load
 

@@ -9,8 +9,14 @@ from typing import Any
 _PASSED_HEADERS = ("Authorization", "X-Request-Id", "traceparent", "tracestate")
 # The rest of a request decides its prompt or its first token, and must reach both servers alike.
 _LENGTHS = ("max_tokens", "max_completion_tokens")
-_BY_SERVER = (*_LENGTHS, "min_tokens", "n", "seed", "stream", "stream_options")
-_NOT_THE_CLIENTS = ("kv_transfer_params", "ec_transfer_params")
+_BY_SERVER = (
+    *(*_LENGTHS, "min_tokens", "n", "seed", "stream", "stream_options"),
+    *("custom_params", "return_tokens_as_token_ids"),
+)
+_NOT_THE_CLIENTS = (
+    *("kv_transfer_params", "ec_transfer_params"),
+    *("bootstrap_host", "bootstrap_port", "bootstrap_room"),
+)
 
 
 def passed_headers(headers: Mapping[str, str]) -> dict[str, str]:
@@ -38,6 +44,9 @@ class Request:
         prompts = _count(body.get("prompt")) + _count(body.get("prompt_embeds"))
         self.is_one_prompt = prompts <= 1 and not body.get("use_beam_search")
         self.has_choices = self._own.get("n") not in (None, 1)
+        # By identity, as 0 is a count and False is not.
+        self.has_logprobs = all(body.get("logprobs") is not no for no in (None, False))
+        self.has_prompt_logprobs = self.has_logprobs and bool(body.get("echo"))
         self.may_start_early = (
             self._own.get("stream") is True
             and not self.has_choices
@@ -84,9 +93,26 @@ class Request:
             params = (params or {}) | {"keep_history": True}
         return self._body(self._own, params)
 
+    def for_one_token(self, fields: dict[str, Any]) -> bytes:
+        """For a prefill server whose reply the client never sees."""
+        kept: dict[str, Any] = {
+            key: self._own[key] for key in ("seed", "custom_params") if key in self._own
+        }
+        at_least = {"min_tokens": 1} if self._own.get("min_tokens") else {}
+        return self._with({**kept, **at_least, "max_tokens": 1}, fields)
+
+    def for_whole_reply(self, fields: dict[str, Any]) -> bytes:
+        return self._with(self._own, fields)
+
     def _body(self, own: dict[str, Any], params: dict[str, Any] | None) -> bytes:
+        return self._with(own, {"kv_transfer_params": params})
+
+    def _with(self, own: dict[str, Any], fields: dict[str, Any]) -> bytes:
+        merged = own | fields
+        if "custom_params" in fields and isinstance(own.get("custom_params"), dict):
+            merged["custom_params"] = own["custom_params"] | fields["custom_params"]
         # A long prompt takes a millisecond to encode, so that is done once.
-        rest = json.dumps(own | {"kv_transfer_params": params}).encode()[1:]
+        rest = json.dumps(merged).encode()[1:]
         return b"{" + self._shared + (b"," if self._shared else b"") + rest
 
 

@@ -1,0 +1,68 @@
+"""What both servers must make of a request alike: its hand-over's id, and its prompt's digest."""
+
+import collections
+import json
+from typing import Any
+
+import torch
+
+from kvferry._serving import handover
+
+_REMEMBERED_IDS = 1 << 14
+
+
+def router_params(req: Any) -> dict[str, Any]:
+    """What `kvferry proxy` says of a hand-over. A client can say it too."""
+    custom = req.sampling_params.custom_params
+    params = custom.get("kvferry") if isinstance(custom, dict) else None
+    return params if isinstance(params, dict) else {}
+
+
+class TransferIds:
+    """A room can be guessed, and can repeat. So an id is also made of the prompt and its salt.
+
+    A request then neither meets nor cancels one with another prompt. Those that agree in all three
+    are counted, since an id names one hand-over.
+    """
+
+    def __init__(self) -> None:
+        self._uses = collections.OrderedDict[tuple[str, str], int]()
+
+    def take(self, req: Any, coordinator: str = "") -> str:
+        """Raises ValueError if the request can have none."""
+        room = req.bootstrap_room
+        # The decode scheduler takes a room of 0 for metadata that has yet to come.
+        if type(room) is not int or not 0 < room < 1 << 64:
+            raise ValueError(f"bootstrap_room must be from 1 to 2**64 - 1, not {room!r}")
+        routed = handover.routed_id(router_params(req))
+        names = json.dumps([room, req._user_cache_salt]).encode()
+        unique = routed or handover.digest(req.origin_input_ids_unpadded, names).hex()[:32]
+
+        key = coordinator, unique
+        self._uses[key] = count = self._uses.pop(key, 0) + 1
+        if len(self._uses) > _REMEMBERED_IDS:
+            self._uses.popitem(last=False)
+        if routed and count > 1:
+            raise ValueError("its transfer_id was used before")
+        return routed or handover.transfer_id(f"room-{room}.{count}", unique)
+
+
+def prompt_digest(req: Any, num_tokens: int) -> bytes:
+    """Covers all that decides the cache of the first tokens. Raises ValueError if it cannot."""
+    others = []
+    if req.multimodal_inputs is not None:
+        others += [item.cache_key for item in req.multimodal_inputs.mm_items]
+    if req.input_embeds is not None:
+        others.append(_bytes_of(torch.as_tensor(req.input_embeds)))
+    if (overrides := req.positional_embed_overrides) is not None:
+        if not isinstance(overrides.embeds, torch.Tensor):
+            raise ValueError("its positional_embed_overrides are not in this process's memory")
+        others += [json.dumps(list(overrides.positions)).encode(), _bytes_of(overrides.embeds)]
+    if req.bidir_prefix_len >= 0 or req.multi_item_delimiter_indices:
+        masks = [req.bidir_prefix_len, list(req.multi_item_delimiter_indices or ())]
+        others.append(json.dumps(masks).encode())
+    return handover.digest(req.origin_input_ids[:num_tokens], *others)
+
+
+def _bytes_of(tensor: torch.Tensor) -> bytes:
+    return tensor.float().cpu().numpy().tobytes()
