@@ -1,9 +1,10 @@
-"""Times a reply's first and second token from one vLLM server, and from pairs with each connector.
+"""Times a reply's first and second token from one server, and from pairs with each connector.
 
-    python benchmarks/vllm/first_token.py RESULTS [-- OPTIONS OF vllm serve]
+    python benchmarks/serving/first_token.py {vllm,sglang} RESULTS [-- OPTIONS OF EACH SERVER]
 
-Needs vLLM 0.36, kvferry and NIXL, and about 55 GiB of one GPU. Every row is printed and added to
-RESULTS/rows.jsonl as it is measured, beside the servers' logs. docs/vllm.md has the method.
+Needs the engine, kvferry and NIXL, and about 55 GiB of one GPU. Every row is printed and added to
+RESULTS/rows.jsonl as it is measured, beside the servers' logs. The engine's page in docs/ has the
+method.
 """
 
 import argparse
@@ -21,9 +22,12 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import aiohttp
-from setups import NAMES, VOCABULARY, Setup, Site
+import sglang_site
 
-_GREEDY = {"temperature": 0, "ignore_eos": True}
+import vllm_site
+from servers import VOCABULARY, Setup, Site
+
+_SITES = {"sglang": sglang_site.Site, "vllm": vllm_site.Site}
 _TIMED_TOKENS = 4
 _LOAD_PROMPT, _LOAD_TOKENS, _LOAD_PER_S, _MOST_LOAD_AT_ONCE = 1024, 16, 8, 6
 # A pair computes the prompt's last token with other kernels than one server does. With a wrong
@@ -37,11 +41,10 @@ def new_prompt(length: int, *seed: object) -> list[int]:
 
 
 class Client:
-    def __init__(self, session: aiohttp.ClientSession, setup: Setup) -> None:
+    def __init__(self, session: aiohttp.ClientSession, site: Site, setup: Setup) -> None:
         self._session = session
+        self._site = site
         self.setup = setup
-        # Setups may share servers.
-        self._salt = {"cache_salt": setup.name}
 
     async def wait_until_up(self) -> None:
         for server in self.setup.servers:
@@ -49,19 +52,19 @@ class Client:
                 if server.process.poll() is not None:
                     raise RuntimeError("a server did not start")
                 with contextlib.suppress(aiohttp.ClientError):
-                    async with self._session.get(f"{server.url}/health"):
-                        break
+                    async with self._session.get(server.url + server.ready_path) as reply:
+                        if reply.ok:
+                            break
                 await asyncio.sleep(0.2)
 
     async def likeliest(self, prompt: list[int]) -> dict[str, float]:
         """Without a stream, they are the decode server's."""
-        async with self._post(self._body(prompt, max_tokens=1, logprobs=20)) as reply:
-            logprobs = (await reply.json())["choices"][0]["logprobs"]
-        return dict(logprobs["top_logprobs"][0])
+        async with self._post(self._body(prompt, self._site.CHECKED_TOKENS, logprobs=20)) as reply:
+            return self._site.likeliest_in(json.loads(await reply.read()))
 
     async def stream(self, prompt: list[int], tokens: int) -> tuple[list[float], list[str]]:
         """The milliseconds until each token, and the tokens."""
-        body = self._body(prompt, max_tokens=tokens, stream=True)
+        body = self._body(prompt, tokens, stream=True)
         times: list[float] = []
         words: list[str] = []
         start = time.perf_counter()
@@ -71,7 +74,7 @@ class Client:
                 if line.startswith(b"data: {"):
                     if "error" in (event := json.loads(line[6:])):
                         raise RuntimeError(event["error"])
-                    words += event["choices"][0]["text"].split()
+                    words = self._site.words_with(event, words)
                     times += [1000 * (now - start)] * (len(words) - len(times))
         if len(words) < 2:
             raise RuntimeError(f"the reply is only {words}")
@@ -86,11 +89,12 @@ class Client:
             found = re.findall(pattern + r'(.*?)".* (\S+)$', await reply.text(), re.MULTILINE)
         return {label: float(value) for label, value in found}
 
-    def _body(self, prompt: list[int], **options: Any) -> bytes:
-        return json.dumps({"prompt": prompt, **_GREEDY, **self._salt, **options}).encode()
+    def _body(self, prompt: list[int], tokens: int, **options: Any) -> bytes:
+        # Setups may share servers, so each has a salt of its own.
+        return json.dumps(self._site.body(prompt, self.setup.name, tokens, **options)).encode()
 
     def _post(self, body: bytes) -> Any:
-        url = f"{self.setup.servers[-1].url}/v1/completions"
+        url = self.setup.servers[-1].url + self._site.PATH
         headers = {"Content-Type": "application/json"}
         return self._session.post(url, data=body, headers=headers, raise_for_status=True)
 
@@ -155,13 +159,13 @@ class Comparison:
         return round(max(abs(ours.get(token, -100) - wanted[token]) for token in best), 3)
 
 
-async def compare(setups: list[Setup], options: argparse.Namespace) -> bool:
+async def compare(site: Site, setups: list[Setup], options: argparse.Namespace) -> bool:
     """Whether every row is right. A setup that fails is left out from then on."""
     comparison, failed, right = Comparison(options), set(), True
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(keepalive_timeout=2)
     ) as session:
-        clients = [Client(session, setup) for setup in setups]
+        clients = [Client(session, site, setup) for setup in setups]
         starts = [asyncio.wait_for(client.wait_until_up(), options.patience) for client in clients]
         await asyncio.gather(*starts, return_exceptions=True)
         # Rows that are compared follow each other, as a GPU's clock drifts with its temperature.
@@ -189,9 +193,10 @@ async def compare(setups: list[Setup], options: argparse.Namespace) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("engine", choices=_SITES)
     parser.add_argument("results", type=pathlib.Path)
     parser.add_argument("serve_options", nargs="*")
-    parser.add_argument("--pairs", nargs="+", choices=NAMES[1:], default=NAMES[1:])
+    parser.add_argument("--pairs", nargs="+", help="by default, all that the engine's site has")
     parser.add_argument("--lengths", nargs="+", type=int, default=[128, 1024, 4096, 16000])
     parser.add_argument("--repeats", type=int, default=9, help="the most requests for a row")
     parser.add_argument("--seconds", type=float, default=3, help="after which a row takes no more")
@@ -199,11 +204,14 @@ def main() -> None:
     parser.add_argument("--patience", type=float, default=600, help="seconds for a server's start")
     parser.add_argument("--model", type=json.loads, default={}, help="changes to config.json")
     options = parser.parse_intermixed_args()
+    kind = _SITES[options.engine]
+    if unknown := set(options.pairs or ()) - set(kind.PAIRS):
+        parser.error(f"{', '.join(unknown)} is not among {', '.join(kind.PAIRS)}")
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with Site(options.results, options.model, options.serve_options) as site:
-        setups = [site.start(name) for name in ("single", *options.pairs)]
-        sys.exit(0 if asyncio.run(compare(setups, options)) else 1)
+    with kind(options.results, options.model, options.serve_options) as site:
+        setups = [site.start(name) for name in ("single", *(options.pairs or kind.PAIRS))]
+        sys.exit(0 if asyncio.run(compare(site, setups, options)) else 1)
 
 
 if __name__ == "__main__":
