@@ -28,6 +28,8 @@ def _follow_the_back_end():
     from kvferry.sglang._side import Side
 
     _complete_torch_native()
+    if not torch.cuda.is_available():
+        _let_cpu_ranks_exchange_tokens()
     start, send, reserve, poll = Side.start, Sender.send, Receiver.send_metadata, Receiver.poll
 
     def sent(sender, pages, state_indices=None, **keywords):
@@ -63,7 +65,6 @@ def _follow_the_back_end():
 
 def _complete_torch_native():
     """It cannot pad a batch or expand latents, and reads a window by the full pool's slots."""
-    from sglang.srt.layers import dp_attention
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend as Backend
     from sglang.srt.models.deepseek_common import attention_backend_handler as mla
 
@@ -75,12 +76,22 @@ def _complete_torch_native():
 
         return attended
 
-    if not torch.cuda.is_available():
-        dp_attention.memcpy_func = dp_attention.memcpy_cpu
     mla.AttentionBackendRegistry.register("torch_native", lambda *_: mla.AttnForwardMethod.MLA)
     Backend.get_cuda_graph_seq_len_fill_value = lambda _backend: 1
     Backend._run_sdpa_forward_extend = through_the_mapping(Backend._run_sdpa_forward_extend)
     Backend._run_sdpa_forward_decode = through_the_mapping(Backend._run_sdpa_forward_decode)
+
+
+def _let_cpu_ranks_exchange_tokens():
+    """SGLang registers the operators of data-parallel attention only for a GPU."""
+    from sglang.srt.distributed.parallel_state import GroupCoordinator as Group
+    from sglang.srt.layers import dp_attention
+
+    modes = dp_attention.DpPaddingMode
+    modes.get_dp_padding_mode = lambda *_, **__: modes.SUM_LEN
+    dp_attention.memcpy_func = dp_attention.memcpy_cpu
+    Group.all_gather_into_tensor = Group._all_gather_into_tensor
+    Group.all_to_all_single = Group._all_to_all_single
 
 
 def _wish(handover):
