@@ -4,6 +4,7 @@ Prints the files that the process has mapped, as JSON.
 """
 
 import json
+import os
 import sys
 import time
 
@@ -22,7 +23,7 @@ def kvferry_turns():
 
 
 def nixl_turns():
-    # The package `nixl` would first import torch, and crashes after that of conda-forge.
+    # The package `nixl` would import torch first, and NIXL does not load after conda-forge's.
     from nixl_cu13 import nixl_agent
 
     writer, owner = nixl_agent("writer"), nixl_agent("owner")
@@ -51,6 +52,8 @@ if __name__ == "__main__":
 
     from hand_over import mapped_files
 
-    print(json.dumps(mapped_files()))
+    print(json.dumps(mapped_files()), flush=True)
     for turn in turns.values():
         turn.close()
+    # On Debian 12, NIXL's copy of libnl crashes at exit, also in a process without kvferry.
+    os._exit(0)
