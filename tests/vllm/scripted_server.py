@@ -20,7 +20,7 @@ class Call:
         self._handler = handler
 
     def answer(self, body, status=200):
-        data = json.dumps(body).encode()
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
         self._begin(status, "application/json", "Content-Length", len(data))
         self._handler.wfile.write(data)
         self.ended.set()
@@ -58,6 +58,7 @@ class ScriptedServer(contextlib.AbstractContextManager):
     def __init__(self):
         self.takes_first_token = True
         self.standing = set()
+        self.release_status = 400
         self.calls, self.releases, self.questions = (queue.Queue() for _ in range(3))
         owner = self
 
@@ -76,7 +77,7 @@ class ScriptedServer(contextlib.AbstractContextManager):
                     call.answer({"kv_transfer_params": params})
                     owner.questions.put(call)
                 elif call.body.get("use_beam_search"):
-                    call.answer({}, 400)
+                    call.answer({}, owner.release_status)
                     owner.releases.put(call.params)
                 else:
                     owner.calls.put(call)

@@ -119,3 +119,9 @@ def test_histories_take_a_quarter_of_the_pool_at_most(pair):
 @pytest.mark.parametrize("shape", [{"model": "mamba"}, {"backend": "SOME_NEW_BACKEND"}], ids=str)
 def test_a_cache_that_has_no_prefixes_keeps_no_history(pair, shape):
     assert first_turn(pair(**shape)[1]) == {}
+
+
+def test_a_server_in_both_pools_finds_its_own_history_in_its_prefix_cache(pair):
+    _, d = pair()
+    assert prefilled(d, first_turn(d)) < len(NEXT) - len(FIRST)
+    assert not any(name.startswith("receive") for name in outcomes(d))

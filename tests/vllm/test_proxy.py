@@ -112,14 +112,14 @@ def test_both_servers_are_called_at_once_under_a_name_that_no_client_chooses(sta
     mine = {"kv_transfer_params": {"transfer_id": "mine", "first_token": 1, "remote_host": "h"}}
     for _ in range(2):
         headers = {"Authorization": "Bearer key"}
-        client = Client(proxy, headers, prompt="a", n=3, max_tokens=9, vllm_xargs=mine, **mine)
+        client = Client(proxy, headers, prompt="a", max_tokens=9, vllm_xargs=mine, **mine)
         prefill, decode = p.next_call(), d.next_call()
         names.add(name := prefill.params["transfer_id"])
         roles = {"do_remote_decode": True, "do_remote_prefill": False}
         both = {"transfer_id": name, "standing": True}
         assert prefill.params == roles | both
-        assert decode.params == {k: not v for k, v in roles.items()} | both | {"choices": 3}
-        for call, lengths in ((prefill, {"max_tokens": 1}), (decode, {"max_tokens": 9, "n": 3})):
+        assert decode.params == {k: not v for k, v in roles.items()} | both
+        for call, lengths in ((prefill, {"max_tokens": 1}), (decode, {"max_tokens": 9})):
             del call.body["kv_transfer_params"]
             assert call.body == {"prompt": "a", "vllm_xargs": {}, **lengths}
             assert call.headers["Authorization"] == "Bearer key"
@@ -127,8 +127,6 @@ def test_both_servers_are_called_at_once_under_a_name_that_no_client_chooses(sta
         prefill.answer({})
         decode.answer(text("b"))
         assert client.answer() == (200, text("b"))
-        # Only the proxy knows when the last of several choices has loaded.
-        assert d.releases.get(timeout=WAIT_S)["transfer_id"] == name
     assert len(names - {"mine"}) == 2
 
 
@@ -409,6 +407,57 @@ def test_a_client_that_hangs_up_is_gone_from_both_servers_and_its_offer_is_relea
     assert prefill.is_hung_up_on()
     assert decode.is_hung_up_on()
     assert d.releases.get(timeout=WAIT_S) == decode.params | {"release": True}
+
+
+@pytest.mark.parametrize("n", [3, 3.0, "3"], ids=repr)
+def test_choices_are_called_in_turn_and_released_at_the_end(start, p, d, n):
+    client, offer = Client(start(), prompt="a", n=n), OFFER | {"standing": True}
+    prefill = p.next_call()
+    assert "n" not in prefill.body
+    assert d.calls.empty()
+    prefill.answer({"kv_transfer_params": offer})
+    decode = d.next_call()
+    assert json.dumps([decode.body["n"], decode.params["choices"]]) == "[3, 3]"
+    decode.answer({})
+    assert client.answer() == (200, {})
+    assert d.releases.get(timeout=WAIT_S) == offer | {"release": True}
+
+
+def test_a_release_goes_on_to_a_server_that_takes_it(start, stack, p, d):
+    sick = stack.enter_context(ScriptedServer())
+    sick.release_status, sick.calls = 503, d.calls
+    for urls in ([sick.url, d.url], [d.url, sick.url]):
+        client = Client(start(decode=urls), prompt="a")
+        decode = d.next_call()
+        client.connection.close()
+        assert d.releases.get(timeout=WAIT_S) == decode.params | {"release": True}
+
+
+def test_a_death_between_the_first_two_tokens_is_tried_again(early, p, d):
+    client, prefill, decode = early()
+    decode.accept()
+    end_prefill(prefill.accept().send(text("one", token_ids=[11])))
+    assert client.event() == text("one", token_ids=[11])
+    decode.send(text("one", token_ids=[11])).die()
+    p.next_call().answer({"kv_transfer_params": OFFER})
+    d.next_call().accept().send(text("one", token_ids=[11]), text(" two")).finish()
+    assert client.rest() == [text(" two")]
+
+
+def test_an_error_that_is_no_json_becomes_one_event(early, p, d):
+    client, prefill, decode = early()
+    decode.accept()
+    end_prefill(prefill.accept().send(text("one")))
+    assert client.event() == text("one")
+    decode.die()
+    p.next_call().answer(b"<html>\n\nforbidden", 403)
+    (last,) = client.rest()
+    assert (last["error"]["code"], last["error"]["message"]) == (403, "<html>\n\nforbidden")
+
+
+def test_a_body_that_is_not_in_its_encoding_is_the_clients_fault(start):
+    status, reply = Client(start(), {"Content-Encoding": "gzip"}, prompt="a").answer()
+    assert (status, "Content-Encoding" in reply["error"]["message"]) == (400, True)
 
 
 def test_a_bad_body_and_a_dead_server_get_errors_that_say_so(start, dead):

@@ -121,12 +121,19 @@ def test_choices_fetch_what_the_prefix_cache_does_not_give_them(start, model, co
 def test_choices_may_be_spread_over_data_parallel_engines(start, model, ranks):
     p = start("kv_producer", LONG, **model)
     engines = [start("kv_consumer", LONG, dp_index=rank, **model) for rank in ranks]
+    params = offer(p)
     for d in engines:
-        d.add("d", PROMPT, FOR_DECODE | {"choices": 2}, max_tokens=3)
+        d.add("d", PROMPT, params | {"choices": 2}, max_tokens=3)
         d.step()
-    offer(p)
     assert [computed_by(d, p) for d in engines] == [1, 1]
     turn_down(engines[0], FOR_DECODE | {"release": True})
+
+
+def test_a_choice_on_another_engine_does_not_wait_out_the_timeout_of_a_dead_server(start):
+    p, d = start("kv_producer", LONG), start("kv_consumer", LONG, dp_index=1, policy="recompute")
+    offer(p)
+    p.workers[0].connector.shutdown()
+    assert decode(d, d, FOR_DECODE | {"choices": 2}) == len(PROMPT)
 
 
 def test_choices_do_not_each_wait_for_an_offer_that_is_gone(start):

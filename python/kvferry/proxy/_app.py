@@ -33,6 +33,8 @@ def serve(
             body = json.loads(await client.read())
         except web.HTTPRequestEntityTooLarge:
             return _error(413, f"the body is longer than {max_body_bytes} bytes")
+        except web.RequestPayloadError:
+            return _error(400, "the body is not in its Content-Encoding or Transfer-Encoding")
         except (ValueError, RecursionError):
             body = None
         if not isinstance(body, dict):

@@ -60,7 +60,9 @@ class Exchange(Relay):
                     # So the request holds no blocks on one server while it waits for the other.
                     return await self._in_turn({})
                 history = self._fleet.sessions.for_prefill(self._request.session)
-                return await (self._in_turn if self._in_turn_only else self._at_once)(history)
+                # Choices on other data-parallel engines fetch, which cannot wait for a prefill.
+                in_turn = self._in_turn_only or self._request.has_choices
+                return await (self._in_turn if in_turn else self._at_once)(history)
             except _Diverged:
                 failure = Failure(502, error_body(502, "the servers disagree on the first token"))
             except Failure as error:
@@ -166,10 +168,13 @@ class Exchange(Relay):
                     server.forget()
                     self._failed.add(server)
                 raise _Diverged
-            self._decoding = True
-            await self._write(self._without_history(first))
+            await self._pass_on(first)
             async for events in stream.rest():
-                await self._write(self._without_history(events))
+                await self._pass_on(events)
+
+    async def _pass_on(self, events: bytes) -> None:
+        self._decoding |= bool(events)
+        await self._write(self._without_history(events))
 
     def _note_claim(self) -> None:
         """Choices that data parallelism has spread cannot tell when the last has loaded."""
@@ -213,7 +218,7 @@ class Exchange(Relay):
         if self._unclaimed is not None and offer.params.get("standing"):
             question = {"describe": True, "remote_request_id": offer.params["remote_request_id"]}
             with contextlib.suppress(Failure):
-                reply = await self._errand([offer.server], {"prompt": [0]}, question)
+                reply = await self._errand([offer.server], {"prompt": [0]}, question, set())
                 return bool(_params_in(reply).get("standing"))
         return False
 
@@ -232,8 +237,14 @@ class Exchange(Relay):
         vLLM tells its connector of a request that it turns down, as it does a streamed beam search.
         """
         body = {"prompt": [0], "stream": True, "use_beam_search": True}
-        with contextlib.suppress(Failure):
-            await self._errand(self._fleet.decode, body, params | {"release": True})
+        failed = set(self._failed)
+        for _ in self._fleet.decode:
+            try:
+                await self._errand(self._fleet.decode, body, params | {"release": True}, failed)
+                return
+            except Failure as answer:
+                if answer.is_final:
+                    return
 
     def _ask_decode_servers(self) -> None:
         now = time.monotonic()
@@ -244,7 +255,7 @@ class Exchange(Relay):
 
     async def _ask(self, server: Server) -> None:
         try:
-            reply = await self._errand([server], {"prompt": [0]}, {"describe": True})
+            reply = await self._errand([server], {"prompt": [0]}, {"describe": True}, set())
         except Failure:
             # This client's key may be wrong.
             server.next_question = time.monotonic() + 1
@@ -255,10 +266,14 @@ class Exchange(Relay):
         server.takes_first_token = takes
 
     async def _errand(
-        self, servers: list[Server], body: dict[str, Any], params: dict[str, Any]
+        self,
+        servers: list[Server],
+        body: dict[str, Any],
+        params: dict[str, Any],
+        failed: set[Server],
     ) -> bytes:
         data = json.dumps(body | {"max_tokens": 1, "kv_transfer_params": params}).encode()
-        call = self._fleet.call(servers, set(), "/v1/completions", self._request.headers, data)
+        call = self._fleet.call(servers, failed, "/v1/completions", self._request.headers, data)
         async with call as (_, reply):
             return bytes(await reply.read())
 

@@ -34,6 +34,13 @@ class Failure(Exception):
         """Whether the fault is the request's, so that another server would say the same."""
         return self.status < 500 and self.status != 429
 
+    def as_line(self) -> bytes:
+        """For an event, which holds one line of JSON."""
+        try:
+            return json.dumps(json.loads(self.body)).encode()
+        except (ValueError, RecursionError):
+            return error_body(self.status, self.body.decode(errors="replace"))
+
     def as_response(self) -> web.Response:
         return web.Response(status=self.status, body=self.body, content_type=self.content_type)
 

@@ -35,7 +35,7 @@ class Relay(abc.ABC):
                 except Failure as failure:
                     if self._response is None:
                         return failure.as_response()
-                    await self._write(Event.of(failure.body.strip()).raw + Event.of(b"[DONE]").raw)
+                    await self._write(Event.of(failure.as_line()).raw + Event.of(b"[DONE]").raw)
             assert self._response is not None
             return self._response
         finally:

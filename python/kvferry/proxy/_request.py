@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import secrets
 from collections.abc import Mapping
 from typing import Any
@@ -39,6 +40,9 @@ class Request:
                 for key in _NOT_THE_CLIENTS:
                     holder.pop(key, None)
         self._own = {key: body.pop(key) for key in _BY_SERVER if key in body}
+        # The servers take 3.0 and "3" for 3.
+        if re.fullmatch(r"\s*\+?\d{1,9}(\.0*)?\s*", count := str(self._own.get("n")), re.ASCII):
+            self._own["n"] = int(float(count))
         self._shared = json.dumps(body, separators=(",", ":")).encode()[1:-1]
 
         prompts = _count(body.get("prompt")) + _count(body.get("prompt_embeds"))

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import logging
 import time
+from collections.abc import Container
 from typing import Any
 
 from kvferry.vllm import _history, _model, _ticket
@@ -106,9 +107,10 @@ class Arrivals:
                 return
         _expect_no_load(request)
 
-    def admit_history(self, request: Any) -> None:
+    def admit_history(self, request: Any, own: Container[str]) -> None:
+        """What this server has on offer itself is in its prefix cache."""
         found = _history.match(request, self._prompts.tokens_to_hand_over(request))
-        if found and self._prompts.knows_adapter(request):
+        if found and found[0] not in own and self._prompts.knows_adapter(request):
             arrival = self._enqueue(request, _Arrival(*found))
             if not arrival.follows:
                 arrival.source = _Source.HISTORY
@@ -203,7 +205,6 @@ class Arrivals:
             _ticket.sender_in(params),
             _ticket.asks(params, "hosts_coordinator"),
             fetches=arrival.source is not _Source.HAND_OVER,
-            awaits_prefill=arrival.stands and "transfer_id" in params and not arrival.follows,
         )
 
 

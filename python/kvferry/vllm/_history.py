@@ -34,7 +34,7 @@ class Histories:
         # The turns of one chat share most of their blocks.
         self._holders = collections.Counter[int]()
 
-    def __contains__(self, transfer_id: str) -> bool:
+    def __contains__(self, transfer_id: object) -> bool:
         return transfer_id in self._standing
 
     def publish(self, request: Any, orders: Orders) -> dict[str, Any] | None:

@@ -45,8 +45,6 @@ class Load:
     sender_hosts_coordinator: bool = False
     fetches: bool = False
     """It reads a standing offer, or the start of one."""
-    awaits_prefill: bool = False
-    """That offer may not have been made yet."""
 
 
 @dataclasses.dataclass

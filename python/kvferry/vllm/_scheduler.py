@@ -46,7 +46,7 @@ class SchedulerSide:
         elif _ticket.asks(params, "do_remote_decode") and self._settings.sends:
             self.departures.admit(request)
             if self._settings.receives and self._has_prefixes:
-                self.arrivals.admit_history(request)
+                self.arrivals.admit_history(request, self._histories)
 
         token = _ticket.first_token_in(params, self._vocabulary)
         if token is not None and self._forces_tokens:

@@ -168,9 +168,7 @@ class WorkerSide:
                 for index, group in self._groups.items()
             }
             if load.fetches:
-                seconds = self._timeout_s
-                if not load.awaits_prefill:
-                    seconds = min(seconds, _FETCH_S + len(load.tokens) * _FETCH_S_PER_TOKEN)
+                seconds = min(self._timeout_s, _FETCH_S + len(load.tokens) * _FETCH_S_PER_TOKEN)
                 transfer = self._receiver.fetch(load.transfer_id, slots, timeout=seconds)
             else:
                 transfer = self._receiver.receive(
