@@ -117,7 +117,7 @@ void EventLoop::wake() {
 }
 
 // Where the system has no thread left, these two do the work themselves.
-void EventLoop::offload(std::function<std::function<void()>()> work) {
+void EventLoop::offload(const std::function<std::function<void()>()>& work) {
   try {
     start_thread("kvferry offload", [&context = context(), door = reactor_->door, work] {
       std::function<void()> then = work();

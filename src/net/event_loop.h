@@ -35,7 +35,7 @@ class EventLoop {
   void wake();
   /// Runs `work` on a thread of its own, and then what it returns on the loop's, if the loop is
   /// still there. Nothing waits for that thread, so neither may own what belongs to the loop.
-  void offload(std::function<std::function<void()>()> work);
+  void offload(const std::function<std::function<void()>()>& work);
 
   /// The same for work that is short, but too long for a turn. All of it takes turns on one thread,
   /// which the loop's destruction waits for.

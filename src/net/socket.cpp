@@ -85,7 +85,8 @@ Acceptor::Acceptor(asio::io_context& context, const Address& resolved,
 }
 
 void Acceptor::await() {
-  if (!spare_->is_open()) static_cast<void>(spare_->create(socket_.local_endpoint().protocol()));
+  // NOLINTNEXTLINE(bugprone-unused-return-value): without a descriptor, it is tried again next time
+  if (!spare_->is_open()) spare_->create(socket_.local_endpoint().protocol());
   socket_.async_wait(Socket::wait_read, [this, alive = std::weak_ptr(alive_)](std::error_code) {
     if (!alive.expired()) accept();
   });

@@ -21,7 +21,9 @@ def leave_descriptors(count, held=[]):
 def nothing():
     pass
 
-def fails_with(cause, at_sender=nothing, at_receiver=nothing, before_receive=nothing, takes=("ucx", "ucx")):
+def fails_with(
+    cause, at_sender=nothing, at_receiver=nothing, before_receive=nothing, takes=("ucx", "ucx")
+):
     def check(transfer):
         error = error_of(lambda: transfer.wait(20))
         assert isinstance(error, kf.TransferError) and cause in str(error), error
