@@ -407,6 +407,10 @@ def outcomes(engine):
     return {key: n for key, n in summary if not key.endswith(("_mib", "_ms", "_path"))}
 
 
+def received_bytes(engine):
+    return sum(record[2] for record in engine.stats.data["records"])
+
+
 def run(*engines, until, seconds=20):
     deadline = time.monotonic() + seconds
     while not until():
