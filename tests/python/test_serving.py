@@ -1,6 +1,8 @@
 """What the connectors share, and the parts of SGLang's that need no SGLang."""
 
 import contextlib
+import json
+import re
 import subprocess
 import sys
 import time
@@ -10,7 +12,7 @@ import pytest
 import torch
 
 import kvferry as kf
-from cluster import until
+from cluster import free_address, http_get, until
 from kvferry._serving import handover, tag
 from kvferry._serving.watch import CoordinatorWatch
 from kvferry.sglang import _links
@@ -62,10 +64,33 @@ def test_a_watch_tells_a_reservation_only_of_what_came_after_its_start():
     ):
         watch, first = CoordinatorWatch(node, ["0"], probe_s=0.2), time.monotonic()
         until(lambda: watch.finding_since(first) is True)
+        address = coordinator.address
         coordinator.close()
         second = time.monotonic()
         assert watch.finding_since(second) is None
         until(lambda: watch.finding_since(second) is False)
+        with kf.Coordinator(address):
+            third = time.monotonic()
+            until(lambda: watch.finding_since(third) is True)
+
+
+def test_a_watchs_probes_count_as_no_failure():
+    metrics = free_address()
+    with (
+        kf.Coordinator() as coordinator,
+        kf.Receiver(caches(), **options(coordinator.address), metrics=metrics) as node,
+    ):
+        watch = CoordinatorWatch(node, ["0"], probe_s=0.2)
+        for _ in range(4):
+            started = time.monotonic()
+            until(lambda started=started: watch.finding_since(started) is True)
+        page = http_get(metrics, "/metrics")[1]
+        command = ["-m", "kvferry", "status", "--json", "--coordinator", coordinator.address]
+        status = json.loads(subprocess.check_output([sys.executable, *command], timeout=60))
+    counted = re.findall(r"^kvferry_(\S*transfers_failed_total\S*) [1-9]", page, re.M)
+    assert counted == ['transfers_failed_total{cause="cancelled"}']
+    assert status["total"]["failed"] == 0
+    assert [request["state"] for request in status["requests"]] == ["cancelled"]
 
 
 def test_a_decode_rank_keeps_few_nodes_and_closes_only_idle_ones(monkeypatch):

@@ -18,11 +18,16 @@ def cause(coordinator: object) -> str:
     )
 
 
+def _new_name() -> str:
+    return PROBE_PREFIX + secrets.token_hex(16)
+
+
 class CoordinatorWatch:
     """Such a server leaves nobody to tell a reservation that it had yet to meet.
 
-    A probe is a reservation that wants nothing, of an id that nobody has. It ends by saying whether
-    the coordinator was there. Belongs to one thread.
+    A probe reserves nothing, under an id that it has just cancelled. A coordinator that is there
+    answers at once with that cancel, which neither its status nor an alert counts as a failure.
+    Belongs to one thread.
     """
 
     def __init__(
@@ -32,8 +37,9 @@ class CoordinatorWatch:
         self._receiver = receiver
         self._groups = list(groups)
         self._probe_s = probe_s
+        self._name = _new_name()
         self._probe: kf.Incoming | None = None
-        self._probe_ends = self._known_at = -math.inf
+        self._probed_at = self._known_at = -math.inf
         self._was_there = True
 
     def finding_since(self, started: float) -> bool | None:
@@ -43,13 +49,17 @@ class CoordinatorWatch:
         """
         now = time.monotonic()
         if self._probe is None:
-            if now - started > self._probe_s / 5:
+            if now - started > self._probe_s / 5 and now - self._probed_at > self._probe_s / 2:
                 nothing: dict[str, Any] = {group: [-1] for group in self._groups}
-                name = PROBE_PREFIX + secrets.token_hex(16)
-                self._probe = self._receiver.receive(name, nothing, timeout=self._probe_s)
-                self._probe_ends = now + self._probe_s
+                self._receiver.cancel(self._name)
+                self._probe = self._receiver.receive(self._name, nothing, timeout=self._probe_s)
+                self._probed_at = now
         elif (error := self._probe.error) is not None:
             # It may have ended long ago, unseen while there was no reservation.
-            self._probe, self._known_at = None, self._probe_ends
             self._was_there = error.code is not kf.ErrorCode.UNREACHABLE
+            if error.code is not kf.ErrorCode.CANCELLED:
+                # The next coordinator is told of this failure, and could answer with it for ever.
+                self._name = _new_name()
+            self._probe = None
+            self._known_at = self._probed_at + (0 if self._was_there else self._probe_s)
         return self._was_there if started <= self._known_at else None
