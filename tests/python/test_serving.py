@@ -16,6 +16,7 @@ from cluster import free_address, http_get, until
 from kvferry._serving import handover, tag
 from kvferry._serving.watch import CoordinatorWatch
 from kvferry.sglang import _links
+from kvferry.sglang._requests import TransferIds
 
 
 class User:
@@ -91,6 +92,38 @@ def test_a_watchs_probes_count_as_no_failure():
     assert counted == ['transfers_failed_total{cause="cancelled"}']
     assert status["total"]["failed"] == 0
     assert [request["state"] for request in status["requests"]] == ["cancelled"]
+
+
+def request_in(room, tokens=(1, 2), **params):
+    sampling = types.SimpleNamespace(custom_params={"kvferry": params})
+    return types.SimpleNamespace(
+        bootstrap_room=room,
+        origin_input_ids_unpadded=tokens,
+        _user_cache_salt=None,
+        sampling_params=sampling,
+    )
+
+
+def test_servers_whose_counts_of_a_room_have_parted_agree_again_after_a_failure():
+    prefill, decode = servers = TransferIds(), TransferIds()
+    prefill.take(request_in(7))
+    parted = [server.take(request_in(7)) for server in servers]
+    assert parted[0].text != parted[1].text
+    prefill.on_failed(parted[0])
+    decode.on_failed(parted[1])
+    later = [{server.take(request_in(7)).text for server in servers} for _ in range(2)]
+    assert [len(ids) for ids in later] == [1, 1]
+    assert later[0] != later[1]
+
+
+def test_a_failure_leaves_other_prompts_counts_and_a_routers_names_alone():
+    ids = TransferIds()
+    other = ids.take(request_in(7, [3]))
+    ids.on_failed(ids.take(request_in(7)))
+    assert ids.take(request_in(7, [3])).text != other.text
+    ids.on_failed(ids.take(request_in(7, transfer_id="name")))
+    with pytest.raises(ValueError, match="used before"):
+        ids.take(request_in(7, transfer_id="name"))
 
 
 def test_a_decode_rank_keeps_few_nodes_and_closes_only_idle_ones(monkeypatch):

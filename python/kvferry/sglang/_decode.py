@@ -31,6 +31,7 @@ class DecodeSide(Side):
 
 class Receiver(Handover, BaseKVReceiver):
     kv_mgr: DecodeSide
+    _id: _requests.TransferId
     _transfer: kf.Incoming | None
     _link: Link | None = None
 
@@ -56,7 +57,7 @@ class Receiver(Handover, BaseKVReceiver):
         elif is_routed:
             # The offer of a vLLM server would not wait for as long as this may be queued.
             seconds = side.settings.bootstrap_timeout_s
-            self._link.once_up(lambda node: node.extend(self._id, seconds))
+            self._link.once_up(lambda node: node.extend(self._id.text, seconds))
 
     def init(self, prefill_dp_rank: int) -> None:
         """The coordinator finds the ranks to read from."""
@@ -79,7 +80,7 @@ class Receiver(Handover, BaseKVReceiver):
                 kv_indices, state_indices or (), self._num_tokens
             )
             self._transfer = self._link.node.result().receive(
-                self._id,
+                self._id.text,
                 slots,
                 skip_tokens=skips,
                 timeout=side.settings.waiting_timeout_s,
@@ -129,5 +130,5 @@ class Receiver(Handover, BaseKVReceiver):
         super()._stop()
         if self._link is not None and self in self._link.users:
             if self._transfer is None:
-                self._link.once_up(lambda node: node.cancel(self._id))
+                self._link.once_up(lambda node: node.cancel(self._id.text))
             self._link.users.remove(self)

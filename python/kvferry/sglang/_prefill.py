@@ -43,19 +43,19 @@ class Sender(Handover, BaseKVSender):
         leaves_last = bool(_requests.router_params(req).get("leave_last_token"))
         self._num_tokens = len(req.origin_input_ids) - leaves_last
         try:
-            transfer_id = side.ids.take(req)
+            self._id = side.ids.take(req)
         except ValueError as error:
             return self._fail(error)
         try:
             self._digest = _requests.prompt_digest(req, self._num_tokens)
             self._transfer = side.node.open(
-                transfer_id,
+                self._id.text,
                 side.layout.counts(self._num_tokens),
                 timeout=side.settings.bootstrap_timeout_s,
                 payload=kf.LATER,
             )
         except (ValueError, RuntimeError) as error:
-            side.node.cancel(transfer_id)
+            side.node.cancel(self._id.text)
             self._fail(error)
 
     def init(self, num_kv_indices: int, aux_index: int | None = None) -> None:

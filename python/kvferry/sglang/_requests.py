@@ -2,7 +2,7 @@
 
 import collections
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,17 +18,24 @@ def router_params(req: Any) -> dict[str, Any]:
     return params if isinstance(params, dict) else {}
 
 
+class TransferId(NamedTuple):
+    text: str
+    counted_as: tuple[str, str] | None
+    """None if a router has named the hand-over."""
+
+
 class TransferIds:
     """A room can be guessed, and can repeat. So an id is also made of the prompt and its salt.
 
     A request then neither meets nor cancels one with another prompt. Those that agree in all three
-    are counted, since an id names one hand-over.
+    are counted, since an id names one hand-over. Two servers' counts part when a request reaches
+    only one, or one restarts. A hand-over then fails on each, which takes both back to the start.
     """
 
     def __init__(self) -> None:
         self._uses = collections.OrderedDict[tuple[str, str], int]()
 
-    def take(self, req: Any, coordinator: str = "") -> str:
+    def take(self, req: Any, coordinator: str = "") -> TransferId:
         """Raises ValueError if the request can have none."""
         room = req.bootstrap_room
         # The decode scheduler takes a room of 0 for metadata that has yet to come.
@@ -42,9 +49,16 @@ class TransferIds:
         self._uses[key] = count = self._uses.pop(key, 0) + 1
         if len(self._uses) > _REMEMBERED_IDS:
             self._uses.popitem(last=False)
-        if routed and count > 1:
+        if not routed:
+            return TransferId(handover.transfer_id(f"room-{room}.{count}", unique), key)
+        if count > 1:
             raise ValueError("its transfer_id was used before")
-        return routed or handover.transfer_id(f"room-{room}.{count}", unique)
+        return TransferId(routed, None)
+
+    def on_failed(self, failed: TransferId) -> None:
+        """All ranks must call it at the same place among their calls of `take`."""
+        if failed.counted_as is not None:
+            self._uses.pop(failed.counted_as, None)
 
 
 def prompt_digest(req: Any, num_tokens: int) -> bytes:

@@ -18,7 +18,7 @@ from kvferry.sglang import _identity, _settings
 from kvferry.sglang._first_token import FirstTokens
 from kvferry.sglang._layout import Layout, Pools
 from kvferry.sglang._model import Model
-from kvferry.sglang._requests import TransferIds
+from kvferry.sglang._requests import TransferId, TransferIds
 
 _log = logging.getLogger("sglang.kvferry")
 
@@ -81,6 +81,7 @@ class Handover:
     there returns only when this rank's slots are free.
     """
 
+    _id: TransferId | None = None
     _transfer: kf.Incoming | kf.Outgoing | None = None
     _failure: str | None = None
 
@@ -91,12 +92,14 @@ class Handover:
 
     def abort(self) -> None:
         self._fail(ABORT_REASON_REQUEST)
+        self._give_up_id()
 
     def clear(self) -> None:
         self._stop()
 
     def failure_exception(self) -> NoReturn:
         self._stop()
+        self._give_up_id()
         raise KVTransferError(
             self.bootstrap_room,
             self._failure or "it has failed on another rank",
@@ -107,6 +110,11 @@ class Handover:
         self._failure = self._failure or str(cause)
         self._stop()
 
+    def _give_up_id(self) -> None:
+        """Not in `_fail`, which each rank reaches at a time of its own."""
+        if self._id is not None:
+            self.kv_mgr.ids.on_failed(self._id)
+
     def _stop(self) -> None:
         if self._transfer is not None and self._transfer.state is kf.State.PENDING:
             self._transfer.cancel(wait=True)
@@ -115,4 +123,6 @@ class Handover:
 def describe(error: kf.TransferError) -> str:
     if error.code is kf.ErrorCode.TIMEOUT:
         return f"{error} (both servers need the same bootstrap_room, prompt and coordinator)"
+    if error.code is kf.ErrorCode.DUPLICATE:
+        return f"{error} (give this prompt another bootstrap_room)"
     return str(error)
