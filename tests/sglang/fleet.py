@@ -10,12 +10,14 @@ import os
 import pathlib
 import pkgutil
 import secrets
+import sys
 import time
 
 import tomllib
 import torch
 
-from processes import Site, free_port
+import processes
+from processes import free_port
 
 HAS_GPU = torch.cuda.is_available()
 _HERE = pathlib.Path(__file__).parent
@@ -34,11 +36,19 @@ _ON_CPU = ["--device", "cpu", "--attention-backend", "torch_native", "--disable-
 _MODELS = {"deepseek_v2", "gemma2", "llama", "llama_eagle", "mistral", "nemotron_h"}
 _SIZES = ("--tp-size", "--pp-size")
 GREEDY = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
+ADMIN_KEY = "of-the-tests"
 
 
-class Fleet(Site):
+class _Server(processes.Server):
+    headers = processes.JSON | {"Authorization": f"Bearer {ADMIN_KEY}"}
+
+
+class Fleet:
+    """Servers that start side by side. Looking one up by its name waits until it answers."""
+
     def __init__(self, folder):
-        super().__init__(folder)
+        self._folder = folder
+        self._servers = {}
         self.bootstrap_ports = {}
         self.metrics_ports = {}
         _declare_plugins(folder)
@@ -50,6 +60,22 @@ class Fleet(Site):
             "SGLANG_HOST_IP": "127.0.0.1",
         }
 
+    def __getitem__(self, name):
+        if not (server := self._servers[name]).was_up:
+            server.wait_until_up()
+        return server
+
+    def url_of(self, name):
+        return self._servers[name].url
+
+    def close(self):
+        for server in self._servers.values():
+            server.kill()
+
+    def start(self, name, arguments, environment=None, python=sys.executable):
+        log_path = self._folder / f"{name}.log"
+        self._servers[name] = _Server(log_path, arguments, environment, python=python)
+
     def serve(self, name, model, *options, mode=None, gpu=HAS_GPU, kvferry=None, **environment):
         """`kvferry` has the back end's options."""
         command = ["-m", "sglang.launch_server", "--model-path", str(model), *_OPTIONS]
@@ -57,6 +83,7 @@ class Fleet(Site):
         if not gpu:
             environment |= {"CUDA_VISIBLE_DEVICES": "", "SGLANG_FORCE_FUSED_OP_BACKEND": "torch"}
             environment |= {"SGLANG_NCCL_SO_PATH": "none", "TORCHDYNAMO_DISABLE": "1"}
+            environment["SGLANG_MAMBA_CONV_DTYPE"] = "float32"
             # Without a list of cores for each rank, each needs a NUMA node.
             ranks = math.prod(int(n) for o, n in itertools.pairwise(options) if o in _SIZES)
             environment["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(
@@ -91,7 +118,8 @@ def _declare_plugins(folder):
     """As pip would, since the tests take kvferry from its build folder."""
     project = tomllib.loads((_HERE / "../../pyproject.toml").read_text())["project"]
     entries = project["entry-points"]["sglang.srt.plugins"]
-    for name, target in (entries | {"probe": "probe_plugin:register"}).items():
+    entries |= {name: f"{name}_plugin:register" for name in ("cpu", "probe")}
+    for name, target in entries.items():
         (info := folder / f"{name}-0.dist-info").mkdir()
         (info / "METADATA").write_text(f"Name: {name}\nVersion: 0\n")
         (info / "entry_points.txt").write_text(f"[sglang.srt.plugins]\n{name} = {target}\n")

@@ -1,7 +1,4 @@
-"""A plugin that looks into a server's cache, or spoils it, if a request asks for that.
-
-It also completes the one attention back end that runs without SGLang's compiled kernels.
-"""
+"""A plugin that looks into a server's cache, or spoils it, if a request asks for that."""
 
 import functools
 import hashlib
@@ -27,9 +24,6 @@ def _follow_the_back_end():
     from kvferry.sglang._prefill import Sender
     from kvferry.sglang._side import Side
 
-    _complete_torch_native()
-    if not torch.cuda.is_available():
-        _let_cpu_ranks_exchange_tokens()
     start, send, reserve, poll = Side.start, Sender.send, Receiver.send_metadata, Receiver.poll
 
     def sent(sender, pages, state_indices=None, **keywords):
@@ -61,37 +55,6 @@ def _follow_the_back_end():
 
     Side.start, Sender.send = started, sent
     Receiver.send_metadata, Receiver.poll = reserved, polled
-
-
-def _complete_torch_native():
-    """It cannot pad a batch or expand latents, and reads a window by the full pool's slots."""
-    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend as Backend
-    from sglang.srt.models.deepseek_common import attention_backend_handler as mla
-
-    def through_the_mapping(attend):
-        def attended(backend, query, output, keys, values, slots, *others, **keywords):
-            if keywords.get("sliding_window_size") is not None:
-                slots = backend.token_to_kv_pool.full_to_swa_index_mapping[slots.long()]
-            return attend(backend, query, output, keys, values, slots, *others, **keywords)
-
-        return attended
-
-    mla.AttentionBackendRegistry.register("torch_native", lambda *_: mla.AttnForwardMethod.MLA)
-    Backend.get_cuda_graph_seq_len_fill_value = lambda _backend: 1
-    Backend._run_sdpa_forward_extend = through_the_mapping(Backend._run_sdpa_forward_extend)
-    Backend._run_sdpa_forward_decode = through_the_mapping(Backend._run_sdpa_forward_decode)
-
-
-def _let_cpu_ranks_exchange_tokens():
-    """SGLang registers the operators of data-parallel attention only for a GPU."""
-    from sglang.srt.distributed.parallel_state import GroupCoordinator as Group
-    from sglang.srt.layers import dp_attention
-
-    modes = dp_attention.DpPaddingMode
-    modes.get_dp_padding_mode = lambda *_, **__: modes.SUM_LEN
-    dp_attention.memcpy_func = dp_attention.memcpy_cpu
-    Group.all_gather_into_tensor = Group._all_gather_into_tensor
-    Group.all_to_all_single = Group._all_to_all_single
 
 
 def _wish(handover):

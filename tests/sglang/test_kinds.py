@@ -44,7 +44,13 @@ CASES = {
     "window": Case(
         "window", "--page-size 16", "--page-size 64", controls=("full", "window"), alone=True
     ),
+    "window_prefix": Case(
+        "window", "--page-size 16", f"--page-size 1 {RADIX}", gpu=False, controls=("full", "window")
+    ),
     "mamba": Case("mamba", "", "--page-size 16", gpu=True, controls=("full", "state")),
+    "mamba_on_cpu": Case(
+        "mamba", "--disable-radix-cache", "--page-size 16", gpu=False, controls=("full", "state")
+    ),
     "fp8": Case("dense", "--page-size 64", "", "--kv-cache-dtype fp8_e4m3", True, tolerance=0.3),
     "draft": Case(
         "dense",
@@ -86,6 +92,9 @@ def test_a_pair(name, tmp_path, prompt, record_property):
         with concurrent.futures.ThreadPoolExecutor() as pool:
             gaps = list(pool.map(gap, prompts))
         gaps.append(gap(prompts[-1][:600] + prompt(30)))
+        # With no step of decoding, a decode server keeps a prompt's pages just as they came.
+        fleet.hand_over("prefill", "decode", kept := prompt(400), sampling={"max_new_tokens": 1})
+        gaps.append(gap(kept[:200] + prompt(30)))
         # An idle server stops if a page is missing from its pool, and would then fail the controls.
         until(lambda: tokens_held(fleet["prefill"]) == tokens_held(fleet["decode"]) == 0)
         controls = [gap(prompt(12), probe=part) for part in case.controls]

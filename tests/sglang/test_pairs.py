@@ -14,6 +14,7 @@ import pytest
 
 import checkpoints
 from fleet import (
+    ADMIN_KEY,
     HAS_GPU,
     Fleet,
     Refused,
@@ -24,7 +25,7 @@ from fleet import (
     tokens_held,
     until,
 )
-from processes import ADMIN_KEY, DIRECT, free_port
+from processes import DIRECT, free_port
 
 TOLERANCE = 0.05 if HAS_GPU else 0.001
 # Around the edges of the pages and of a chunk.
@@ -49,11 +50,10 @@ def fleet(tmp_path_factory):
         radix = ["--page-size", "16", "--disaggregation-decode-enable-radix-cache"]
         # For requests that name their hand-over, and so no prefill server.
         fleet.bootstrap_ports["decode"] = fleet.bootstrap_ports[PREFILLS[0]]
-        fleet.serve("decode", model, *exact, *radix, mode="decode")
+        admin = ["--admin-api-key", ADMIN_KEY]
+        fleet.serve("decode", model, *exact, *radix, *admin, mode="decode")
         impatient = {"SGLANG_DISAGGREGATION_WAITING_TIMEOUT": str(TIMEOUT_S)}
-        fleet.serve(
-            "stranger", other, *exact, "--admin-api-key", ADMIN_KEY, mode="decode", **impatient
-        )
+        fleet.serve("stranger", other, *exact, *admin, mode="decode", **impatient)
 
         command = ["-m", "sglang_router.launch_router", "--pd-disaggregation", "--disable-retries"]
         for name in PREFILLS:
@@ -61,6 +61,10 @@ def fleet(tmp_path_factory):
         command += ["--decode", fleet["decode"].url, "--policy", "round_robin"]
         metrics = ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
         fleet.start("router", [*command, *metrics, "--prefill-policy", "random"])
+        command = ["-m", "kvferry", "proxy"]
+        for role, name in (("prefill", PREFILLS[0]), ("decode", "decode")):
+            command += [f"--{role}", fleet[name].url, f"--{role}-engine", "sglang"]
+        fleet.start("proxy", command)
         until(lambda: fleet["router"].call("/workers")[1].count('"is_healthy":true') == 3, 120)
         # The first requests compile kernels, which would use up the tests' patience.
         with concurrent.futures.ThreadPoolExecutor() as pool:
@@ -150,6 +154,21 @@ def test_a_room_can_be_used_again(fleet, check, prompt):
         check(fleet.hand_over(PREFILLS[0], "decode", tokens, room=7), tokens)
 
 
+@pytest.mark.parametrize("reached", [PREFILLS[0], "decode"])
+def test_a_request_that_reached_one_server_leaves_no_later_one_waiting(
+    fleet, check, prompt, reached
+):
+    body = body_of(prompt(70), **fleet.room_at(PREFILLS[0]))
+    with asking(fleet[reached], body | {"rid": f"only {reached}"}) as client:
+        until(lambda: tokens_held(fleet[reached]) > 0)
+        fleet[reached].call("/abort_request", {"rid": f"only {reached}"})
+        assert "Aborted" in answer_to(client)
+    for _ in range(2):
+        with asking(fleet[PREFILLS[0]], body) as first, asking(fleet["decode"], body) as second:
+            for client in (first, second):
+                assert re.search("Aborted|cancelled|another bootstrap_room", answer_to(client))
+
+
 def test_requests_that_share_a_room_get_their_own_caches(fleet, check, prompt):
     prompts = [prompt(70) for _ in range(6)]
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
@@ -224,6 +243,33 @@ def test_aborts_at_any_moment_harm_no_other_request(fleet, check, prompt, draw):
     assert sum(call.result() for call in aborts) >= len(aborts) // 4
     for reply, tokens in zip(replies, prompts, strict=True):
         check(reply, tokens)
+
+
+def test_a_request_that_a_pause_retracts_fails(fleet, check, prompt):
+    decode, endless = fleet["decode"], {"max_new_tokens": 2000}
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        call = pool.submit(fleet.hand_over, PREFILLS[0], "decode", prompt(16), sampling=endless)
+        until(lambda: tokens_held(decode) > 32)
+        assert decode.call("/pause_generation", {"mode": "retract"})[0] == 200
+        assert decode.call("/continue_generation", {})[0] == 200
+        with pytest.raises(Refused, match="prefilled again"):
+            call.result()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_kvferrys_proxy_gives_a_single_servers_text(fleet, check, prompt, stream):
+    def text_from(name, **body):
+        status, text = fleet[name].call("/v1/completions", body)
+        assert status == 200, text
+        parts = re.findall(r"^data: ({.*)$", text, re.M) if stream else [text]
+        return "".join(json.loads(part)["choices"][0]["text"] for part in parts)
+
+    before = sent_bytes(fleet, PREFILLS[0])
+    body = {"prompt": prompt(600), "temperature": 0, "max_tokens": 8, "ignore_eos": True}
+    ours, theirs = (text_from(name, **body, stream=stream) for name in ("proxy", "alone"))
+    assert len(ours.split()) == 8
+    assert ours == theirs
+    until(lambda: sent_bytes(fleet, PREFILLS[0]) > before, 5)
 
 
 def test_other_weights_are_refused(fleet, check, prompt):
