@@ -2,23 +2,21 @@
 
 #include <curl/curl.h>
 #include <dlfcn.h>
-#include <nlohmann/json.hpp>
-#include <openssl/evp.h>
 
 #include <algorithm>
 #include <csignal>
 
 #include "base/require.h"
 #include "base/text.h"
+#include "coordinator/etcd_json.h"
 #include "net/address.h"
 
 namespace kvferry::coordinator {
 namespace {
 
-using nlohmann::json;
+using namespace etcd_json;
 
 constexpr size_t kMaxAnswerBytes = 64 << 10;
-constexpr size_t kMaxQuotedBytes = 200;
 
 core::Time now() { return core::Time::clock::now(); }
 
@@ -50,45 +48,6 @@ std::string check_url(std::string_view url, bool needs_tls) {
   if (url.ends_with('/')) url.remove_suffix(1);
   net::Address::parse(url.substr(url.find('/') + 2), "what follows // in an etcd URL");
   return std::string(url);
-}
-
-std::string base64(const std::string& text) {
-  std::string coded((text.size() + 2) / 3 * 4, '\0');
-  EVP_EncodeBlock(reinterpret_cast<unsigned char*>(coded.data()),
-                  reinterpret_cast<const unsigned char*>(text.data()),
-                  static_cast<int>(text.size()));
-  return coded;
-}
-
-std::string from_base64(const std::string& coded) {
-  std::string text(coded.size(), '\0');
-  const int bytes = EVP_DecodeBlock(reinterpret_cast<unsigned char*>(text.data()),
-                                    reinterpret_cast<const unsigned char*>(coded.data()),
-                                    static_cast<int>(coded.size()));
-  text.resize(std::max<ptrdiff_t>(bytes - std::ranges::count(coded, '='), 0));
-  return text;
-}
-
-/// Every answer of etcd's has a header, and that of a streaming call is wrapped in "result". The
-/// gateway writes 64-bit numbers as strings, and leaves out those that are 0.
-std::optional<std::string> value_at(std::string_view body, const json::json_pointer& place) {
-  try {
-    const json whole = json::parse(body);
-    const json answer = whole.value("result", whole);
-    answer.at("header");
-    if (place.empty() || !answer.contains(place.parent_pointer())) return std::nullopt;
-    return answer.value(place, "");
-  } catch (const std::exception&) {
-    throw EtcdError("it answered " + quote(body.substr(0, kMaxQuotedBytes)));
-  }
-}
-
-int64_t number_of(const std::optional<std::string>& value) {
-  try {
-    return value.value_or("").empty() ? 0 : std::stoll(*value);
-  } catch (const std::logic_error&) {
-    throw EtcdError(quote(value->substr(0, kMaxQuotedBytes)) + " in its answer is no number");
-  }
 }
 
 std::string naming(Etcd::LeaseId lease) {
@@ -143,7 +102,7 @@ std::optional<std::string> Etcd::call(const char* method, const std::string& bod
     const std::string& member = members_[current_];
     try {
       const core::Duration timeout = std::min(deadline - now(), patience_);
-      return value_at(post(member + "/v3/" + method, body, timeout), json::json_pointer(pointer));
+      return value_at(post(member + "/v3/" + method, body, timeout), pointer);
     } catch (const EtcdError& error) {
       troubles += fmt::format("{}{}: {}", tried > 0 ? "; " : "", member, error.what());
       current_ = (current_ + 1) % members_.size();

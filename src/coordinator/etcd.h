@@ -59,7 +59,7 @@ class Etcd {
 
  private:
   std::string post(const std::string& url, const std::string& body, core::Duration timeout);
-  /// The value at `pointer` in the answer, which is empty where only what holds it is there.
+  /// Returns the answer's value at `pointer`.
   std::optional<std::string> call(const char* method, const std::string& body, const char* pointer,
                                   core::Time deadline);
 

@@ -13,6 +13,7 @@ function(kvferry_fuzzer name)
   cmake_parse_arguments(PARSE_ARGV 1 fuzzer "" "" "SOURCES;USES")
   add_executable(${name} ${fuzzer_SOURCES})
   target_link_libraries(${name} PRIVATE ${fuzzer_USES})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_link_options(${name} PRIVATE -fsanitize=fuzzer)
   add_dependencies(fuzzers ${name})
 endfunction()
@@ -21,13 +22,23 @@ add_library(message_rig STATIC message_rig.cpp)
 target_link_libraries(message_rig PUBLIC kvferry_test_support)
 kvferry_fuzzer(message_fuzzer SOURCES message_fuzzer.cpp USES message_rig)
 
-add_executable(message_seeds message_seeds.cpp ../core/samples.cpp)
-target_link_libraries(message_seeds PRIVATE message_rig)
-add_custom_command(TARGET message_seeds POST_BUILD
-                   COMMAND message_seeds ${PROJECT_BINARY_DIR}/corpus/messages)
-add_dependencies(fuzzers message_seeds)
-
 kvferry_fuzzer(chunk_fuzzer SOURCES chunk_fuzzer.cpp USES kvferry_kernels)
-target_include_directories(chunk_fuzzer PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 # Following the branches that make the samples would take most of the time.
 target_compile_options(chunk_fuzzer PRIVATE -fno-sanitize=fuzzer-no-link)
+
+kvferry_fuzzer(link_fuzzer SOURCES link_fuzzer.cpp USES kvferry_net)
+kvferry_fuzzer(signal_fuzzer SOURCES signal_fuzzer.cpp USES kvferry_transport)
+kvferry_fuzzer(stream_fuzzer SOURCES stream_fuzzer.cpp USES kvferry_transport third_party::asio)
+
+set(readers bench/config.cpp bench/results.cpp bench/trace.cpp cli/json.cpp)
+list(TRANSFORM readers PREPEND ${PROJECT_SOURCE_DIR}/tools/)
+kvferry_fuzzer(text_fuzzer
+  SOURCES text_fuzzer.cpp ${readers}
+  USES kvferry_election third_party::asio third_party::json)
+target_include_directories(text_fuzzer PRIVATE ${PROJECT_SOURCE_DIR}/tools)
+target_compile_definitions(text_fuzzer PRIVATE KVFERRY_VERSION="")
+
+add_executable(fuzz_seeds seeds.cpp ../core/samples.cpp)
+target_link_libraries(fuzz_seeds PRIVATE kvferry_transport message_rig)
+add_custom_command(TARGET fuzz_seeds POST_BUILD COMMAND fuzz_seeds ${PROJECT_BINARY_DIR}/corpus)
+add_dependencies(fuzzers fuzz_seeds)

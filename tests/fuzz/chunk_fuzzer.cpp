@@ -3,21 +3,16 @@
 
 #include <fuzzer/FuzzedDataProvider.h>
 
-#include <cstdio>
-#include <cstdlib>
 #include <optional>
 
+#include "fuzz/promise.h"
 #include "kernels/codec/host.h"
 #include "kernels/codec_samples.h"
 
 namespace kvferry::kernels {
 namespace {
 
-void require(bool holds, const char* promise) {
-  if (holds) return;
-  std::fprintf(stderr, "broken: %s\n", promise);
-  std::abort();
-}
+using fuzz::insist;
 
 void overwrite(Bytes& bytes, FuzzedDataProvider& input) {
   if (bytes.empty()) return;
@@ -83,10 +78,10 @@ void try_input(FuzzedDataProvider& input) {
     Bytes pool = full;
     Bytes out(packed_bound(sample.staged_bytes()));
     out.resize(codec::pack(chunk_in(pool), out.data(), coder));
-    require(out == packed.value_or(out), "all coders write the same bytes");
+    insist(out == packed.value_or(out), "all coders write the same bytes");
     pool = pages.image();
-    require(codec::unpack(chunk_in(pool), out, coder) == Verdict::kIntact && pool == full,
-            "an undamaged chunk arrives");
+    insist(codec::unpack(chunk_in(pool), out, coder) == Verdict::kIntact && pool == full,
+           "an undamaged chunk arrives");
     packed = std::move(out);
   }
 
@@ -95,11 +90,11 @@ void try_input(FuzzedDataProvider& input) {
   for (const codec::BlockCoder& coder : codec::block_coders()) {
     Bytes pool = pages.image();
     const Verdict verdict = codec::unpack(chunk_in(pool), damaged, coder);
-    require(pages.with_rows(pool) == full, "nothing but the rows is written");
-    require(!checksum || verdict != Verdict::kIntact || pool == full,
-            "a chunk that passes its checksum is right");
+    insist(pages.with_rows(pool) == full, "nothing but the rows is written");
+    insist(!checksum || verdict != Verdict::kIntact || pool == full,
+           "a chunk that passes its checksum is right");
     if (!first) first = {verdict, pool};
-    require(*first == std::pair(verdict, pool), "all coders make the same of a damaged chunk");
+    insist(*first == std::pair(verdict, pool), "all coders make the same of a damaged chunk");
   }
 }
 

@@ -1,10 +1,9 @@
 #include "fuzz/message_rig.h"
 
 #include <algorithm>
-#include <cstdio>
-#include <cstdlib>
 #include <stdexcept>
 
+#include "fuzz/promise.h"
 #include "support/frames.h"
 #include "support/shards.h"
 
@@ -17,12 +16,6 @@ using core::Role;
 constexpr int32_t kLayers = 2;
 constexpr int32_t kTokens = 6;
 constexpr int64_t kChunkBytes = 4096;
-
-void insist(bool condition, const char* promise) {
-  if (condition) return;
-  std::fprintf(stderr, "broken promise: %s\n", promise);
-  std::abort();
-}
 
 core::NodeConfig config_of(Role role) {
   test::Model model = test::Model::gqa(kLayers, 2, 256);
@@ -106,6 +99,9 @@ void MessageRig::act(Op op, Side& side) {
     case Op::kLoseCoordinator:
       side.node->claims().on_coordinator_down("lost");
       return coordinator_.on_link_down(link_of(*side.node), "lost");
+    case Op::kClose:
+      if (!std::exchange(side.closing, true)) side.node->close(1s);
+      return;
     default:
       now_ += 400ms;
       for (const Side& each : sides_) {
@@ -120,20 +116,28 @@ void MessageRig::act(Op op, Side& side) {
 }
 
 void MessageRig::start(Side& side) {
+  if (side.closing) return;
   const core::ClaimId claim{++side.started};
   const std::string request = std::to_string(side.started);
-  const bool odd = side.started % 2 == 1;
+  const Kind kind = kind_of(side.started);
   side.pending.insert(claim);
   side.pushed_layers = 0;
+  const bool ends_early = kind == Kind::kEndingEarly;
   if (&side == sides_.data()) {
-    const auto count = odd ? std::optional(kTokens) : std::nullopt;
-    side.node->sending().open(claim,
-                              {request, 2s, {count, count}, core::make_payload("payload"), !odd});
+    const auto count = ends_early ? std::nullopt : std::optional(kTokens);
+    side.node->sending().open(claim, {request,
+                                      2s,
+                                      {count, count},
+                                      core::make_payload("payload"),
+                                      ends_early,
+                                      kind == Kind::kStanding});
   } else {
     side.node->receiving().reserve(claim, {request,
                                            2s,
                                            {{0, slots_of(claim)}, {0, slots_of(claim)}},
-                                           {odd ? std::nullopt : std::optional(1), {}}});
+                                           {ends_early ? std::optional(1) : std::nullopt, {}},
+                                           kind == Kind::kNamed ? "prefill" : "",
+                                           kind == Kind::kStanding});
   }
 }
 

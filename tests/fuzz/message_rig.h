@@ -30,11 +30,20 @@ enum class Op : uint8_t {
   kWait,
   kLosePeer,
   kLoseCoordinator,
+  kClose,
   kCount,
 };
 
 constexpr uint8_t byte_of(Op op, core::Role role) {
   return core::number(op) << 1 | core::number(role);
+}
+
+/// Each side starts these in turn.
+enum class Kind : uint8_t { kPlain, kEndingEarly, kNamed, kStanding, kCount };
+
+/// Of a side's transfer, counting from 1.
+constexpr Kind kind_of(uint64_t number) {
+  return static_cast<Kind>((number - 1) % core::number(Kind::kCount));
 }
 
 /// The three machines, joined by an input. It aborts if one of them asks for something unsafe,
@@ -59,6 +68,7 @@ class MessageRig {
     std::unique_ptr<core::NodeMachine> node;
     core::LinkId link{};
     uint64_t started = 0;
+    bool closing = false;
     /// Of the latest transfer.
     int32_t pushed_layers = 0;
     std::set<core::ClaimId> pending;
