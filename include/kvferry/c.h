@@ -60,7 +60,7 @@ typedef struct kvferry_error {
   char message[1024];
 } kvferry_error;
 
-/// Such as "0.1.0".
+/// Such as "0.2.0".
 KVFERRY_API const char* kvferry_version(void);
 /// Such as "peer_lost".
 KVFERRY_API const char* kvferry_status_name(kvferry_status status);
@@ -325,7 +325,8 @@ KVFERRY_API kvferry_status kvferry_transfer_wait(const kvferry_transfer* transfe
 KVFERRY_API kvferry_status kvferry_transfer_cancel(const kvferry_transfer* transfer, bool wait,
                                                    kvferry_error* error);
 /// Calls back once when it has ended: before returning if it has already, and otherwise on the
-/// node's thread, where a call that would wait is refused. The handle need not last until then.
+/// node's thread, where a call that would wait is refused. The handle need not last until then,
+/// but `context` must: a wait on another thread may return before the callback has run.
 KVFERRY_API kvferry_status kvferry_transfer_on_end(const kvferry_transfer* transfer,
                                                    kvferry_callback callback, void* context,
                                                    kvferry_error* error);

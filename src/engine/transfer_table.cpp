@@ -32,7 +32,8 @@ void TransferTable::check(std::string_view request) const {
 }
 
 void TransferTable::check_locked(std::string_view request) const {
-  KVFERRY_REQUIRE(!closed_, "request {} cannot start: this node is closed", quote(request));
+  KVFERRY_REQUIRE(!closed_, "request {} cannot start: this node is draining or closed",
+                  quote(request));
   KVFERRY_REQUIRE(!pending_.contains(request), "request {} is already pending on this node",
                   quote(request));
   KVFERRY_REQUIRE(
@@ -65,16 +66,21 @@ int TransferTable::descriptor() {
   if (descriptor_ < 0) descriptor_ = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
   if (descriptor_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
   polled_ = true;
-  update_descriptor();
+  if (!readable_ && !unreported_.empty()) raise_descriptor();
   return descriptor_;
 }
 
-void TransferTable::update_descriptor() {
-  if (descriptor_ < 0 || readable_ != unreported_.empty()) return;
-  readable_ = !readable_;
-  // Neither can fail on a count that is only ever 0 or 1.
+/// For every end, since an edge-triggered reader may have left the other role's behind.
+void TransferTable::raise_descriptor() {
+  if (descriptor_ < 0) return;
+  readable_ = true;
+  static_cast<void>(eventfd_write(descriptor_, 1));  // the count has 64 bits
+}
+
+void TransferTable::lower_descriptor() {
+  if (!unreported_.empty() || !std::exchange(readable_, false)) return;
   eventfd_t count = 0;
-  static_cast<void>(readable_ ? eventfd_write(descriptor_, 1) : eventfd_read(descriptor_, &count));
+  static_cast<void>(eventfd_read(descriptor_, &count));
 }
 
 void TransferTable::retire(const TransferState& transfer, const std::function<void()>& show) {
@@ -85,7 +91,7 @@ void TransferTable::retire(const TransferState& transfer, const std::function<vo
   if (!polled_) bytes_until_sweep_ -= bytes_of(transfer);
   if (!polled_ && bytes_until_sweep_ < 0) let_old_ends_go();
   show();
-  update_descriptor();
+  raise_descriptor();
   if (closed_ && pending_.empty()) emptied_.notify_all();
 }
 
@@ -113,7 +119,7 @@ void TransferTable::let_old_ends_go() {
 void TransferTable::mark_reported(const TransferState& transfer) {
   const std::lock_guard lock(mutex_);
   if (const auto place = places_.extract(transfer.claim())) unreported_.erase(place.mapped());
-  update_descriptor();
+  lower_descriptor();
 }
 
 std::vector<std::shared_ptr<TransferState>> TransferTable::take_unreported(core::Role role) {
@@ -134,7 +140,7 @@ std::vector<std::shared_ptr<TransferState>> TransferTable::take_unreported(core:
     places_.erase(transfers.emplace_back(std::move(*it))->claim());
     it = unreported_.erase(it);
   }
-  update_descriptor();
+  lower_descriptor();
   return transfers;
 }
 

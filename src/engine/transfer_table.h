@@ -47,7 +47,9 @@ class TransferTable {
 
   void check_locked(std::string_view request) const;
   void let_old_ends_go();
-  void update_descriptor();
+  void raise_descriptor();
+  /// Unless an end is left.
+  void lower_descriptor();
 
   mutable std::mutex mutex_;
   std::condition_variable emptied_;

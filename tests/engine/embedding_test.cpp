@@ -1,6 +1,8 @@
 // Callbacks, the descriptor and the log sink.
 
 #include <poll.h>
+#include <sys/epoll.h>
+#include <unistd.h>
 
 #include <future>
 
@@ -99,6 +101,26 @@ TEST(Descriptor, IsReadableExactlyWhilePollHasSomething) {
   EXPECT_TRUE(is_readable(descriptor));
   EXPECT_TRUE(ends_with(incoming, ErrorCode::kCancelled));
   EXPECT_FALSE(is_readable(descriptor));
+}
+
+TEST(Descriptor, GivesAnEdgeForAnEndThatComesBetweenThePollsOfTheTwoRoles) {
+  const Coordinator coordinator;
+  const TestPool pool(small_model());
+  Node node(pool.cache(), options_for(coordinator.address()));
+  const int poller = epoll_create1(EPOLL_CLOEXEC);
+  epoll_event event{.events = EPOLLIN | EPOLLET};
+  ASSERT_EQ(epoll_ctl(poller, EPOLL_CTL_ADD, node.descriptor(), &event), 0);
+  const auto has_edge = [&] { return epoll_wait(poller, &event, 1, 5000) == 1; };
+
+  node.receive("in", Slots()).cancel();
+  EXPECT_TRUE(has_edge());
+  EXPECT_TRUE(static_cast<Sender&>(node).poll().empty());
+  const Outgoing outgoing = node.send("out", Slots());
+  outgoing.cancel();
+  EXPECT_TRUE(eventually([&] { return outgoing.state() != State::kPending; }));
+  EXPECT_EQ(static_cast<Receiver&>(node).poll().size(), 1);
+  EXPECT_TRUE(has_edge());
+  close(poller);
 }
 
 TEST(LogSink, GetsPrintableLinesOfItsLevelUntilItIsTakenAway) {
