@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <sstream>
+#include <system_error>
 #include <utility>
 
 #include "base/log.h"
@@ -73,17 +74,17 @@ void Election::campaign() {
 
 void Election::seek_term() {
   const std::string key = kLeaders + name_;
-  std::optional<Etcd::LeaseId> holder = etcd_.lease_of(key, kNoDeadline);
+  std::optional<Etcd::Holder> holder = etcd_.holder_of(key, kNoDeadline);
   if (!holder) {
     term_end_ = {};
     predecessors_.reset();
     if (!lease_ || etcd_.renew(*lease_, kNoDeadline) == 0s)
       lease_ = etcd_.grant(duration_, kNoDeadline);
     etcd_.create(key, address_, *lease_, kNoDeadline);
-    holder = etcd_.lease_of(key, kNoDeadline);
+    holder = etcd_.holder_of(key, kNoDeadline);
     if (!holder) return;
   }
-  if (holder != lease_) {
+  if (holder->lease != lease_) {
     lease_.reset();
     term_end_ = {};
     was_elected_ = false;
@@ -93,6 +94,7 @@ void Election::seek_term() {
   const core::Duration granted = etcd_.renew(*lease_, kNoDeadline);
   term_end_ = asked + granted - fifth_of(granted);
   if (!holds_lease()) return;
+  term_ = holder->revision;
   was_elected_ = true;
   deposed_ = false;
 }
@@ -112,8 +114,12 @@ void Election::meet_predecessors() {
 }
 
 void Election::depose_predecessors(const net::Key& key) {
-  if (!holds_lease() || !predecessors_ || predecessors_->empty() || now() < next_deposal_) return;
-  predecessors_ = depose(*predecessors_, name_, key, patience_for(duration_));
+  if (!leads() || !predecessors_ || predecessors_->empty() || now() < next_deposal_) return;
+  try {
+    predecessors_ = depose(*predecessors_, {name_, term_}, key, patience_for(duration_));
+  } catch (const std::system_error& error) {
+    log::info("cannot tell the earlier leaders for now: {}", error.what());
+  }
   next_deposal_ = now() + kDeposalPause;
 }
 

@@ -14,9 +14,10 @@ namespace kvferry::coordinator {
 /// goes on until it learns of another: two at once can keep nodes from meeting, but do no harm. One
 /// thread uses it.
 ///
-/// A leader that is cut off from etcd cannot learn it there, so its successors tell it. Only one
-/// that holds the lease speaks, and only one that does not obeys. A leader counts its lease from
-/// before it asked for the renewal, and a fifth short, so no clock is compared.
+/// A leader that is cut off from etcd cannot learn it there, so its successors tell it their term,
+/// which is the revision at which etcd made their key. It obeys a later term once its own lease has
+/// run out. It counts that lease from before it asked for the renewal, and a fifth short, so no
+/// clock is compared.
 class Election {
  public:
   /// `address` is where it would listen. Throws as Etcd does, and for a bad name.
@@ -31,7 +32,7 @@ class Election {
   /// Tells those that led before and may still serve, if that is due. It takes a fifth of the lease
   /// at most.
   void depose_predecessors(const net::Key& key);
-  void on_deposed() { deposed_ = true; }
+  void on_rival(int64_t term) { deposed_ |= term > term_; }
 
   bool leads() const { return holds_lease() || (was_elected_ && !deposed_); }
   bool holds_lease() const { return core::Time::clock::now() < term_end_; }
@@ -47,8 +48,9 @@ class Election {
   std::chrono::seconds duration_;
   Etcd etcd_;
   std::optional<Etcd::LeaseId> lease_;  // kept while it may hold the key
-  bool was_elected_ = false;            // and etcd has shown no other since
-  bool deposed_ = false;                // since its last renewal
+  int64_t term_ = 0;
+  bool was_elected_ = false;  // and etcd has shown no other since
+  bool deposed_ = false;      // since its last renewal
   /// Those that have yet to hear of this term. Unset until they have been looked up.
   std::optional<std::vector<std::string>> predecessors_;
   core::Time term_end_;

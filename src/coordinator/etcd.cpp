@@ -95,14 +95,15 @@ std::string Etcd::post(const std::string& url, const std::string& body, core::Du
   return answer;
 }
 
-std::optional<std::string> Etcd::call(const char* method, const std::string& body,
-                                      const char* pointer, core::Time deadline) {
+std::string Etcd::call(const char* method, const std::string& body, core::Time deadline) {
   std::string troubles;
   for (size_t tried = 0; tried < members_.size() && now() < deadline; ++tried) {
     const std::string& member = members_[current_];
     try {
       const core::Duration timeout = std::min(deadline - now(), patience_);
-      return value_at(post(member + "/v3/" + method, body, timeout), pointer);
+      std::string answer = post(member + "/v3/" + method, body, timeout);
+      value_at(answer, "");  // or it is no etcd
+      return answer;
     } catch (const EtcdError& error) {
       troubles += fmt::format("{}{}: {}", tried > 0 ? "; " : "", member, error.what());
       current_ = (current_ + 1) % members_.size();
@@ -113,25 +114,28 @@ std::optional<std::string> Etcd::call(const char* method, const std::string& bod
 
 Etcd::LeaseId Etcd::grant(std::chrono::seconds duration, core::Time deadline) {
   const std::string body = fmt::format(R"({{"TTL":"{}"}})", duration.count());
-  const int64_t id = number_of(call("lease/grant", body, "/ID", deadline));
+  const int64_t id = number_of(value_at(call("lease/grant", body, deadline), "/ID"));
   if (id == 0) throw EtcdError("it granted no lease");
   return LeaseId{id};
 }
 
 std::chrono::seconds Etcd::renew(LeaseId lease, core::Time deadline) {
   constexpr int64_t kMostSeconds = 1 << 20;  // keeps sums of times in range
-  const int64_t seconds = number_of(call("lease/keepalive", naming(lease), "/TTL", deadline));
+  const int64_t seconds =
+      number_of(value_at(call("lease/keepalive", naming(lease), deadline), "/TTL"));
   return std::chrono::seconds(std::clamp<int64_t>(seconds, 0, kMostSeconds));
 }
 
 void Etcd::revoke(LeaseId lease, core::Time deadline) {
-  call("lease/revoke", naming(lease), "", deadline);
+  call("lease/revoke", naming(lease), deadline);
 }
 
-std::optional<Etcd::LeaseId> Etcd::lease_of(const std::string& key, core::Time deadline) {
+std::optional<Etcd::Holder> Etcd::holder_of(const std::string& key, core::Time deadline) {
   const std::string body = fmt::format(R"({{"key":"{}"}})", base64(key));
-  const std::optional<std::string> id = call("kv/range", body, "/kvs/0/lease", deadline);
-  return id ? std::optional(LeaseId{number_of(id)}) : std::nullopt;
+  const std::string answer = call("kv/range", body, deadline);
+  const std::optional<std::string> id = value_at(answer, "/kvs/0/lease");
+  if (!id) return std::nullopt;
+  return Holder{LeaseId{number_of(id)}, number_of(value_at(answer, "/kvs/0/create_revision"))};
 }
 
 void Etcd::create(const std::string& key, const std::string& value, LeaseId lease,
@@ -140,16 +144,16 @@ void Etcd::create(const std::string& key, const std::string& value, LeaseId leas
       fmt::format(R"({{"compare":[{{"key":"{0}","target":"CREATE","create_revision":"0"}}],)"
                   R"("success":[{{"request_put":{{"key":"{0}","value":"{1}","lease":"{2}"}}}}]}})",
                   base64(key), base64(value), static_cast<int64_t>(lease));
-  call("kv/txn", body, "", deadline);
+  call("kv/txn", body, deadline);
 }
 
 std::string Etcd::get(const std::string& key, core::Time deadline) {
   const std::string body = fmt::format(R"({{"key":"{}"}})", base64(key));
-  return from_base64(call("kv/range", body, "/kvs/0/value", deadline).value_or(""));
+  return from_base64(value_at(call("kv/range", body, deadline), "/kvs/0/value").value_or(""));
 }
 
 void Etcd::put(const std::string& key, const std::string& value, core::Time deadline) {
-  call("kv/put", fmt::format(R"({{"key":"{}","value":"{}"}})", base64(key), base64(value)), "",
+  call("kv/put", fmt::format(R"({{"key":"{}","value":"{}"}})", base64(key), base64(value)),
        deadline);
 }
 

@@ -44,8 +44,15 @@ class Etcd {
   /// Deletes its keys too.
   void revoke(LeaseId lease, core::Time deadline);
 
-  /// The lease that a key lives by; nothing if there is no such key.
-  std::optional<LeaseId> lease_of(const std::string& key, core::Time deadline);
+  struct Holder {
+    /// That the key lives by.
+    LeaseId lease{};
+    /// At which the key was made. It only ever rises.
+    int64_t revision = 0;
+  };
+
+  /// Nothing if there is no such key.
+  std::optional<Holder> holder_of(const std::string& key, core::Time deadline);
   /// Does nothing if the key exists.
   void create(const std::string& key, const std::string& value, LeaseId lease, core::Time deadline);
 
@@ -59,9 +66,8 @@ class Etcd {
 
  private:
   std::string post(const std::string& url, const std::string& body, core::Duration timeout);
-  /// Returns the answer's value at `pointer`.
-  std::optional<std::string> call(const char* method, const std::string& body, const char* pointer,
-                                  core::Time deadline);
+  /// Returns an answer that has come from etcd.
+  std::string call(const char* method, const std::string& body, core::Time deadline);
 
   std::vector<std::string> members_;
   size_t current_ = 0;  // the last that answered

@@ -42,6 +42,7 @@ std::string Metrics::page() const {
       .value("state", "refused", count(roll_.absent, true, &core::AbsentStatus::refused));
   page.family("coordinator_without_etcd", "1 while it serves on after its lease in etcd.")
       .value(unconfirmed_ ? 1 : 0);
+  page.family("tokens", "How many tokens it accepts.").value(key_.count_tokens());
   page.outcomes("coordinator_", outcomes_);
   return page.text();
 }

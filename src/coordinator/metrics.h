@@ -5,14 +5,15 @@
 
 #include "core/protocol/coordinator_machine.h"
 #include "metrics/server.h"
+#include "net/token.h"
 
 namespace kvferry::coordinator {
 
 /// The coordinator's HTTP pages. Its functions belong to the coordinator's thread.
 class Metrics {
  public:
-  explicit Metrics(const std::string& address)
-      : server_(address, [this](bool /*stalled*/) { return page(); }) {}
+  Metrics(const std::string& address, net::Key key)
+      : key_(std::move(key)), server_(address, [this](bool /*stalled*/) { return page(); }) {}
 
   /// Due at `next_timer`. It is also the sign of life.
   void refresh(core::Time now, const core::CoordinatorMachine& machine, bool unconfirmed);
@@ -21,6 +22,7 @@ class Metrics {
  private:
   std::string page() const;
 
+  const net::Key key_;
   core::Time next_refresh_;
   mutable std::mutex mutex_;
   core::Status roll_;

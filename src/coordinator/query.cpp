@@ -52,9 +52,8 @@ core::Status query_status(const std::string& addresses, const core::Query& query
   throw std::runtime_error(complaint);
 }
 
-std::vector<std::string> depose(const std::vector<std::string>& addresses,
-                                const std::string& election, const net::Key& key,
-                                core::Duration timeout) {
+std::vector<std::string> depose(const std::vector<std::string>& addresses, const core::Depose& word,
+                                const net::Key& key, core::Duration timeout) {
   const core::Time deadline = core::Time::clock::now() + timeout;
   std::vector<std::string> left = addresses;
   size_t ended = 0;
@@ -70,7 +69,7 @@ std::vector<std::string> depose(const std::vector<std::string>& addresses,
     try {
       links.push_back(net::Link::dial(loop, net::Address::parse(address, "a leader's address"), key,
                                       {[](const core::Message&) {}, on_down}));
-      links.back().send(core::Depose{election});
+      links.back().send(word);
     } catch (const std::invalid_argument&) {
       std::erase(left, address);
     }

@@ -18,9 +18,8 @@ core::Status query_status(const std::string& addresses, const core::Query& query
                           const std::string& token = {}, const std::string& token_file = {});
 
 /// Tells earlier leaders of an election that there is a new one. Returns those that may not have
-/// heard it within `timeout`.
-std::vector<std::string> depose(const std::vector<std::string>& addresses,
-                                const std::string& election, const net::Key& key,
-                                core::Duration timeout);
+/// heard it within `timeout`. Throws std::system_error if it has no descriptors to try.
+std::vector<std::string> depose(const std::vector<std::string>& addresses, const core::Depose& word,
+                                const net::Key& key, core::Duration timeout);
 
 }  // namespace kvferry::coordinator

@@ -28,14 +28,14 @@ core::Time now() { return core::Time::clock::now(); }
 
 }  // namespace
 
-/// All but `stop` and the two flags belongs to the server's thread.
+/// All but `stop` and the two atomics belongs to the server's thread.
 class Server::Service {
  public:
   Service(const net::Address& address, const net::Key& key, const std::string& metrics,
           std::string election)
       : election_(std::move(election)),
         listener_(loop_, address, key, [this](net::Link link) { accept(std::move(link)); }) {
-    if (!metrics.empty()) metrics_.emplace(metrics);
+    if (!metrics.empty()) metrics_.emplace(metrics, key);
   }
 
   const net::Address& address() const { return listener_.address(); }
@@ -60,7 +60,7 @@ class Server::Service {
     loop_.wake();
   }
 
-  std::atomic<bool> deposed = false;
+  std::atomic<int64_t> rival_term = 0;
   std::atomic<bool> unconfirmed = false;
 
  private:
@@ -90,7 +90,8 @@ class Server::Service {
       last_claim_ = time;
     }
     const auto* const word = std::get_if<core::Depose>(&message);
-    if (word != nullptr && word->election == election_) deposed = true;
+    if (word != nullptr && word->election == election_ && word->term > rival_term)
+      rival_term = word->term;
   }
 
   void on_down(LinkId id, const core::Failure& failure, const std::string& host) {
@@ -145,10 +146,9 @@ class Server::Service {
   std::atomic<bool> stopping_ = false;
 };
 
-Server::Server(const CoordinatorOptions& options, const std::string& election)
+Server::Server(const CoordinatorOptions& options, const net::Key& key, const std::string& election)
     : process_(getpid()) {
   const net::Address given = net::Address::parse(options.listen, "listen");
-  const net::Key key = net::find_key(options.token, options.insecure, options.token_file);
   const net::Address address = net::choose_listen_address(given, key);
   service_ = std::make_unique<Service>(address, key, options.metrics, election);
   net::Address reached = service_->address();
@@ -166,7 +166,7 @@ Server::Server(const CoordinatorOptions& options, const std::string& election)
 
 Server::~Server() { close(); }
 
-bool Server::take_deposed() { return service_->deposed.exchange(false); }
+int64_t Server::take_rival_term() { return service_->rival_term.exchange(0); }
 
 void Server::set_unconfirmed(bool unconfirmed) { service_->unconfirmed = unconfirmed; }
 

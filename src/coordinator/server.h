@@ -7,14 +7,17 @@
 #include <thread>
 
 #include "kvferry/coordinator.h"
+#include "net/token.h"
 
 namespace kvferry::coordinator {
 
 /// Runs a CoordinatorMachine behind a listener, on a thread of its own. Safe to use from any other.
 class Server {
  public:
-  /// `election` is the one through which it leads, if any.
-  explicit Server(const CoordinatorOptions& options, const std::string& election = {});
+  explicit Server(const CoordinatorOptions& options)
+      : Server(options, net::find_key(options.token, options.insecure, options.token_file), {}) {}
+  /// One that leads through an election, with the key that it has kept up as a standby.
+  Server(const CoordinatorOptions& options, const net::Key& key, const std::string& election);
   ~Server();
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
@@ -23,8 +26,8 @@ class Server {
   void close();
 
   // These two are for an elected one, until it is closed.
-  /// Whether a later leader has made itself known since the last call.
-  bool take_deposed();
+  /// The latest term of those that other leaders have made known since the last call, or 0.
+  int64_t take_rival_term();
   /// Its lease has run out, and it knows of no other leader.
   void set_unconfirmed(bool unconfirmed);
 

@@ -3,7 +3,6 @@
 #include <numeric>
 
 #include "gpu/trace.h"
-#include "net/keyring.h"
 
 namespace kvferry::engine {
 namespace {
@@ -42,8 +41,7 @@ std::string Metrics::page(const Settings& settings, const TransferTable& table,
   const std::string_view current = stalled ? "stalled" : readiness.verdict().state;
   for (const std::string_view state : {"ready", "draining", "refused", "unreachable", "stalled"})
     page.value("state", state, state == current ? 1 : 0);
-  page.family("tokens", "How many tokens this node accepts.")
-      .value(settings.key.tls ? static_cast<double>(settings.key.tls->keys().size()) : 0);
+  page.family("tokens", "How many tokens it accepts.").value(settings.key.count_tokens());
   traffic.write(page, table);
   page.family("chunks_total", "Chunks gathered or scattered.").value(chunks);
   page.family("path_fallbacks_total",

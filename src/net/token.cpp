@@ -23,6 +23,8 @@ std::string variable(const char* name) {
 
 }  // namespace
 
+int Key::count_tokens() const { return tls ? static_cast<int>(tls->keys().size()) : 0; }
+
 Key find_key(const std::string& token, bool insecure, const std::string& token_file) {
   KVFERRY_REQUIRE(token.empty() || token_file.empty(), "give token or token_file, not both");
   const bool given = !token.empty() || !token_file.empty();
@@ -65,7 +67,7 @@ std::vector<std::string> read_token_file(const std::string& path) {
   // Anyone could guess a comment, or a token that was meant to be struck out.
   const auto is_comment = [](const std::string& line) { return line.starts_with('#'); };
   KVFERRY_REQUIRE(
-      tokens.size() == 1 || std::ranges::none_of(tokens, is_comment),
+      std::ranges::none_of(tokens, is_comment),
       "{} has a line that begins with #; each line is a token, so it can have no comment", name);
   return tokens;
 }

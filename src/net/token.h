@@ -16,6 +16,8 @@ struct Key {
   std::shared_ptr<Keyring> tls;
   /// Without a token, anyone may come.
   bool any_user = false;
+
+  int count_tokens() const;
 };
 
 /// The key for `token` or `token_file`, or if both are empty for KVFERRY_TOKEN, or for the file

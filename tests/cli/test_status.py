@@ -192,6 +192,7 @@ def test_a_token_may_come_through_a_pipe(start, kvferry):
         ("sesame".encode("utf-16"), "UTF-16"),
         ("sésame".encode("cp1252"), "not UTF-8"),
         (b"# ours\nsesame\n", "no comment"),
+        (b"# rendered by\n", "no comment"),
         (b"".join(b"sesame%d\n" % n for n in range(9)), "has 9 tokens"),
     ],
 )

@@ -85,7 +85,7 @@ std::vector<std::pair<std::string, core::Message>> sample_messages() {
       {"Abort", core::Abort{route, failure, "r"}},
       {"Proof", core::Proof{{bytes, "b"}}},
       {"Drain", core::Drain{}},
-      {"Depose", core::Depose{"fleet"}},
+      {"Depose", core::Depose{"fleet", 7}},
       {"Outcome/done", core::Outcome{claim}},
       {"Fail/nobody-lost", core::Fail{claim, failure}},
       {"Shut/idle", core::Shut{channel}},

@@ -9,8 +9,7 @@
 namespace kvferry::test {
 
 /// Every type of message by name, with no field at its default; then some with their optional
-/// fields left out. frames/ holds their encodings, so a sample never changes: a new field gets a
-/// new one.
+/// fields left out.
 std::vector<std::pair<std::string, core::Message>> sample_messages();
 
 }  // namespace kvferry::test

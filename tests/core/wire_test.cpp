@@ -28,7 +28,7 @@ template <typename T>
 auto fields_of(const T& m) {
   if constexpr (kOneOf<T, Heartbeat, Leave, Drain>) {
     return std::tie();
-  } else if constexpr (kOneOf<T, Refusal, Release, Proof, Depose>) {
+  } else if constexpr (kOneOf<T, Refusal, Release, Proof>) {
     const auto& [a] = m;
     return std::tie(a);
   } else if constexpr (kOneOf<T, Origin, Accept, Seal, Abort, Fail, Query, Cancel, Signal, Shut,

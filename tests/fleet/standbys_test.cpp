@@ -3,10 +3,12 @@
 #include <fcntl.h>
 #include <gtest/gtest.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <filesystem>
+#include <fstream>
 
 #include "coordinator/query.h"
 #include "fleet/cluster.h"
@@ -227,6 +229,51 @@ TEST_F(Standbys, LeaderThatWasFrozenFindsItselfReplaced) {
   leader.process().thaw();
   EXPECT_TRUE(leader.comes_to_stand_by());
   EXPECT_TRUE(standby.serves());
+}
+
+TEST_F(Standbys, OfTwoLeadersWithoutEtcdTheLaterStays) {
+  Candidate first(url(), "1");
+  ASSERT_TRUE(first.comes_to_serve());
+  Candidate second(url(), "1");
+  first.process().freeze();
+  ASSERT_TRUE(second.comes_to_serve());
+  etcd().freeze();
+  EXPECT_TRUE(second.program().comes_to_print("serving on until another leader is known"));
+  pause_for(1s);  // the rest of its lease
+
+  first.process().thaw();
+  EXPECT_TRUE(first.comes_to_stand_by());
+  coordinator::depose({second.address()}, {"test", 1}, {}, 5s);
+  pause_for(1s);
+  EXPECT_TRUE(second.serves());
+}
+
+TEST_F(Standbys, OneServesWithTheTokensThatItHadThoughTheirFileIsEmptyNow) {
+  std::ofstream(file("token")) << "ours";
+  Candidate leader(url(), "3600");
+  ASSERT_TRUE(leader.comes_to_serve());
+  Candidate standby(url(), "3600", "test", {"--token-file", file("token")});
+  std::filesystem::resize_file(file("token"), 0);
+  leader.process().signal(SIGTERM);
+  ASSERT_TRUE(standby.program().comes_to_print("listening on"));
+  EXPECT_TRUE(coordinator::query_status(standby.address(), {}, 5s, "ours").nodes.empty());
+}
+
+TEST_F(Standbys, LeaderOutlastsAWantOfDescriptors) {
+  Candidate first(url(), "3600");
+  ASSERT_TRUE(first.comes_to_serve());
+  Candidate second(url(), "1");
+  first.process().signal(SIGTERM);
+  ASSERT_TRUE(second.comes_to_serve());
+
+  rlimit usual{};
+  const pid_t id = second.process().id();
+  checked(prlimit(id, RLIMIT_NOFILE, nullptr, &usual), "reading a limit");
+  const rlimit few{3, usual.rlim_max};
+  checked(prlimit(id, RLIMIT_NOFILE, &few, nullptr), "lowering a limit");
+  pause_for(2.5s);  // it calls its predecessor every 2 s
+  checked(prlimit(id, RLIMIT_NOFILE, &usual, nullptr), "raising a limit");
+  EXPECT_TRUE(second.comes_to_serve()) << second.program().output();
 }
 
 TEST_F(Standbys, MembersThatAreDownOrNotEtcdArePassedOver) {

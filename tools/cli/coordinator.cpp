@@ -75,8 +75,9 @@ void serve_while_elected(const ServeOptions& options, const StopSignals& stop) {
   std::optional<coordinator::Server> server;  // closes before the election is given up
   while (!stop.await(election.next_timer())) {
     election.campaign();
-    if (server && server->take_deposed()) election.on_deposed();
-    if (election.leads() && !server) announce(server.emplace(serving, options.election).address());
+    if (server) election.on_rival(server->take_rival_term());
+    if (election.leads() && !server)
+      announce(server.emplace(serving, key, options.election).address());
     if (!election.leads() && server) {
       server.reset();
       write(stdout, "standing by\n");

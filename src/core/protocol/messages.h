@@ -176,9 +176,11 @@ struct Query {
   bool failed = false;
 };
 
-/// From the coordinator that holds this election's lease, to one that led before.
+/// From an election's leader, to one that led before.
 struct Depose {
   std::string election;
+  /// A later leader's is higher.
+  int64_t term = 0;
 };
 
 // ---- Between a sender and a receiver ----
@@ -261,7 +263,7 @@ struct Grant {
   Staging staging{};
 };
 
-/// The chunk is in the receiver's pages.
+/// The chunk is in the receiver's pages. Chunk 0 answers a Ready of which nothing was wanted.
 struct Landed {
   Route route;
   ChunkId chunk{};

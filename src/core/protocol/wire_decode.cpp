@@ -225,7 +225,7 @@ class Decoder {
             m->lost() != 0 ? std::optional(NodeId{m->lost()}) : std::nullopt};
   }
   Query get(const wire::Query* m) { return {maybe(m->request()), maybe(m->node()), m->failed()}; }
-  Depose get(const wire::Depose* m) { return {get(m->election())}; }
+  Depose get(const wire::Depose* m) { return {get(m->election()), m->term()}; }
 
   NodeStatus get(const wire::NodeStatus* m) {
     return {NodeId{m->id()}, role_of(m->role()), get(m->name(), kMaxFailureBytes),

@@ -119,7 +119,7 @@ class Encoder {
   auto put(const Query& m) {
     return wire::CreateQuery(out_, maybe(m.request), maybe(m.node), m.failed);
   }
-  auto put(const Depose& m) { return wire::CreateDepose(out_, put(m.election)); }
+  auto put(const Depose& m) { return wire::CreateDepose(out_, put(m.election), m.term); }
 
   auto put(const NodeStatus& m) {
     return wire::CreateNodeStatus(out_, number(m.id), number(m.role), put(m.name), put(m.model),
