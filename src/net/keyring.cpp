@@ -42,6 +42,11 @@ TlsKeys Keyring::keys() const {
   return keys_;
 }
 
+core::Time Keyring::changed_at() const {
+  const std::lock_guard lock(mutex_);
+  return changed_at_;
+}
+
 void Keyring::refresh() {
   if (file_.empty()) return;
   const std::lock_guard lock(refreshing_);
@@ -71,6 +76,7 @@ void Keyring::adopt(const std::vector<std::string>& tokens) {
   tokens_ = tokens;
   const std::lock_guard lock(mutex_);
   keys_ = std::move(after);
+  changed_at_ = core::Time::clock::now();
   edition_.fetch_add(1, std::memory_order_release);
 }
 

@@ -7,6 +7,7 @@
 #include <thread>
 #include <vector>
 
+#include "core/types.h"
 #include "net/tls.h"
 
 namespace kvferry::net {
@@ -27,6 +28,8 @@ class Keyring {
   TlsKeys keys() const;
   /// It rises whenever `keys` change.
   uint64_t edition() const { return edition_.load(std::memory_order_acquire); }
+  /// When it last rose.
+  core::Time changed_at() const;
   /// Reads the file now, which takes milliseconds for each new token. One that has become unusable
   /// changes nothing, and is logged.
   void refresh();
@@ -43,6 +46,7 @@ class Keyring {
   mutable std::mutex mutex_;
   TlsKeys keys_;  // one for each of `tokens_`
   std::atomic<uint64_t> edition_ = 0;
+  core::Time changed_at_;
   bool stopping_ = false;
   std::condition_variable stopped_;
   std::thread reader_;

@@ -54,7 +54,7 @@ class Link::Stream : public std::enable_shared_from_this<Stream> {
         found = address.all_resolved();
         // Each attempt starts at another, or one that swallows packets would hide the rest.
         static std::atomic<size_t> attempts;
-        std::ranges::rotate(found, found.begin() + attempts++ % found.size());
+        std::rotate(found.begin(), found.begin() + attempts++ % found.size(), found.end());
       } catch (const std::invalid_argument& error) {
         trouble = error.what();
       }

@@ -18,19 +18,28 @@ std::optional<core::Proof> TokenWatch::take_proof() {
 }
 
 void TokenWatch::on_proof(core::Proof proof) {
+  follow_own_tokens();
   theirs_ = std::move(proof);
-  judged_ = 0;
+  judge(core::Time::clock::now());
 }
 
 bool TokenWatch::admits() {
-  if (const uint64_t edition = keyring_->edition(); std::exchange(judged_, edition) != edition) {
-    if (has_common_token()) {
-      deadline_.reset();
-    } else if (!deadline_) {
-      deadline_ = core::Time::clock::now() + kGrace;
-    }
-  }
+  follow_own_tokens();
   return !deadline_ || core::Time::clock::now() < *deadline_;
+}
+
+/// A quiet link learns of a change late, and gains no time by that.
+void TokenWatch::follow_own_tokens() {
+  if (const uint64_t edition = keyring_->edition(); std::exchange(judged_, edition) != edition)
+    judge(keyring_->changed_at());
+}
+
+void TokenWatch::judge(core::Time changed_at) {
+  if (has_common_token()) {
+    deadline_.reset();
+  } else if (!deadline_) {
+    deadline_ = changed_at + kGrace;
+  }
 }
 
 bool TokenWatch::has_common_token() const {

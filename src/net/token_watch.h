@@ -26,6 +26,8 @@ class TokenWatch {
   bool admits();
 
  private:
+  void follow_own_tokens();
+  void judge(core::Time changed_at);
   bool has_common_token() const;
 
   std::shared_ptr<const Keyring> keyring_;

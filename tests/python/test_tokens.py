@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -36,7 +37,8 @@ def test_one_token_in_common_is_enough_in_any_place(tmp_path, coordinators, send
         receiver = cluster.receiver(Pool(plain(MHA)), token_file=save(tmp_path / "r", receivers))
         hand_over(sender, receiver, "request")
         until(lambda: '{state="ready"} 2\n' in http_get(table, "/metrics")[1])
-        assert '{state="refused"} 0\n' in http_get(table, "/metrics")[1]
+        assert '{state="refused"} 0\n' in (page := http_get(table, "/metrics")[1])
+        assert f"\nkvferry_tokens {len(coordinators.split())}\n" in page
 
         stranger = cluster.receiver(Pool(plain(MHA)), token_file=save(tmp_path / "x", "m n"))
         assert "the tokens differ" in str(failure_of(stranger.receive("other", [0])))
@@ -91,13 +93,32 @@ def test_a_rotation_under_load_fails_no_transfer_and_then_shuts_the_old_token_ou
         loading.result()
 
 
-def test_a_file_that_has_become_unusable_changes_nothing(tmp_path, caplog, monkeypatch):
+def test_a_quiet_link_gains_no_time_after_its_token_is_removed(tmp_path):
+    file = save(tmp_path / "token", "old")
+    with Cluster(token="old") as cluster:
+        sender = cluster.sender(Pool(plain(MHA)), token_file=file, instance="p", lease=600)
+        laggard = cluster.receiver(Pool(plain(MHA)), token="old", lease=600)
+        hand_over(sender, laggard, "before")
+        outgoing = sender.send("secret", range(16))
+        save(file, "new")
+        time.sleep(5)  # a second to read the file, and three of grace
+        assert (
+            failure_of(laggard.receive("secret", range(16), sender="p")).code
+            is kf.ErrorCode.REFUSED
+        )
+        assert outgoing.report.payload_bytes == 0
+
+
+@pytest.mark.parametrize(("text", "cause"), [("", "is empty"), ("# rendered by", "begins with #")])
+def test_a_file_that_has_become_unusable_changes_nothing(
+    tmp_path, caplog, monkeypatch, text, cause
+):
     monkeypatch.delenv("KVFERRY_LOG", raising=False)
     file = save(tmp_path / "token", "ours")
     with Cluster(token_file=file) as cluster:
-        file.write_text("")
+        file.write_text(text)
         Pair(cluster, token="ours").move()
-    assert sum("is empty; the tokens that it held before" in line for line in caplog.messages) == 1
+    assert sum(cause in line and "that it held before" in line for line in caplog.messages) == 1
 
 
 def test_a_file_that_is_named_wins_over_the_environment_but_not_over_a_token(tmp_path, monkeypatch):
