@@ -131,6 +131,27 @@ TEST_F(Table, NodesThatDrainOrAreLostOrRefusedAreShownForAWhile) {
   EXPECT_EQ(absent(), "");
 }
 
+TEST_F(Table, ARankOfANewNameMakesUpForOneThatHadItsPlaceOnItsHost) {
+  table.on_link_down(kDecode, "reset");
+  core::Hello hello = hello_of(core::Role::kReceiver, 3);
+  hello.shard.instance = "elsewhere";
+  table.on_message(core::LinkId{3}, hello, "10.0.0.9");
+  EXPECT_EQ(table.status({}).absent.size(), 1);
+  hello.node = core::NodeId{4};
+  hello.shard.instance = "restarted";
+  table.on_message(core::LinkId{4}, hello);
+  EXPECT_EQ(table.status({}).absent.size(), 0);
+}
+
+TEST_F(Table, AClaimThatIsRefusedAsADuplicateCountsAsAFailure) {
+  tell(kDecode, reservation(kClaim, "r"));
+  tell(kDecode, reservation(core::ClaimId{2}, "r"));
+  EXPECT_EQ(table.outcomes()[core::number(ErrorCode::kDuplicate)], 1);
+  const core::Status status = table.status({.failed = true});
+  EXPECT_EQ(status.total.failed, 1);
+  EXPECT_TRUE(says(status.pairs.at(0).last_error, "a retry needs a new id"));
+}
+
 TEST_F(Table, APairsRequestsCountOnceAndForAMinute) {
   const core::Failure late{ErrorCode::kTimeout, "late"};
   const std::vector<std::optional<core::Failure>> ends{std::nullopt, std::nullopt, late,

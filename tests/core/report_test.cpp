@@ -61,6 +61,29 @@ TEST_F(Reports, ThePausesOfAStreamAreWaiting) {
   expect_times(sender, 0.6, 0.04);
 }
 
+TEST_F(Reports, APushOfWhichNothingIsWantedLeavesTheSenderWaiting) {
+  const SlotLists slots = sender.pool.allocate(64);
+  SlotLists wanted = receiver.pool.allocate(64);
+  std::fill_n(wanted.at("kv").begin() + 16, 32, -1);
+  receiver.reserve("r", wanted);
+  sender.open({.request = "r", .timeout = kTimeout, .num_tokens = {64}});
+  sender.push("r", slots, {.first_token = 0, .end_token = 16});
+  sender.push("r", slots, {.first_token = 16, .end_token = 48});
+  cluster.advance(300ms);
+  cross_in(20ms, [&] { sender.push("r", slots, {.first_token = 48, .end_token = 64}); });
+  expect_times(sender, 0.3, 0.02);
+}
+
+TEST_F(Reports, AFirstPathThatDoesNotOpenIsNoLateSender) {
+  receiver.deaf_to = {"staged"};
+  receiver.receive("r", 64);
+  cluster.advance(700ms);
+  sender.send("r", 64);
+  cluster.advance(500ms);
+  receiver.cancel("r");
+  expect_times(receiver, 0.7, 0.5);
+}
+
 TEST_F(Reports, ASenderThatWasNamedAndNeverCameIsThePeer) {
   receiver.sender_name = "absent";
   receiver.receive("r", 16);

@@ -17,10 +17,15 @@ constexpr ptrdiff_t kMaxChannelsOfALink = 64;
 /// A greeting's number, which no chunk that is granted has.
 ChunkId greeting_id(Staging staging) { return ChunkId{UINT64_MAX - number(staging)}; }
 
+/// Not a std::ranges::subrange, which Debian's clang cannot compile for the fuzzers.
 template <typename Map>
 auto of_link(Map& channels, LinkId link) {
-  return std::ranges::subrange(channels.lower_bound({link}),
-                               channels.lower_bound({link, Role::kBoth}));
+  struct Run {
+    decltype(channels.begin()) first, last;
+    auto begin() const { return first; }
+    auto end() const { return last; }
+  };
+  return Run{channels.lower_bound({link}), channels.lower_bound({link, Role::kBoth})};
 }
 
 }  // namespace

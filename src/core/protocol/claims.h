@@ -71,7 +71,9 @@ struct ClaimState {
   bool stopped = false;
   std::optional<Failure> failure = {};
   Report report = {};
-  /// It runs while any binding is moving.
+  /// Senders that have offered, and from which no path is open yet.
+  std::vector<NodeId> unreached = {};
+  /// It runs while there is one of those, or any binding is moving.
   Stopwatch moving = {};
   int32_t moving_bindings = 0;
   Payload payload = {};
@@ -131,6 +133,8 @@ class Claims {
   // The claim's report.
   void name_peer(ClaimState& claim, const std::string& instance);
   void set_moving(ClaimState& claim, Binding& binding, bool moving);
+  /// After a change to `unreached`.
+  void update_clock(ClaimState& claim);
   void count(ClaimState& claim, Binding& binding, const Landed& chunk, bool still_moving);
 
   /// Sends a message of the claim's to the one that it is bound to.

@@ -7,6 +7,17 @@
 #include "core/protocol/claims.h"
 
 namespace kvferry::core {
+namespace {
+
+/// Says whether that has started or stopped it.
+bool set_clock(ClaimState& claim, Time now) {
+  const bool runs = claim.moving_bindings > 0 || !claim.unreached.empty();
+  if (claim.moving.runs() == runs) return false;
+  claim.moving.set(runs, now);
+  return true;
+}
+
+}  // namespace
 
 void Claims::name_peer(ClaimState& claim, const std::string& instance) {
   if (claim.report.peer == instance) return;
@@ -16,13 +27,16 @@ void Claims::name_peer(ClaimState& claim, const std::string& instance) {
 
 bool Claims::mark_moving(ClaimState& claim, Binding& binding, bool moving) {
   if (std::exchange(binding.moving, moving) != moving) claim.moving_bindings += moving ? 1 : -1;
-  if (claim.moving.runs() == (claim.moving_bindings > 0)) return false;
-  claim.moving.set(moving, node_.now);
-  return true;
+  return set_clock(claim, node_.now);
 }
 
 void Claims::set_moving(ClaimState& claim, Binding& binding, bool moving) {
   if (mark_moving(claim, binding, moving))
+    node_.emit(action::Progress{claim.id, claim.report, claim.moving});
+}
+
+void Claims::update_clock(ClaimState& claim) {
+  if (set_clock(claim, node_.now))
     node_.emit(action::Progress{claim.id, claim.report, claim.moving});
 }
 

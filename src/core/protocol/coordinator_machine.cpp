@@ -55,7 +55,7 @@ void CoordinatorMachine::on_hello(LinkId link, const Hello& hello, std::string_v
 
   auto node = std::make_shared<Identity>(
       Identity{hello.node, hello.shard, hello.shard.name(), hello.address, std::string(host)});
-  absent_.erase({hello.shard.role, node->name});
+  note_arrival(*node);
   if (!first_hello_) first_hello_ = now_;
   const Lease lease(hello.lease, hello.lease, now_);
   members_.emplace(link, Member{std::move(node), lease, lease.next_timer(), {}, hello.lease});
@@ -157,15 +157,16 @@ void CoordinatorMachine::on_claim(LinkId link, Member& member, const Claim& clai
   if (pending_claims_ == kMaxPendingClaims) {
     const std::string why = fmt::format(
         "the coordinator has reached its limit of {} pending claims", kMaxPendingClaims);
-    return send(link, Fail{claim.claim, {ErrorCode::kRefused, why}, {}});
+    return refuse(link, claim, {ErrorCode::kRefused, why});
   }
 
   const auto request = find_or_add(claim.request, claim.standing);
   const bool seen = request->find(member.node->id, claim.claim) != nullptr;
   if (const std::optional<Failure> rival =
           seen ? std::nullopt : find_rival(*request, *member.node, claim.role)) {
-    send(link, Fail{claim.claim, *rival, {}});
+    refuse(link, claim, *rival);
   } else if (request->failure) {
+    if (!seen) ++outcomes_.at(number(request->failure->code));
     send(link, Fail{claim.claim, *request->failure, request->lost});
   } else if (!seen) {
     member.pending.emplace(claim.claim, request);
@@ -187,6 +188,17 @@ void CoordinatorMachine::on_claim(LinkId link, Member& member, const Claim& clai
     if (!request->standing) match(*request, request->entries.back());
   }
   refile(request);
+}
+
+/// The claim gets no entry, so its Outcome will not be counted.
+void CoordinatorMachine::refuse(LinkId link, const Claim& claim, const Failure& failure) {
+  const std::string& instance = members_.at(link).node->shard.instance;
+  ++outcomes_.at(number(failure.code));
+  pairs_.add_failure(claim.role == Role::kSender
+                         ? PairTotals::Names{instance, {}}
+                         : PairTotals::Names{claim.origin.instance, instance},
+                     failure, now_);
+  send(link, Fail{claim.claim, failure, {}});
 }
 
 std::optional<Failure> CoordinatorMachine::find_rival(const Request& request, const Identity& node,

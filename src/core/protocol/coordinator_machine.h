@@ -135,6 +135,7 @@ class CoordinatorMachine {
 
   void on_hello(LinkId link, const Hello& hello, std::string_view host);
   void on_claim(LinkId link, Member& member, const Claim& claim);
+  void refuse(LinkId link, const Claim& claim, const Failure& failure);
   void on_hold(Member& member, const Hold& hold);
   void on_outcome(Member& member, const Outcome& outcome);
   void on_cancel(const Member& member, const Cancel& cancel);
@@ -159,6 +160,7 @@ class CoordinatorMachine {
 
   // coordinator_status.cpp
   void note_absence(const AbsenceKey& key, Absence absence);
+  void note_arrival(const Identity& node);
   void count_outcome(const Request& request, const Entry& entry, const Outcome& outcome);
   void count_failure(const Request& request, const Failure& failure);
   RequestStatus status_of(const Request& request) const;

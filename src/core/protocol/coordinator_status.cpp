@@ -51,6 +51,23 @@ void CoordinatorMachine::note_absence(const AbsenceKey& key, Absence absence) {
   absent_[key] = std::move(absence);
 }
 
+/// A rank makes up for a lost one of its name. Many have a new name at each start, so failing that,
+/// it makes up for one that held the same part of the same model on its host.
+void CoordinatorMachine::note_arrival(const Identity& node) {
+  if (absent_.erase({node.shard.role, node.name}) > 0) return;
+  const auto place_of = [](const Identity& one) {
+    const Shard& shard = one.shard;
+    return std::tie(one.host, shard.role, shard.model, shard.tp_rank, shard.tp_size, shard.cp_rank,
+                    shard.cp_size);
+  };
+  const auto lost = std::ranges::find_if(absent_, [&](const auto& entry) {
+    const Absence& old = entry.second;
+    return old.node && !old.is_over(now_) && place_of(*old.node) == place_of(node) &&
+           old.node->shard.layers() == node.shard.layers();
+  });
+  if (lost != absent_.end()) absent_.erase(lost);
+}
+
 void CoordinatorMachine::count_outcome(const Request& request, const Entry& entry,
                                        const Outcome& outcome) {
   if (request.standing && entry.role == Role::kSender) return;

@@ -61,7 +61,13 @@ void ReceivePipeline::on_advice(ClaimState& claim, const Message& message) {
   if (claim.has_all_peers() || claim.binding_to(pair->sender.node) != nullptr) return;
   if (claim.report.peer.empty()) claims_.name_peer(claim, pair->instance);
   pairings_[pair->sender.node].push_back(*pair);
-  if (!claim.standing && !links_.peer(pair->sender.node, Role::kReceiver)) {
+  const PeerPtr peer = links_.peer(pair->sender.node, Role::kReceiver);
+  if (pair->sender.claim != kUnknownClaim &&
+      (!peer || channels_.paths_from(peer->link) == nullptr)) {
+    claim.unreached.push_back(pair->sender.node);
+    claims_.update_clock(claim);
+  }
+  if (!claim.standing && !peer) {
     claim.last_loss = {ErrorCode::kTimeout,
                        fmt::format("the sender at {} did not answer; it may be frozen, behind a "
                                    "firewall, or out of descriptors, which its log would say",
@@ -99,6 +105,7 @@ void ReceivePipeline::on_unreachable(NodeId sender, const Failure& failure) {
 }
 
 void ReceivePipeline::bind(ClaimState& claim, const PeerPtr& peer, ClaimId theirs) {
+  if (std::erase(claim.unreached, peer->hello.node) > 0) claims_.update_clock(claim);
   if (!claim.origin.instance.empty() && claim.origin.instance != peer->hello.shard.instance) return;
   if (const std::optional<Failure> failure = claims_.obstacle(claim, *peer)) {
     if (failure->code == ErrorCode::kDuplicate) return;
@@ -139,6 +146,8 @@ void ReceivePipeline::start_round(ClaimState& claim, uint32_t round) {
   drop_chunks(claim);
   while (!claim.bindings.empty())
     claims_.unbind(claim, claim.bindings.back().peer->hello.node, claims_.cancellation());
+  claim.unreached.clear();
+  claims_.update_clock(claim);
   claim.origin.round = round;
   claim.origin.instance.clear();
   claim.payload.reset();

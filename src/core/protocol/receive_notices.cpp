@@ -97,6 +97,7 @@ void ReceivePipeline::on_ready(ClaimState& claim, Binding& binding, const Ready&
     }
   }
   ++source.ready_count;
+  if (source.lacks_only(0)) claims_.send(claim, binding, Landed{.drained = source.ready_count});
   claims_.set_moving(claim, binding,
                      source.unconfirmed_bytes > 0 && inflows_.at(claim.id).writable);
   queue_up(claim, peer);

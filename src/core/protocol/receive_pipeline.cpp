@@ -158,16 +158,19 @@ void ReceivePipeline::on_copied(ChunkKey key, const Copied& copied) {
   if (claim != nullptr) land(*claim, key.id, std::move(chunk), copied);
 }
 
+bool ReceivePipeline::Source::lacks_only(int64_t bytes) const {
+  if (ungranted_bytes > 0) return false;
+  for (const auto& [id, chunk] : landed) bytes += chunk.landed.payload_bytes;
+  return bytes == unconfirmed_bytes;
+}
+
 void ReceivePipeline::land(ClaimState& claim, ChunkId id, Chunk chunk, const Copied& copied) {
   const Binding& binding = *claim.binding_to(chunk.peer->hello.node);
   chunk.landed = {
       {}, id, chunk.path.name, chunk.region.payload_bytes(chunk.peer->plan), copied.wire_bytes};
   chunk.damage = copied.damage;
-  if (const Source& source = source_of(claim, *binding.peer); source.ungranted_bytes == 0) {
-    int64_t bytes = chunk.landed.payload_bytes;
-    for (const auto& [other, earlier] : source.landed) bytes += earlier.landed.payload_bytes;
-    if (bytes == source.unconfirmed_bytes) chunk.landed.drained = source.ready_count;
-  }
+  const Source& source = source_of(claim, *binding.peer);
+  if (source.lacks_only(chunk.landed.payload_bytes)) chunk.landed.drained = source.ready_count;
   claims_.send(claim, binding, chunk.landed);
   source_of(claim, *binding.peer).landed.emplace(id, std::move(chunk));
 }

@@ -98,6 +98,8 @@ class ReceivePipeline final : private Pipeline {
     bool has_slots = false;
 
     bool sealed() const { return final_ready_count == ready_count; }
+    /// Whether all that was announced has landed, but for so many bytes.
+    bool lacks_only(int64_t bytes) const;
   };
 
   struct Inflow {

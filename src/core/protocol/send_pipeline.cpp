@@ -142,11 +142,13 @@ void SendPipeline::on_routed(ClaimState& claim, const PeerPtr& peer, const Route
                  [&](const Grant& grant) { on_grant(claim, *peer, grant); },
                  [&](const Landed& landed) {
                    const Target& target = out.targets.at(peer->link);
+                   const bool moving = landed.drained < target.last_wanted;
+                   if (landed.chunk == ChunkId{})
+                     return claims_.set_moving(claim, binding, moving && binding.moving);
                    const bool intact =
                        landed.chunk > target.earlier_chunk && !target.spoilt.contains(landed.chunk);
                    claims_.send(claim, binding, Confirm{.chunk = landed.chunk, .intact = intact});
-                   if (intact)
-                     claims_.count(claim, binding, landed, landed.drained < target.last_wanted);
+                   if (intact) claims_.count(claim, binding, landed, moving);
                  },
                  [&](const Release&) {
                    claim.standing ? dismiss(claim, *peer, std::nullopt)
