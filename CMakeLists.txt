@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(kvferry VERSION 0.1.0 LANGUAGES CXX)
+project(kvferry VERSION 0.2.0 LANGUAGES CXX)
 
 if(SKBUILD OR NOT PROJECT_IS_TOP_LEVEL)
   set(developing OFF)

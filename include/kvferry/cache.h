@@ -55,7 +55,7 @@ struct CacheLayout {
   int tp_size = 1;
   /// Layers in the whole model; 0 means that this rank holds the last one.
   int total_layers = 0;
-  /// Must be equal on both sides. For what a dtype does not say, such as static FP8 scales. A
+  /// Must be equal on both sides. For what a dtype does not say, such as a packed encoding. A
   /// part with a one-byte dtype needs this or `scales` to be sent or received.
   std::string format = {};
   /// Kept alive for as long as anything may touch the pool.

@@ -334,7 +334,7 @@ int run_command_line(int argc, char** argv) {
   add_doctor(app, doctor);
   add_link(app, link);
   app.add_subcommand("worker")->group("")->callback(run_worker);
-  app.footer("The Python package adds `kvferry proxy`, which pairs vLLM servers.");
+  app.footer("The Python package adds `kvferry proxy`, which pairs prefill and decode servers.");
 
   try {
     app.parse(argc, argv);
