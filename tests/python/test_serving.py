@@ -14,6 +14,7 @@ import torch
 import kvferry as kf
 from cluster import free_address, http_get, until
 from kvferry._serving import handover, tag
+from kvferry._serving.options import Options
 from kvferry._serving.watch import CoordinatorWatch
 from kvferry.sglang import _links
 from kvferry.sglang._requests import TransferIds
@@ -34,6 +35,21 @@ def options(coordinator):
 def test_the_plugins_module_imports_no_engine():
     check = "import kvferry.sglang, sys; assert not {'sglang', 'torch'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True, timeout=60)
+
+
+def test_a_hosted_coordinator_has_the_token_file_of_its_servers_nodes(tmp_path):
+    (tmp_path / "token").write_text("ours")
+    given = {"token_file": str(tmp_path / "token"), "model": "m"}
+    read = Options.read(given, "the test", {"coordinator": free_address()}, only_sends=True)
+    with (
+        read.start_coordinator(),
+        kf.Sender(caches(), model="m", **read.of_node(0)) as sender,
+        kf.Receiver(caches(), model="m", **read.of_node(1)) as receiver,
+    ):
+        sender.send("r", {"0": [0]})
+        incoming = receiver.receive("r", {"0": [0]})
+        incoming.wait(10)
+        assert incoming.report.payload_bytes == 16
 
 
 def test_a_digest_shows_where_each_of_its_parts_ends():

@@ -72,5 +72,5 @@ class Options:
 
     def start_coordinator(self, address: str | None = None) -> kf.Coordinator:
         given = self.of_nodes
-        security = {key: given[key] for key in ("token", "insecure") if key in given}
+        security = {key: given[key] for key in ("token", "token_file", "insecure") if key in given}
         return kf.Coordinator(address or given["coordinator"], **security)

@@ -1,1 +1,1 @@
-"""`kvferry proxy`: an OpenAI-compatible front for vLLM servers. See docs/vllm.md."""
+"""`kvferry proxy`: an OpenAI-compatible front for vLLM and SGLang. See docs/vllm.md."""
