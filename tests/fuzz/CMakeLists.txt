@@ -30,15 +30,18 @@ kvferry_fuzzer(link_fuzzer SOURCES link_fuzzer.cpp USES kvferry_net)
 kvferry_fuzzer(signal_fuzzer SOURCES signal_fuzzer.cpp USES kvferry_transport)
 kvferry_fuzzer(stream_fuzzer SOURCES stream_fuzzer.cpp USES kvferry_transport third_party::asio)
 
-set(readers bench/config.cpp bench/results.cpp bench/trace.cpp cli/json.cpp)
+set(readers bench/config.cpp bench/machine.cpp bench/results.cpp bench/trace.cpp cli/json.cpp)
 list(TRANSFORM readers PREPEND ${PROJECT_SOURCE_DIR}/tools/)
 kvferry_fuzzer(text_fuzzer
   SOURCES text_fuzzer.cpp ${readers}
-  USES kvferry_election third_party::asio third_party::json)
-target_include_directories(text_fuzzer PRIVATE ${PROJECT_SOURCE_DIR}/tools)
+  USES kvferry_election kvferry_pattern third_party::asio third_party::json)
 target_compile_definitions(text_fuzzer PRIVATE KVFERRY_VERSION="")
 
 add_executable(fuzz_seeds seeds.cpp ../core/samples.cpp)
 target_link_libraries(fuzz_seeds PRIVATE kvferry_transport message_rig)
 add_custom_command(TARGET fuzz_seeds POST_BUILD COMMAND fuzz_seeds ${PROJECT_BINARY_DIR}/corpus)
 add_dependencies(fuzzers fuzz_seeds)
+
+# clang 14 cannot compile a coroutine with this check.
+target_compile_options(kvferry_transport PRIVATE -fno-sanitize=function)
+target_compile_options(stream_fuzzer PRIVATE -fno-sanitize=function)

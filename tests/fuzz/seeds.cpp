@@ -113,7 +113,7 @@ void add_links(Corpus corpus) {
 
 void add_signals(Corpus corpus) {
   using namespace transport::signal;
-  UcxRailsT rails{.gpu_shortfall = "none"};
+  UcxRailsT rails;
   rails.rails.push_back(std::make_unique<UcxRailT>());
   rails.rails[0]->host = std::make_unique<UcxRegionT>(UcxRegionT{.start = 1, .key = {1}});
   UcxChoiceT choice;
@@ -126,6 +126,16 @@ void add_signals(Corpus corpus) {
   corpus.add(encode(ChunkInPagesT{.chunk = 1, .runs = {{1, 2}}}));
   corpus.add(encode(ChunkReadyT{.chunk = 1, .offset = 256, .bytes = 1, .packed = true}));
   corpus.add(encode(TcpOfferT{.name = {1}, .key = {1}}));
+}
+
+/// A header, its chunk, and then how many bytes to send at once.
+void add_streams(Corpus corpus) {
+  for (const uint8_t chunk : {0, 1, 9}) {
+    std::vector<uint8_t> input{chunk, 0, 0, 0, 0, 0, 0, 0, 40, 0, 0, 0, 0, 0, 0, 0};
+    input.resize(input.size() + 40);
+    input.insert(input.end(), {55, 0});
+    corpus.add(input);
+  }
 }
 
 /// In the order of the fuzzer's readers.
@@ -158,5 +168,6 @@ int main(int argc, char** argv) {
   add_messages(Corpus(folder / "message_fuzzer"));
   add_links(Corpus(folder / "link_fuzzer"));
   add_signals(Corpus(folder / "signal_fuzzer"));
+  add_streams(Corpus(folder / "stream_fuzzer"));
   add_texts(Corpus(folder / "text_fuzzer"));
 }

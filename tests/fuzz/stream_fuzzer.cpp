@@ -28,11 +28,15 @@ class Rig {
  public:
   Rig() {
     asio::ip::tcp::acceptor acceptor(context_, {asio::ip::address_v4::loopback(), 0});
+    insist(!peer_.socket().create(asio::ip::tcp::v4()), "there is a socket");
     peer_.socket().connect(acceptor.local_endpoint());
     // Or each input would leave a port in TIME_WAIT.
     peer_.socket().set_option(net::Socket::linger(true, 0));
     net::Socket accepted(context_.get_executor());
-    acceptor.accept(accepted);
+    const auto accept = [&] {
+      return accept4(acceptor.native_handle(), nullptr, nullptr, SOCK_CLOEXEC);
+    };
+    insist(!accepted.adopt(asio::ip::tcp::v4(), accept), "there is a connection");
     accepted.set_option(net::Socket::linger(true, 0));
     bundle_->adopt(std::move(accepted));
     await(peer_.authenticate(key_, net::TlsKey::Side::kClient, false));

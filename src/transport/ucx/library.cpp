@@ -131,7 +131,7 @@ std::vector<std::string> candidate_folders() {
     if (!folder.empty() && access((folder + "/libucp.so.0").c_str(), F_OK) == 0)
       folders.push_back(folder);
   }
-  if (has_rdma_devices()) std::ranges::stable_partition(folders, has_verbs);
+  if (has_rdma_devices()) std::stable_partition(folders.begin(), folders.end(), has_verbs);
   return folders;
 }
 
