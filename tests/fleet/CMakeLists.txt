@@ -13,7 +13,7 @@ add_dependencies(kvferry_fleet fleet_member)
 add_executable(chaos chaos.cpp chaos_main.cpp traffic.cpp)
 target_link_libraries(chaos PRIVATE kvferry_fleet)
 foreach(run "tcp;seed=1" "ucx;seed=2;head_bytes=1024" "mapped;seed=3;convert=1"
-            "tcp;seed=4;tp=2;transfers=360" "tcp;seed=4;cp=2;convert=1;transfers=360")
+            "tcp;seed=4;tp=2;coded=1;transfers=360" "tcp;seed=4;cp=2;convert=1;transfers=360")
   string(REGEX REPLACE "[;=]" "_" name "chaos_${run}")
   add_test(NAME ${name} COMMAND chaos transfers=720 round=120 lease_ms=300 transport=${run})
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)

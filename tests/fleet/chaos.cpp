@@ -48,7 +48,8 @@ Setup setup_of(int host, const ChaosSettings& settings) {
                        .cp_rank = host % settings.cp_size,
                        .cp_size = settings.cp_size},
               .memory = kMemories[host],
-              .converts = converts(host, settings)};
+              .converts = converts(host, settings),
+              .coded = settings.coded};
   setup.memory.num_pages = kWindow * kMostTokens / setup.memory.page_size;
   return setup;
 }

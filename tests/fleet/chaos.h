@@ -17,6 +17,8 @@ struct ChaosSettings {
   int cp_size = 1;
   /// The last decode instance holds FP8.
   bool converts = false;
+  /// With checksums and compression.
+  bool coded = false;
   int64_t head_bytes = 64;
   Seconds lease{0.5};
   Network::Kind network = Network::Kind::kNamespacesIfPossible;

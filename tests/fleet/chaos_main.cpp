@@ -12,11 +12,12 @@ constexpr const char* kUsage = R"(usage: chaos [NAME=VALUE]...
   seed=1
   transfers=2000
   round=250           transfers from one audit to the next, with a fault or two among them
-  transport=ucx       or tcp (UCX confined to it), mapped, nccl
+  transport=ucx       or tcp, mapped, nccl
   device=host         or gpu
   tp=1                or 2, which makes each side one instance of two ranks
   cp=1                or 2, the same by context parallelism; not with tp=2
   convert=0           or 1: the last decode instance holds FP8
+  coded=0             or 1: with checksums and compression
   head_bytes=64       a token has 16 times as many
   lease_ms=500
   network=namespaces  or loopback
@@ -54,6 +55,8 @@ void apply(const std::string& argument, ChaosSettings& settings) {
     settings.cp_size = is_second(value, "1", "2") ? 2 : 1;
   } else if (name == "convert") {
     settings.converts = is_second(value, "0", "1");
+  } else if (name == "coded") {
+    settings.coded = is_second(value, "0", "1");
   } else if (name == "head_bytes") {
     settings.head_bytes = positive(value);
   } else if (name == "lease_ms") {

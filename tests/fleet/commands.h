@@ -49,6 +49,8 @@ struct Setup {
   Memory memory = {};
   /// It holds the model in FP8, and converts what it receives.
   bool converts = false;
+  /// It asks for checksums and compression.
+  bool coded = false;
 };
 
 /// When a member cancels its own part of a transfer.

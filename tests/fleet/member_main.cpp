@@ -90,6 +90,8 @@ class Node {
                     .staging_bytes = setup.staging_bytes,
                     .token = setup.token.str()};
     options.convert = setup.converts;
+    options.checksum = setup.coded;
+    if (setup.coded) options.compression = "on";
     if (setup.duty == Duty::kPrefill) {
       sender_.emplace(cache_, options);
     } else {

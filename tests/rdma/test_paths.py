@@ -2,6 +2,7 @@
 
 import os
 import re
+import re
 import subprocess
 import time
 from pathlib import Path
@@ -53,6 +54,16 @@ def test_the_conformance_suite_passes(lab):
     result = subprocess.run(suite, env=os.environ | variables, text=True, stdout=subprocess.PIPE)
     assert result.returncode == 0, result.stdout
     assert "[       OK ] Host/Conformance.SenderOutlivesItsReceiver/HostUcxRdma" in result.stdout
+
+
+def test_chaos_breaks_no_promise(lab):
+    variables = {"UCX_NET_DEVICES": "prefill0:1", "UCX_TLS": "rc"}
+    settings = "transport=ucx network=loopback convert=1 transfers=2000 round=400 lease_ms=5000"
+    chaos = [PROGRAMS / "chaos", *settings.split()]
+    result = subprocess.run(chaos, env=os.environ | variables, text=True, stdout=subprocess.PIPE)
+    print(result.stdout)
+    assert result.returncode == 0
+    assert re.search(rf"^paths: +\d+ {RDMA}$", result.stdout, re.MULTILINE)
 
 
 @pytest.mark.parametrize("wide", ["prefill", "decode"])
