@@ -456,8 +456,10 @@ def test_an_error_that_is_no_json_becomes_one_event(early, p, d):
 
 
 def test_a_body_that_is_not_in_its_encoding_is_the_clients_fault(start):
-    status, reply = Client(start(), {"Content-Encoding": "gzip"}, prompt="a").answer()
-    assert (status, "Content-Encoding" in reply["error"]["message"]) == (400, True)
+    proxy = start()
+    for _ in range(2):  # by the second reply, anything about the first is in the log
+        status, reply = Client(proxy, {"Content-Encoding": "gzip"}, prompt="a").answer()
+        assert (status, "Content-Encoding" in reply["error"]["message"]) == (400, True)
 
 
 def test_a_bad_body_and_a_dead_server_get_errors_that_say_so(start, dead):

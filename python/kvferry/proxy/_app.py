@@ -34,7 +34,11 @@ def serve(
         except web.HTTPRequestEntityTooLarge:
             return _error(413, f"the body is longer than {max_body_bytes} bytes")
         except web.RequestPayloadError:
-            return _error(400, "the body is not in its Content-Encoding or Transfer-Encoding")
+            # Or aiohttp would read on after the reply, and log the same error as one of ours.
+            client.content.feed_eof()
+            reply = _error(400, "the body is not in its Content-Encoding or Transfer-Encoding")
+            reply.force_close()
+            return reply
         except (ValueError, RecursionError):
             body = None
         if not isinstance(body, dict):
