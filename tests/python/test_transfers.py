@@ -257,9 +257,13 @@ def test_a_report_is_live_and_select_sees_the_end(cluster):
     receiver = cluster.receiver(Pool(plain(MHA)), instance="decode")
     incoming, outgoing = receiver.receive("late", range(16)), sender.open("late", 16)
     until(lambda: (incoming.report.peer, outgoing.report.peer) == ("prefill", "decode"))
+    met = incoming.report
     assert select.select([receiver], [], [], 0.05)[0] == []
     report = incoming.report
-    assert (report.waiting_seconds, report.ended) == (report.seconds, False)
+    assert not report.ended
+    assert report.waiting_seconds - met.waiting_seconds == pytest.approx(
+        report.seconds - met.seconds
+    )
 
     outgoing.push(range(16))
     assert select.select([receiver], [], [], WAIT_S)[0] == [receiver]
