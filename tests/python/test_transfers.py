@@ -269,4 +269,4 @@ def test_a_report_is_live_and_select_sees_the_end(cluster):
     assert select.select([receiver], [], [], WAIT_S)[0] == [receiver]
     assert receiver.poll() == [incoming]
     assert incoming.report.ended
-    assert 0.05 < report.seconds < incoming.report.waiting_seconds < incoming.report.seconds
+    assert 0.05 < report.waiting_seconds < incoming.report.waiting_seconds < incoming.report.seconds
