@@ -73,7 +73,10 @@ foreach(library ${header_libraries} ucx)
   add_library(third_party::${library} INTERFACE IMPORTED GLOBAL)
   target_include_directories(third_party::${library} INTERFACE ${KVFERRY_${library}_INCLUDE})
 endforeach()
-target_compile_definitions(third_party::asio INTERFACE ASIO_STANDALONE ASIO_NO_DEPRECATED)
+# Asio 1.22 finds aligned_alloc only after a standard header, so one file would free with `delete`
+# what another had allocated with that.
+target_compile_definitions(third_party::asio INTERFACE ASIO_STANDALONE ASIO_NO_DEPRECATED
+                                                       ASIO_DISABLE_STD_ALIGNED_ALLOC)
 if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")  # in which Asio 1.22 does not find coroutines
   target_compile_definitions(third_party::asio INTERFACE ASIO_HAS_CO_AWAIT ASIO_HAS_STD_COROUTINE)
 endif()
