@@ -22,6 +22,10 @@
 #include "base/log.h"
 #include "transport/ucx/ports.h"
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+#endif
+
 namespace kvferry::transport {
 namespace {
 
@@ -108,6 +112,9 @@ Handle open(const std::string& folder, Purpose purpose) {
 
 /// Why the folder's UCX will not do, if it will not. It is loaded only to be asked.
 std::optional<std::string> objection_to(const std::string& folder) {
+#ifdef __SANITIZE_ADDRESS__
+  const __lsan::ScopedDisabler known_leak;  // a UCX that is unloaded leaves 6 KiB behind
+#endif
   try {
     const Version version = version_of(open(folder, Purpose::kAskVersion).get());
     if (version >= kOldest) return std::nullopt;
