@@ -260,6 +260,9 @@ TEST_F(Standbys, OneServesWithTheTokensThatItHadThoughTheirFileIsEmptyNow) {
 }
 
 TEST_F(Standbys, LeaderOutlastsAWantOfDescriptors) {
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP() << "the sanitizer opens a pipe to check an object's type";
+#endif
   Candidate first(url(), "3600");
   ASSERT_TRUE(first.comes_to_serve());
   Candidate second(url(), "1");
