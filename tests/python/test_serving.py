@@ -125,19 +125,29 @@ def test_servers_whose_counts_of_a_room_have_parted_agree_again_after_a_failure(
     prefill.take(request_in(7))
     parted = [server.take(request_in(7)) for server in servers]
     assert parted[0].text != parted[1].text
-    prefill.on_failed(parted[0])
-    decode.on_failed(parted[1])
+    prefill.release(parted[0], failed=True)
+    decode.release(parted[1], failed=True)
     later = [{server.take(request_in(7)).text for server in servers} for _ in range(2)]
     assert [len(ids) for ids in later] == [1, 1]
     assert later[0] != later[1]
 
 
+def test_a_count_that_starts_afresh_gives_out_no_id_that_is_still_held():
+    ids = TransferIds()
+    running, aborted = ids.take(request_in(7)), ids.take(request_in(7))
+    ids.release(aborted, failed=True)
+    with pytest.raises(ValueError, match="another request has"):
+        ids.take(request_in(7))
+    ids.release(aborted, failed=True)  # as SGLang both aborts and asks for the failure
+    assert ids.take(request_in(7)).text != running.text
+
+
 def test_a_failure_leaves_other_prompts_counts_and_a_routers_names_alone():
     ids = TransferIds()
     other = ids.take(request_in(7, [3]))
-    ids.on_failed(ids.take(request_in(7)))
+    ids.release(ids.take(request_in(7)), failed=True)
     assert ids.take(request_in(7, [3])).text != other.text
-    ids.on_failed(ids.take(request_in(7, transfer_id="name")))
+    ids.release(ids.take(request_in(7, transfer_id="name")), failed=True)
     with pytest.raises(ValueError, match="used before"):
         ids.take(request_in(7, transfer_id="name"))
 

@@ -1,8 +1,10 @@
 """What both servers must make of a request alike: its hand-over's id, and its prompt's digest."""
 
 import collections
+import dataclasses
 import json
-from typing import Any, NamedTuple
+import weakref
+from typing import Any
 
 import torch
 
@@ -18,10 +20,11 @@ def router_params(req: Any) -> dict[str, Any]:
     return params if isinstance(params, dict) else {}
 
 
-class TransferId(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class TransferId:
     text: str
     counted_as: tuple[str, str] | None
-    """None if a router has named the hand-over."""
+    """None if a router has named the hand-over, and once it has failed."""
 
 
 class TransferIds:
@@ -34,6 +37,7 @@ class TransferIds:
 
     def __init__(self) -> None:
         self._uses = collections.OrderedDict[tuple[str, str], int]()
+        self._held = weakref.WeakValueDictionary[str, TransferId]()
 
     def take(self, req: Any, coordinator: str = "") -> TransferId:
         """Raises ValueError if the request can have none."""
@@ -50,15 +54,24 @@ class TransferIds:
         if len(self._uses) > _REMEMBERED_IDS:
             self._uses.popitem(last=False)
         if not routed:
-            return TransferId(handover.transfer_id(f"room-{room}.{count}", unique), key)
+            return self._hold(TransferId(handover.transfer_id(f"room-{room}.{count}", unique), key))
         if count > 1:
             raise ValueError("its transfer_id was used before")
         return TransferId(routed, None)
 
-    def on_failed(self, failed: TransferId) -> None:
+    def _hold(self, taken: TransferId) -> TransferId:
+        # A count that has started afresh reaches such an id, and its cancel would hit the holder.
+        if self._held.setdefault(f"{taken.counted_as} {taken.text}", taken) is not taken:
+            raise ValueError("another request has this bootstrap_room and prompt; give it its own")
+        return taken
+
+    def release(self, taken: TransferId, failed: bool) -> None:
         """All ranks must call it at the same place among their calls of `take`."""
-        if failed.counted_as is not None:
-            self._uses.pop(failed.counted_as, None)
+        if self._held.get(name := f"{taken.counted_as} {taken.text}") is taken:
+            del self._held[name]
+        if failed and taken.counted_as is not None:
+            self._uses.pop(taken.counted_as, None)
+            taken.counted_as = None
 
 
 def prompt_digest(req: Any, num_tokens: int) -> bytes:

@@ -92,14 +92,15 @@ class Handover:
 
     def abort(self) -> None:
         self._fail(ABORT_REASON_REQUEST)
-        self._give_up_id()
+        self._release_id(failed=True)
 
     def clear(self) -> None:
         self._stop()
+        self._release_id(failed=False)
 
     def failure_exception(self) -> NoReturn:
         self._stop()
-        self._give_up_id()
+        self._release_id(failed=True)
         raise KVTransferError(
             self.bootstrap_room,
             self._failure or "it has failed on another rank",
@@ -110,10 +111,10 @@ class Handover:
         self._failure = self._failure or str(cause)
         self._stop()
 
-    def _give_up_id(self) -> None:
+    def _release_id(self, failed: bool) -> None:
         """Not in `_fail`, which each rank reaches at a time of its own."""
         if self._id is not None:
-            self.kv_mgr.ids.on_failed(self._id)
+            self.kv_mgr.ids.release(self._id, failed)
 
     def _stop(self) -> None:
         if self._transfer is not None and self._transfer.state is kf.State.PENDING:
