@@ -14,7 +14,10 @@
 namespace kvferry::coordinator {
 namespace {
 
-using namespace etcd_json;
+using etcd_json::base64;
+using etcd_json::from_base64;
+using etcd_json::number_of;
+using etcd_json::value_at;
 
 constexpr size_t kMaxAnswerBytes = 64 << 10;
 

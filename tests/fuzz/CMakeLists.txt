@@ -1,4 +1,14 @@
 if(NOT KVFERRY_FUZZ)
+  # Never built. It tells clang-tidy how these files are compiled, if libFuzzer's header is here.
+  file(GLOB provider /usr/lib/llvm-*/lib/clang/*/include/fuzzer/FuzzedDataProvider.h)
+  if(provider MATCHES "^([^;]+)/fuzzer/")
+    set(clang_headers ${CMAKE_MATCH_1})
+    file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+    add_library(fuzz_sources OBJECT EXCLUDE_FROM_ALL ${sources})
+    target_compile_options(fuzz_sources PRIVATE -idirafter${clang_headers})
+    target_link_libraries(fuzz_sources PRIVATE kvferry_pattern kvferry_test_support
+                                               kvferry_transport third_party::asio)
+  endif()
   return()
 endif()
 if(NOT CMAKE_CXX_COMPILER_ID MATCHES Clang)

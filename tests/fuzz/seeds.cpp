@@ -112,20 +112,25 @@ void add_links(Corpus corpus) {
 }
 
 void add_signals(Corpus corpus) {
-  using namespace transport::signal;
-  UcxRailsT rails;
-  rails.rails.push_back(std::make_unique<UcxRailT>());
-  rails.rails[0]->host = std::make_unique<UcxRegionT>(UcxRegionT{.start = 1, .key = {1}});
-  UcxChoiceT choice;
-  choice.paths.push_back(std::make_unique<UcxPathT>(UcxPathT{.name = "ucx/tcp", .local = true}));
-  corpus.add(encode(std::move(rails)));
-  corpus.add(encode(std::move(choice)));
-  corpus.add(encode(UcxOfferT{.machine = "m", .process = "p", .rdma = true, .ipc_handle = {1}}));
-  corpus.add(encode(UcxAddressT{.address = {1}, .network = 1, .tcp_sizes = "8K"}));
-  corpus.add(encode(MapOfferT{.process = 1, .handles = {1}, .planes = {{}}, .gpu = "0"}));
-  corpus.add(encode(ChunkInPagesT{.chunk = 1, .runs = {{1, 2}}}));
-  corpus.add(encode(ChunkReadyT{.chunk = 1, .offset = 256, .bytes = 1, .packed = true}));
-  corpus.add(encode(TcpOfferT{.name = {1}, .key = {1}}));
+  namespace signal = transport::signal;
+  signal::UcxRailsT rails;
+  rails.rails.push_back(std::make_unique<signal::UcxRailT>());
+  rails.rails[0]->host =
+      std::make_unique<signal::UcxRegionT>(signal::UcxRegionT{.start = 1, .key = {1}});
+  signal::UcxChoiceT choice;
+  choice.paths.push_back(
+      std::make_unique<signal::UcxPathT>(signal::UcxPathT{.name = "ucx/tcp", .local = true}));
+  corpus.add(signal::encode(std::move(rails)));
+  corpus.add(signal::encode(std::move(choice)));
+  corpus.add(signal::encode(
+      signal::UcxOfferT{.machine = "m", .process = "p", .rdma = true, .ipc_handle = {1}}));
+  corpus.add(signal::encode(signal::UcxAddressT{.address = {1}, .network = 1, .tcp_sizes = "8K"}));
+  corpus.add(
+      signal::encode(signal::MapOfferT{.process = 1, .handles = {1}, .planes = {{}}, .gpu = "0"}));
+  corpus.add(signal::encode(signal::ChunkInPagesT{.chunk = 1, .runs = {{1, 2}}}));
+  corpus.add(
+      signal::encode(signal::ChunkReadyT{.chunk = 1, .offset = 256, .bytes = 1, .packed = true}));
+  corpus.add(signal::encode(signal::TcpOfferT{.name = {1}, .key = {1}}));
 }
 
 /// A header, its chunk, and then how many bytes to send at once.
@@ -155,19 +160,21 @@ void add_texts(Corpus corpus) {
   for (char reader = 0; const std::string& text : texts) corpus.add(reader++ + text);
 }
 
-}  // namespace
-}  // namespace kvferry::fuzz
-
-int main(int argc, char** argv) {
-  using namespace kvferry::fuzz;
-  if (argc != 2) {
-    std::fputs("usage: fuzz_seeds FOLDER\n", stderr);
-    return 2;
-  }
-  const std::filesystem::path folder = argv[1];
+void write_seeds(const std::filesystem::path& folder) {
   add_messages(Corpus(folder / "message_fuzzer"));
   add_links(Corpus(folder / "link_fuzzer"));
   add_signals(Corpus(folder / "signal_fuzzer"));
   add_streams(Corpus(folder / "stream_fuzzer"));
   add_texts(Corpus(folder / "text_fuzzer"));
+}
+
+}  // namespace
+}  // namespace kvferry::fuzz
+
+int main(int argc, char** argv) {
+  if (argc != 2) {
+    std::fputs("usage: fuzz_seeds FOLDER\n", stderr);
+    return 2;
+  }
+  kvferry::fuzz::write_seeds(argv[1]);
 }

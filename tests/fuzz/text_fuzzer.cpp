@@ -112,21 +112,21 @@ void try_http(std::string_view text) {
   insist(answer.empty() || answer.starts_with("HTTP/1.1 "), "an answer is HTTP");
 }
 
+constexpr std::array<void (*)(std::string_view), 9> kReaders{try_quoting,
+                                                             try_addresses,
+                                                             try_tokens,
+                                                             try_trace,
+                                                             try_config,
+                                                             try_etcd,
+                                                             try_http,
+                                                             try_link<cli::parse_introduction>,
+                                                             try_link<cli::parse_outcome>};
+
 }  // namespace
 }  // namespace kvferry::fuzz
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  using namespace kvferry::fuzz;
-  constexpr std::array<void (*)(std::string_view), 9> kReaders{
-      try_quoting,
-      try_addresses,
-      try_tokens,
-      try_trace,
-      try_config,
-      try_etcd,
-      try_http,
-      try_link<kvferry::cli::parse_introduction>,
-      try_link<kvferry::cli::parse_outcome>};
+  using kvferry::fuzz::kReaders;
   if (size == 0) return 0;
   kReaders[data[0] % kReaders.size()]({reinterpret_cast<const char*>(data) + 1, size - 1});
   return 0;
